@@ -1,0 +1,129 @@
+#include "call.h"
+
+#include <unordered_map>
+
+namespace polykern::bindings {
+namespace {
+
+/// DLPack's C exchange API, which is over ten times as fast as a capsule. Null if the tensor's
+/// type has none.
+const DLPackExchangeAPI* exchange_api_of(nb::handle tensor) {
+  static std::unordered_map<PyObject*, const DLPackExchangeAPI*> known;
+  const nb::handle type = tensor.type();
+  if (const auto entry = known.find(type.ptr()); entry != known.end()) return entry->second;
+
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  const DLPackExchangeAPI* api = nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+    api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (api->header.version.major != DLPACK_MAJOR_VERSION) api = nullptr;
+  }
+  // Kept for good, so that no other type can take its address.
+  type.inc_ref();
+  return known[type.ptr()] = api;
+}
+
+std::string first_line(nb::handle exception) {
+  const std::string text = nb::str(exception).c_str();
+  return text.substr(0, text.find('\n'));
+}
+
+}  // namespace
+
+DLTensor& tensor_in(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
+    void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned");
+    return static_cast<DLManagedTensorVersioned*>(managed)->dl_tensor;
+  }
+  void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (!managed) throw nb::python_error();
+  return static_cast<DLManagedTensor*>(managed)->dl_tensor;
+}
+
+TensorView Call::view_of(nb::handle tensor) {
+  const DLPackExchangeAPI* api = exchange_api_of(tensor);
+  if (!api) return tensor_in(kept_alive_.emplace_back(shim_.attr("export")(tensor)));
+
+  if (api->dltensor_from_py_object_no_sync) {
+    DLTensor borrowed;
+    if (api->dltensor_from_py_object_no_sync(tensor.ptr(), &borrowed)) throw nb::python_error();
+    return borrowed;
+  }
+  DLManagedTensorVersioned* managed;
+  if (api->managed_tensor_from_py_object_no_sync(tensor.ptr(), &managed)) throw nb::python_error();
+  kept_alive_.push_back(nb::capsule(managed, [](void* pointer) noexcept {
+    auto* owned = static_cast<DLManagedTensorVersioned*>(pointer);
+    if (owned->deleter) owned->deleter(owned);
+  }));
+  return managed->dl_tensor;
+}
+
+void Call::convert(nb::handle value, TensorView& field) {
+  try {
+    field = view_of(value);
+  } catch (const TypeError& error) {
+    throw TypeError(subject() + error.what());
+  } catch (const ValueError& error) {
+    throw ValueError(subject() + error.what());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw TypeError(subject() + "must be a dense tensor of numbers, got one that DLPack refuses: " +
+                    first_line(error.value()));
+  }
+  if (first_tensor_) return;
+  first_tensor_ = value;
+  device_ = field.device;
+}
+
+void Call::convert(nb::handle value, bool& field) {
+  // NumPy's bool is no subclass of Python's, so go by value.
+  for (const bool candidate : {false, true}) {
+    if (value.is(nb::bool_(candidate))) return void(field = candidate);
+  }
+  double number;
+  if (!nb::try_cast(value, number) || (number != 0 && number != 1)) wrong_type("a bool", value);
+  field = number != 0;
+}
+
+void Call::convert(nb::handle value, double& field) {
+  if (!nb::try_cast(value, field)) wrong_type("a number", value);
+}
+
+void Call::convert(nb::handle value, int64_t& field) {
+  if (!PyIndex_Check(value.ptr()) || !nb::try_cast(value, field)) wrong_type("an int", value);
+}
+
+std::string Call::subject() const {
+  const auto names = split_field_names(field_names_);
+  return std::string(operator_name_) + ": " + (index_ < names.size() ? names[index_] : "workspace") + " ";
+}
+
+void Call::wrong_type(const char* expected, nb::handle value) const {
+  throw TypeError(subject() + "must be " + expected + ", got " + nb::repr(value).c_str());
+}
+
+Context Call::context(nb::handle kernel) {
+  Context context{.device = device_};
+  if (!kernel.is_none()) context.kernel = nb::borrow<nb::str>(kernel).c_str();
+  if (device_.device_type == kDLCPU) return context;
+
+  if (const DLPackExchangeAPI* api = exchange_api_of(first_tensor_)) {
+    if (api->current_work_stream(device_.device_type, device_.device_id, &context.stream)) {
+      throw nb::python_error();
+    }
+    return context;
+  }
+  const nb::object stream = shim_.attr("stream")(first_tensor_);
+  must_wait_ = stream.is_none();
+  if (!must_wait_) context.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
+  return context;
+}
+
+void* Call::workspace(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  const nb::object memory = shim_.attr("empty")(nb::make_tuple(bytes), "uint8", first_tensor_);
+  kept_alive_.push_back(memory);
+  return view_of(memory).data;
+}
+
+}  // namespace polykern::bindings

@@ -1,0 +1,96 @@
+// polykern._native: every operator of the core, by name. python/polykern/_native.pyi describes it.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "call.h"
+#include "polykern/polykern.h"
+
+namespace polykern::bindings {
+namespace {
+
+using namespace nb::literals;
+
+template <class Op>
+Op read_operator(Call& call, const nb::tuple& values) {
+  Op op;
+  if (values.size() != std::tuple_size_v<decltype(op.fields())>) {
+    throw TypeError(std::string(Op::name) + " takes one value for each of " + Op::field_names);
+  }
+  size_t index = 0;
+  std::apply([&](auto&... field) { (call.read(values[index++], field), ...); }, op.fields());
+  return op;
+}
+
+template <class Op>
+void run(nb::handle shim, const nb::tuple& values, nb::handle kernel) {
+  Call call(shim, Op::name, Op::field_names);
+  const Op op = read_operator<Op>(call, values);
+  const Context context = call.context(kernel);
+  const Plan<Op> plan(op, context);
+  void* workspace = call.workspace(plan.workspace_bytes());
+
+  const nb::gil_scoped_release unlocked;
+  plan.run(workspace);
+  if (call.must_wait()) wait(context);
+}
+
+template <class Op>
+std::pair<std::string, Declined> explain(nb::handle shim, const nb::tuple& values,
+                                         nb::handle kernel) {
+  Call call(shim, Op::name, Op::field_names);
+  const Op op = read_operator<Op>(call, values);
+  const Context context = call.context(kernel);
+  const Plan<Op> plan(op, context);
+  return {plan.kernel(), plan.declined()};
+}
+
+template <class Op>
+void bind_operator(nb::module_& module) {
+  nb::module_ scope = module.def_submodule(Op::name);
+  scope.attr("fields") = split_field_names(Op::field_names);
+  scope.def("run", run<Op>, "shim"_a, "values"_a, "kernel"_a.none());
+  scope.def("explain", explain<Op>, "shim"_a, "values"_a, "kernel"_a.none());
+  module.attr("operators")[Op::name] = scope;
+}
+
+template <class... Ops>
+void bind_operators(nb::module_& module, OperatorList<Ops...>) {
+  module.attr("operators") = nb::dict();
+  (bind_operator<Ops>(module), ...);
+}
+
+void bind_info(nb::module_& module) {
+  nb::class_<GpuInfo>(module, "GpuInfo")
+      .def_ro("name", &GpuInfo::name)
+      .def_ro("architecture", &GpuInfo::architecture)
+      .def_ro("memory_bytes", &GpuInfo::memory_bytes);
+  nb::class_<Info>(module, "Info")
+      .def_ro("back_ends", &Info::back_ends)
+      .def_ro("isas", &Info::isas)
+      .def_ro("threads", &Info::threads)
+      .def_ro("gpus", &Info::gpus)
+      .def_ro("no_gpu_reason", &Info::no_gpu_reason);
+  module.def("info", info);
+  module.attr("version") = version();
+}
+
+void translate_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace polykern::bindings
+
+NB_MODULE(_native, module) {
+  using namespace polykern::bindings;
+  // nanobind already turns ValueError and DeviceError into ValueError and RuntimeError.
+  nb::register_exception_translator(translate_error);
+  bind_operators(module, polykern::Operators{});
+  bind_info(module);
+  module.def("mark_bfloat16", [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBfloat; });
+}

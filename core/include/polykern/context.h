@@ -1,0 +1,33 @@
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <string_view>
+
+namespace polykern {
+
+/// A way to run CPU work on several threads.
+struct ParallelFor {
+  int threads = 1;
+  /// Calls `worker(closure)` on between 1 and `threads` threads, and returns when all have.
+  void (*run)(int threads, void (*worker)(void*), void* closure) = nullptr;
+};
+
+/// The OpenMP runtime already in the process if there is one, and otherwise a private pool.
+ParallelFor default_parallel_for();
+
+/// Where and how an operator runs.
+struct Context {
+  DLDevice device = {kDLCPU, 0};
+  /// The `cudaStream_t` that GPU work is queued on.
+  void* stream = nullptr;
+  /// Without a `run` function, `default_parallel_for()` is used.
+  ParallelFor parallel = {};
+  /// The name of the kernel to use. If empty, the fastest that accepts the arguments.
+  std::string_view kernel = {};
+};
+
+/// Blocks until the context's stream is idle. No operator calls this.
+void wait(const Context& context);
+
+}  // namespace polykern

@@ -1,0 +1,13 @@
+#pragma once
+
+namespace polykern {
+
+/// The instruction sets that CPU kernels are compiled for, slowest first.
+enum class Isa { baseline, avx2, avx512 };
+
+const char* name_of(Isa isa);
+
+/// Null if this CPU, its operating system and POLYKERN_ISA all allow `isa`.
+const char* why_unavailable(Isa isa);
+
+}  // namespace polykern

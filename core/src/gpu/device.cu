@@ -1,0 +1,93 @@
+#include "gpu/device.h"
+#include "gpu/launch.cuh"
+#include "polykern/error.h"
+#include "runtime/text.h"
+
+namespace polykern::gpu {
+
+void throw_on_failure(Status status, const char* doing) {
+  if (status == POLYKERN_GPU_API(Success)) return;
+  (void)POLYKERN_GPU_API(GetLastError)();
+  throw DeviceError(concat("GPU error while ", doing, ": ", POLYKERN_GPU_API(GetErrorString)(status)));
+}
+
+namespace {
+
+int current_device() {
+  int device;
+  throw_on_failure(POLYKERN_GPU_API(GetDevice)(&device), "asking for the current device");
+  return device;
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int device) {
+  const int current = current_device();
+  if (current == device) return;
+  throw_on_failure(POLYKERN_GPU_API(SetDevice)(device), "switching device");
+  previous_ = current;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) (void)POLYKERN_GPU_API(SetDevice)(previous_);
+}
+
+int multiprocessor_count() {
+  int count;
+  throw_on_failure(POLYKERN_GPU_API(DeviceGetAttribute)(
+                       &count, POLYKERN_GPU_API(DevAttrMultiProcessorCount), current_device()),
+                   "counting multiprocessors");
+  return count;
+}
+
+void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes) {
+  if (bytes == 0) return;
+  throw_on_failure(POLYKERN_GPU_API(MemsetAsync)(memory, value, bytes, stream_of(context)),
+                   "filling memory");
+}
+
+void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX) {
+    throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
+  }
+  throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads, arguments,
+                                                  grid.shared_bytes, stream_of(context)),
+                   "launching a kernel");
+}
+
+void copy_to_host(const Context& context, void* host, const void* device, size_t bytes) {
+  const DeviceScope scope(context.device.device_id);
+  POLYKERN_GPU_API(StreamCaptureStatus) capture;
+  throw_on_failure(POLYKERN_GPU_API(StreamIsCapturing)(stream_of(context), &capture),
+                   "asking about graph capture");
+  if (capture != POLYKERN_GPU_API(StreamCaptureStatusNone)) {
+    throw DeviceError("POLYKERN_CHECK=1 waits for the GPU, so it can't be captured in a graph");
+  }
+  throw_on_failure(POLYKERN_GPU_API(MemcpyAsync)(
+                       host, device, bytes, POLYKERN_GPU_API(MemcpyDeviceToHost), stream_of(context)),
+                   "copying indices to the host");
+  wait(context);
+}
+
+std::string list_devices(std::vector<GpuInfo>& devices) {
+  int count = 0;
+  const Status status = POLYKERN_GPU_API(GetDeviceCount)(&count);
+  if (status != POLYKERN_GPU_API(Success)) return POLYKERN_GPU_API(GetErrorString)(status);
+  for (int device = 0; device < count; ++device) {
+    DeviceProperties properties;
+    throw_on_failure(POLYKERN_GPU_API(GetDeviceProperties)(&properties, device), "listing devices");
+    devices.push_back({properties.name, concat("sm_", properties.major, properties.minor),
+                       properties.totalGlobalMem});
+  }
+  return count ? "" : "none was found";
+}
+
+}  // namespace polykern::gpu
+
+void polykern::wait(const Context& context) {
+  if (context.device.device_type == kDLCPU) return;
+  const gpu::DeviceScope scope(context.device.device_id);
+  gpu::throw_on_failure(POLYKERN_GPU_API(StreamSynchronize)(gpu::stream_of(context)),
+                        "waiting for the stream");
+}

@@ -1,0 +1,92 @@
+// Reading and writing floating elements in GPU kernels.
+#pragma once
+
+#include "gpu/vendor.cuh"
+#include "runtime/portable.h"
+
+namespace polykern::gpu {
+
+/// Calls `body` with a value of the type that stores the floating `dtype`.
+template <class Body>
+void with_float_type(DType dtype, const Body& body) {
+  if (dtype == DType::float16) return body(Float16{});
+  if (dtype == DType::bfloat16) return body(BFloat16{});
+  body(float{});
+}
+
+/// For small tensors whose dtype is not worth a kernel of its own.
+template <int Rank>
+__device__ __forceinline__ float load_any(const Strided<Rank>& tensor, int64_t offset) {
+  if (tensor.dtype == DType::float32) return static_cast<const float*>(tensor.data)[offset];
+  return tensor.dtype == DType::float16 ? to_float(static_cast<const Float16*>(tensor.data)[offset])
+                                        : to_float(static_cast<const BFloat16*>(tensor.data)[offset]);
+}
+
+template <int Rank>
+__device__ __forceinline__ void store_any(const Strided<Rank>& tensor, int64_t offset, float value) {
+  if (tensor.dtype == DType::float32) {
+    static_cast<float*>(tensor.data)[offset] = value;
+  } else if (tensor.dtype == DType::float16) {
+    round_into(static_cast<Float16*>(tensor.data)[offset], value);
+  } else {
+    round_into(static_cast<BFloat16*>(tensor.data)[offset], value);
+  }
+}
+
+template <int Bytes>
+struct WordOf;
+template <>
+struct WordOf<2> {
+  using type = uint16_t;
+};
+template <>
+struct WordOf<4> {
+  using type = uint32_t;
+};
+template <>
+struct WordOf<8> {
+  using type = uint2;
+};
+template <>
+struct WordOf<16> {
+  using type = uint4;
+};
+
+/// Neighbouring elements that move in one instruction.
+template <class T, int Count>
+struct Pack {
+  using Word = typename WordOf<sizeof(T) * Count>::type;
+  Word word;
+
+  __device__ __forceinline__ static Pack load(const T* from) {
+    return {*reinterpret_cast<const Word*>(from)};
+  }
+  __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Word*>(to) = word; }
+
+  __device__ __forceinline__ static Pack of(const float* values) {
+    T elements[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) round_into(elements[i], values[i]);
+    Pack pack;
+    memcpy(&pack.word, elements, sizeof word);
+    return pack;
+  }
+
+  __device__ __forceinline__ void unpack(float* values) const {
+    T elements[Count];
+    memcpy(elements, &word, sizeof word);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = to_float(elements[i]);
+  }
+};
+
+/// Calls `body` with `width` as a constant. It is a power of two up to `Widest`.
+template <int Widest, class Body>
+void with_pack_width(int width, const Body& body) {
+  if constexpr (Widest > 1) {
+    if (width < Widest) return with_pack_width<Widest / 2>(width, body);
+  }
+  body(std::integral_constant<int, Widest>{});
+}
+
+}  // namespace polykern::gpu

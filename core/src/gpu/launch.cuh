@@ -1,0 +1,34 @@
+// Queueing work on a context's stream, with every failure turned into an exception.
+#pragma once
+
+#include "gpu/vendor.cuh"
+#include "polykern/context.h"
+
+namespace polykern::gpu {
+
+void throw_on_failure(Status status, const char* doing);
+
+inline Stream stream_of(const Context& context) { return static_cast<Stream>(context.stream); }
+
+/// Of the current device.
+int multiprocessor_count();
+
+void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes);
+
+/// Grids have one axis, because only that one goes past 65,535.
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
+void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments);
+
+template <class Parameters>
+void launch(const Context& context, void (*kernel)(Parameters), const Grid& grid,
+            const Parameters& parameters) {
+  void* arguments[] = {const_cast<Parameters*>(&parameters)};
+  launch_untyped(context, reinterpret_cast<const void*>(kernel), grid, arguments);
+}
+
+}  // namespace polykern::gpu

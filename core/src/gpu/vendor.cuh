@@ -1,0 +1,65 @@
+// The one header that names the GPU vendor. Portable kernels use only what is defined here.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+/// A type, function or constant of the vendor's runtime API.
+#define POLYKERN_GPU_API(name) cuda##name
+
+namespace polykern::gpu {
+
+using Stream = cudaStream_t;
+using Status = cudaError_t;
+using DeviceProperties = cudaDeviceProp;
+using Float16 = __half;
+using BFloat16 = __nv_bfloat16;
+
+constexpr int kWaveSize = 32;
+
+__device__ __forceinline__ float to_float(float value) { return value; }
+__device__ __forceinline__ float to_float(Float16 value) { return __half2float(value); }
+__device__ __forceinline__ float to_float(BFloat16 value) { return __bfloat162float(value); }
+
+__device__ __forceinline__ void round_into(float& to, float value) { to = value; }
+__device__ __forceinline__ void round_into(Float16& to, float value) { to = __float2half_rn(value); }
+__device__ __forceinline__ void round_into(BFloat16& to, float value) {
+  to = __float2bfloat16_rn(value);
+}
+
+/// Within 2 units in the last place. Subnormal results are 0.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// Within 1 unit in the last place, for normal x.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Four words that other running blocks write or read. Only each word on its own is atomic.
+__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+__device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+}  // namespace polykern::gpu

@@ -1,0 +1,143 @@
+#include <cmath>
+
+#include "ops/rope/kernels.h"
+#include "runtime/kernel.h"
+
+namespace polykern {
+namespace {
+
+int batch_axis(const Rope& op) { return op.time_major ? -3 : -4; }
+int step_axis(const Rope& op) { return op.time_major ? -4 : -3; }
+
+void check_tensor(const Rope& op, Checks& checks, const TensorView& in, const TensorView& out) {
+  checks.together(in, out);
+  checks.allow_in_place(out, in);
+  checks.same_dtype(in, op.q);
+  checks.rank(in, op.q.rank, op.q.rank, op.q.rank == 4 ? "[B,S,H,D] like q" : "[total,H,D] like q");
+  if (op.q.rank == 4) {
+    checks.shape(in, {op.q.size(0), op.q.size(1), in.size(-2), op.q.size(3)},
+                 op.time_major ? "[S,B,H,D]" : "[B,S,H,D]");
+  } else {
+    checks.shape(in, {op.q.size(0), in.size(-2), op.q.size(2)}, "[total,H,D]");
+  }
+  checks.like(out, in);
+}
+
+void check_rotary_dim(const Rope& op, const Checks& checks) {
+  const int64_t width = op.q.size(-1);
+  if (!op.rotary_dim) {
+    if (width % 2) checks.fail(&op.q, "must have an even D unless rotary_dim is given, got ", width);
+  } else if (*op.rotary_dim < 0 || *op.rotary_dim > width || *op.rotary_dim % 2) {
+    checks.fail(&op.rotary_dim, "must be even and between 0 and D = ", width, ", got ",
+                *op.rotary_dim);
+  }
+}
+
+void check_tables(const Rope& op, const Checks& checks, int64_t batch, int64_t length) {
+  checks.floating(op.cos);
+  checks.rank(op.cos, 2, 3, "[L,W], [B,S,W] or [1,S,W]");
+  checks.like(op.sin, op.cos);
+
+  const int64_t columns = op.cos.size(-1), rotated = op.rotary_dim.value_or(op.q.size(-1));
+  if (!op.rotary_dim && columns != rotated) {
+    checks.fail(&op.rotary_dim, "must be given when cos is not D = ", rotated,
+                " wide, since half a table and a half rotation look alike; got a width of ", columns);
+  }
+  if (columns != rotated && 2 * columns != rotated) {
+    checks.fail(&op.cos, "must be ", rotated, " or ", rotated / 2,
+                " wide (rotary_dim or half of it), got ", shape_of(op.cos));
+  }
+
+  if (op.cos.rank == 3) {
+    if (op.positions) {
+      checks.fail(&op.cos, "must have shape [L,W] when positions is given, got ", shape_of(op.cos));
+    }
+    checks.shape(op.cos, {op.cos.size(0) == 1 ? 1 : batch, length, columns}, "[B,S,W]");
+  } else if (!op.positions && op.cos.size(0) < length) {
+    checks.fail(&op.cos, "must have at least S = ", length, " rows, got ", shape_of(op.cos));
+  }
+}
+
+void check_positions(const Rope& op, const Checks& checks, int64_t batch, int64_t length) {
+  checks.integer(op.positions);
+  checks.rank(op.positions, 1, 2, "[B,S] or [S]");
+  if (op.positions.rank == 1) {
+    checks.shape(op.positions, {length}, "[S]");
+  } else {
+    checks.shape(op.positions, {op.positions.size(0) == 1 ? 1 : batch, length}, "[B,S]");
+  }
+
+  const auto host = op.cos ? checks.indices(op.positions) : std::nullopt;
+  if (!host) return;
+  const Strided<2> positions(host->view);
+  for (int64_t row = 0; row < op.positions.size(-2); ++row) {
+    for (int64_t step = 0; step < length; ++step) {
+      const int64_t position = positions.integer(row, step);
+      if (position < 0 || position >= op.cos.size(0)) {
+        checks.fail(&op.positions, "must lie within the ", op.cos.size(0), " rows of cos, got ",
+                    position, " in row ", row, " at step ", step);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+rope::Call::Call(const Rope& op)
+    : tensors{{op.q, op.q_out, op.q.size(-2)},
+              {op.k, op.k_out, op.k ? op.k.size(-2) : 0},
+              {op.v, op.v_out, op.v ? op.v.size(-2) : 0}},
+      cos(op.cos),
+      sin(op.sin),
+      positions(op.positions),
+      batch(op.q.size(batch_axis(op))),
+      length(op.q.size(step_axis(op))),
+      width(op.q.size(-1)),
+      pairs(op.rotary_dim.value_or(width) / 2),
+      table_rows(op.cos.size(-2)),
+      base(op.base),
+      interleaved(op.interleaved),
+      transposed(op.transposed),
+      tables(op.cos),
+      half_tables(op.cos.size(-1) == pairs) {
+  if (!op.time_major) return;
+  for (Tensor& tensor : tensors) {
+    std::swap(tensor.in.strides[0], tensor.in.strides[1]);
+    std::swap(tensor.out.strides[0], tensor.out.strides[1]);
+  }
+}
+
+template <>
+void check(const Rope& op, Checks& checks) {
+  if (op.time_major) {
+    checks.rank(op.q, 4, 4, "[S,B,H,D]");
+  } else {
+    checks.rank(op.q, 3, 4, "[B,S,H,D] or [total,H,D]");
+  }
+  checks.floating(op.q);
+  check_tensor(op, checks, op.q, op.q_out);
+  check_tensor(op, checks, op.k, op.k_out);
+  check_tensor(op, checks, op.v, op.v_out);
+  check_rotary_dim(op, checks);
+  if (!(op.base > 0) || std::isinf(op.base)) {
+    checks.fail(&op.base, "must be positive and finite, got ", op.base);
+  }
+
+  const int64_t batch = op.q.size(batch_axis(op)), length = op.q.size(step_axis(op));
+  checks.together(op.cos, op.sin);
+  if (op.cos) check_tables(op, checks, batch, length);
+  if (op.positions) check_positions(op, checks, batch, length);
+}
+
+template <>
+Kernels<Rope> kernels() {
+  static constexpr Kernel<Rope> table[] = {
+      POLYKERN_GPU_KERNEL("gpu_vector", rope::decline_gpu_vector, rope::run_gpu_vector)  //
+      POLYKERN_GPU_KERNEL("gpu_strided", nullptr, rope::run_gpu_strided)                 //
+      POLYKERN_CPU_KERNELS(rope::run_cpu)};
+  return table;
+}
+
+template class Plan<Rope>;
+
+}  // namespace polykern

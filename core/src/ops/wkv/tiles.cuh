@@ -1,0 +1,321 @@
+// How the GPU kernels divide a batch, and the scan that joins the parts in one pass.
+//
+// A thread takes one channel over a chunk of kChunkSteps steps, held in registers. A block stacks
+// up to kTileChunks chunks of kTileChannels channels into a tile. Chunks lie at fixed places in the
+// row whatever the sequences are, so packed and padded batches are balanced like full ones.
+#pragma once
+
+#include "gpu/divisor.cuh"
+#include "gpu/elements.cuh"
+#include "gpu/launch.cuh"
+#include "ops/wkv/kernels.h"
+#include "ops/wkv/recurrence.h"
+
+#ifndef TUNE_CHUNKS
+#define TUNE_CHUNKS 8
+#endif
+#ifndef TUNE_STEPS
+#define TUNE_STEPS 16
+#endif
+
+namespace polykern::wkv {
+
+constexpr int kChunkSteps = TUNE_STEPS;
+constexpr int kTileChunks = TUNE_CHUNKS;
+constexpr int kTileChannels = 32;
+constexpr int kTileSteps = kChunkSteps * kTileChunks;
+constexpr int kTileThreads = kTileChannels * kTileChunks;
+/// The last of this many tiles passes on everything so far, and the others only their own part.
+constexpr int kGroupTiles = 8;
+static_assert(kTileSteps % kWkvCheckpointSteps == 0 && kWkvCheckpointSteps % kChunkSteps == 0);
+
+struct DeviceMath {
+  using Scalar = float;
+  using Value = float;
+
+  __device__ static float exp(float x) { return expf(x); }
+  __device__ static float exp_of_negative(float x) { return gpu::fast_exp2(x * 1.442695041f); }
+  __device__ static float reciprocal(float x) { return gpu::fast_reciprocal(x); }
+  __device__ static float abs(float x) { return fabsf(x); }
+  __device__ static bool sign_bit(float x) { return __float_as_int(x) < 0; }
+};
+
+using Rule = Recurrence<DeviceMath>;
+
+/// The tiles of a call, and the memory through which they talk.
+struct Tiling {
+  gpu::Divisor strips, rows;
+  int64_t tiles;  // Along a row.
+  int64_t blocks;
+  int chunks;  // In a tile. Fewer than kTileChunks only if a row is one tile.
+  int prefetch_distance;
+  uint32_t* tickets = nullptr;
+  uint4* posts = nullptr;  // [tiles - 1, rows, strips, kTileChannels]
+
+  Tiling(const Inputs& in, Workspace& workspace)
+      : strips(ceil_div(in.channels, kTileChannels)),
+        rows(in.sequences.rows),
+        tiles(greater<int64_t>(1, ceil_div(in.sequences.length, kTileSteps))),
+        blocks(tiles * in.sequences.rows * ceil_div(in.channels, kTileChannels)),
+        chunks(clamped<int64_t>(ceil_div(in.sequences.length, kChunkSteps), 1, kTileChunks)) {
+    const char* e = getenv("TUNE_PREFETCH");
+    prefetch_distance = e ? atoi(e) : 0;
+    if (tiles == 1) return;
+    tickets = workspace.take<uint32_t>(1);
+    posts = workspace.take<uint4>(post_count());
+  }
+
+  int64_t post_count() const { return (blocks - blocks / tiles) * kTileChannels; }
+
+  template <class Parameters>
+  void launch(const Context& context, void (*kernel)(Parameters), const Parameters& call) const {
+    if (tiles > 1 && blocks > 0) {
+      const size_t bytes = reinterpret_cast<char*>(posts + post_count()) - reinterpret_cast<char*>(tickets);
+      gpu::fill_bytes(context, tickets, 0xff, bytes);
+    }
+    gpu::launch(context, kernel, {blocks, dim3(kTileChannels, chunks)}, call);
+  }
+};
+
+/// Steps `begin` to `end` of a chunk, which all belong to `sequence`.
+struct Piece {
+  int64_t sequence;
+  int begin, end;
+  int chunks_before, chunks_after;  // How many other chunks the sequence reaches into.
+
+  __device__ bool whole() const { return begin == 0 && end == kChunkSteps; }
+  __device__ explicit operator bool() const { return begin < end; }
+};
+
+/// Calls `body(i)` for each step of a piece. `i` is a constant, so arrays stay in registers.
+template <bool Whole, bool Reversed = false, class Body>
+__device__ __forceinline__ void for_steps(const Piece& piece, const Body& body) {
+#pragma unroll
+  for (int n = 0; n < kChunkSteps; ++n) {
+    const int i = Reversed ? kChunkSteps - 1 - n : n;
+    if (Whole || (piece.begin <= i && i < piece.end)) body(i);
+  }
+}
+
+/// This thread's place in the batch.
+struct Chunk {
+  uint32_t ticket, row, order;  // `order` counts the row's tiles in the direction of the scan.
+  int64_t channel, start;
+  int steps;  // Fewer than kChunkSteps at the end of a row.
+  /// Threads past the last channel repeat its work, to meet the barriers, and write nothing.
+  bool writes;
+
+  /// Blocks draw tickets as they start, so every tile that one waits for is already running.
+  __device__ Chunk(const Inputs& in, const Tiling& tiling, bool reversed) {
+    __shared__ uint32_t drawn;
+    ticket = blockIdx.x;
+#ifndef TUNE_NO_TICKET
+    if (tiling.tiles > 1) {
+      if (threadIdx.x == 0 && threadIdx.y == 0) drawn = atomicAdd(tiling.tickets, 1) + 1;
+      __syncthreads();
+      ticket = drawn;
+    }
+#endif
+    order = ticket;
+    channel = int64_t{tiling.strips.split_off(order)} * kTileChannels + threadIdx.x;
+    row = tiling.rows.split_off(order);
+    writes = channel < in.channels;
+    if (!writes) channel = in.channels - 1;
+    start = (reversed ? tiling.tiles - 1 - order : order) * kTileSteps + threadIdx.y * kChunkSteps;
+    steps = clamped<int64_t>(in.sequences.length - start, 0, kChunkSteps);
+  }
+
+  /// Starts the tile that a later block will take on its way into the L2 cache.
+  template <class T, class... Tensors>
+  __device__ void prefetch(const Inputs& in, const Tiling& tiling, bool reversed, const Tensors&... tensors) const {
+    if (tiling.prefetch_distance == 0) return;
+    uint32_t later = ticket + tiling.prefetch_distance;
+    if (later >= tiling.blocks) return;
+    const int64_t column = int64_t{tiling.strips.split_off(later)} * kTileChannels;
+    const uint32_t later_row = tiling.rows.split_off(later);
+    const int64_t step = (reversed ? tiling.tiles - 1 - later : later) * kTileSteps + threadIdx.y * kChunkSteps + threadIdx.x;
+    if (threadIdx.x < kChunkSteps && step < in.sequences.length) (gpu::prefetch_to_l2(tensors.template at<T>(later_row, step, column)), ...);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void read(const Strided<3>& tensor, float* values) const {
+    const T* from = tensor.at<T>(row, start, channel);
+    T stored[kChunkSteps];
+    if (steps == kChunkSteps) {
+#pragma unroll
+      for (int i = 0; i < kChunkSteps; ++i, from += tensor.strides[1]) stored[i] = *from;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunkSteps; ++i, from += tensor.strides[1]) {
+        stored[i] = i < steps ? *from : T{};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kChunkSteps; ++i) values[i] = gpu::to_float(stored[i]);
+  }
+
+  /// Steps that belong to a sequence are written again later.
+  template <class T>
+  __device__ void zero(const Strided<3>& tensor) const {
+    for (int i = 0; writes && i < steps; ++i) *tensor.at<T>(row, start + i, channel) = T{};
+  }
+
+  /// The first piece that belongs to `sequence` or a later one. False if there is none.
+  __device__ Piece piece_from(const Sequences& sequences, int64_t sequence) const {
+    for (; sequence < sequences.end_in(row); ++sequence) {
+      const Span span = sequences.span(sequence);
+      if (span.begin >= start + steps) break;
+      if (span.end <= greater(span.begin, start)) continue;
+      return {sequence, int(greater<int64_t>(span.begin - start, 0)),
+              int(lesser<int64_t>(span.end - start, steps)),
+              chunks_in(start - span.begin), chunks_in(span.end - start - kChunkSteps)};
+    }
+    return {};
+  }
+
+  __device__ Piece first_piece(const Sequences& sequences) const {
+    return piece_from(sequences, sequences.first_after(row, start));
+  }
+
+  __device__ Piece next_piece(const Sequences& sequences, const Piece& piece) const {
+    return piece.end < steps ? piece_from(sequences, piece.sequence + 1) : Piece{};
+  }
+
+  __device__ Rule rule(const Inputs& in) const {
+    return Rule::of(gpu::load_any(in.time_decay, in.time_decay.offset(channel)),
+                    gpu::load_any(in.time_first, in.time_first.offset(channel)), in.decay_is_w);
+  }
+
+  __device__ Triple<float> read_triple(const Strided<3>& states, int64_t sequence,
+                                       const Triple<float>& if_absent) const {
+    if (!states) return if_absent;
+    const float* part = states.at<float>(sequence, 0, channel);
+    return {part[0], part[states.strides[1]], part[2 * states.strides[1]]};
+  }
+
+  __device__ void write_triple(const Strided<3>& states, int64_t sequence,
+                               const Triple<float>& triple) const {
+    if (!states || !writes) return;
+    float* part = states.at<float>(sequence, 0, channel);
+    part[0] = triple.a;
+    part[states.strides[1]] = triple.b;
+    part[2 * states.strides[1]] = triple.p;
+  }
+
+  __device__ Triple<float> initial(const Inputs& in, int64_t sequence) const {
+    return read_triple(in.state, sequence, Rule::empty_triple());
+  }
+
+  /// Sequences without steps meet no chunk, so the chunks of their row share out the copying.
+  __device__ void pass_empty_sequences(const Sequences& sequences, const Tiling& tiling,
+                                       const Strided<3>& from, const Strided<3>& to,
+                                       const Triple<float>& if_absent) const {
+    if (!sequences.packed() && start > 0) return;
+    for (int64_t sequence = sequences.first_in(row) + start / kChunkSteps;
+         sequence < sequences.end_in(row); sequence += tiling.tiles * tiling.chunks) {
+      const Span span = sequences.span(sequence);
+      if (span.begin == span.end) write_triple(to, sequence, read_triple(from, sequence, if_absent));
+    }
+  }
+
+  /// The state that the last piece leaves, counting only this chunk's steps and, if its sequence
+  /// begins here, the initial state. `piece` comes in as the first piece and leaves as the last.
+  __device__ __forceinline__ State<float> summarise(const Inputs& in, const Rule& rule, Piece& piece,
+                                                    const float* k, const float* v) const {
+    for (Piece next = piece; next; next = next_piece(in.sequences, next)) piece = next;
+    State<float> state = Rule::empty();
+    if (piece.chunks_after == 0) return state;
+    if (piece.chunks_before == 0) state = Rule::open(initial(in, piece.sequence));
+    const auto advance = [&](int i) { rule.advance(state, k[i], v[i]); };
+    if (piece.whole()) {
+      for_steps<true>(piece, advance);
+    } else {
+      for_steps<false>(piece, advance);
+    }
+    return state;
+  }
+
+ private:
+  __device__ static int chunks_in(int64_t steps) {
+    return clamped<int64_t>((steps + kChunkSteps - 1) >> __builtin_ctz(kChunkSteps), 0, INT32_MAX / 2);
+  }
+};
+
+/// Four floats in shared memory for each thread of a tile, or each channel of a group's tiles.
+template <class Summary, int Rows>
+struct alignas(16) Board {
+  Summary cells[Rows][kTileChannels];
+
+  __device__ Summary& operator[](int row) { return cells[row][threadIdx.x]; }
+
+  /// Joins `count` rows, up to but not including `end`, onto `sum`. Each covers `steps` steps.
+  template <class Join>
+  __device__ Summary fold(Summary sum, int end, int count, int steps, const Join& join) {
+#pragma unroll 1
+    for (int row = greater(end - count, 0); row < end; ++row) sum = join(sum, (*this)[row], steps);
+    return sum;
+  }
+};
+
+/// A word of all ones is a NaN that no post holds, so each word shows by itself that it arrived.
+constexpr uint32_t kNotPosted = ~0u;
+
+template <class Summary>
+__device__ void post(uint4* to, const Summary& summary) {
+  uint32_t words[4];
+  memcpy(words, &summary, sizeof words);
+  for (uint32_t& word : words) word = lesser(word, kNotPosted - 1);
+  gpu::store_relaxed(to, {words[0], words[1], words[2], words[3]});
+}
+
+template <class Summary>
+__device__ Summary await_post(const uint4* from) {
+  uint4 words;
+  do {
+    words = gpu::load_relaxed(from);
+  } while (greater(greater(words.x, words.y), greater(words.z, words.w)) == kNotPosted);
+  Summary summary;
+  memcpy(&summary, &words, sizeof summary);
+  return summary;
+}
+
+/// Returns the join of the summaries of the `reach` chunks before this one in scan order, where
+/// this one is at `slot` in its tile. `own` lacks the `own_reach` chunks before it: 0 or `reach`.
+///
+/// A tile reads the posts of its group's earlier tiles and of the last group's end. That pattern
+/// is fixed, so rounding is the same in every run, and only one tile in a group waits to post.
+template <class Summary, class Join>
+__device__ __forceinline__ Summary scan(const Tiling& tiling, const Chunk& chunk, int slot,
+                                        const Summary& nothing, const Summary& own, int own_reach,
+                                        int reach, const Join& join) {
+  __shared__ Board<Summary, kTileChunks> chunks;
+  __shared__ Board<Summary, kGroupTiles> tiles;
+  chunks[slot] = own;
+  __syncthreads();
+
+  const int place = chunk.order % kGroupTiles;
+  const bool posts = slot == kTileChunks - 1 && chunk.order + 1 < tiling.tiles;
+  const bool ends_group = place == kGroupTiles - 1;
+  uint4* own_post = tiling.posts + int64_t{chunk.ticket} * kTileChannels + threadIdx.x;
+  const Summary nearby = chunks.fold(nothing, slot, reach, kChunkSteps, join);
+  if (posts && !(ends_group && own_reach > slot)) {
+    post(own_post, own_reach ? join(nearby, own, kChunkSteps) : own);
+  }
+  if (chunk.order == 0) return nearby;
+
+  const int awaited = place + (chunk.order >= kGroupTiles);
+  const int64_t tile_stride = int64_t{tiling.strips.value} * tiling.rows.value * kTileChannels;
+  for (int i = slot; i < awaited; i += kTileChunks) {
+    tiles[i] = await_post<Summary>(own_post - (awaited - i) * tile_stride);
+  }
+  __syncthreads();
+  if (reach <= slot) return nearby;
+
+  const int tile_reach = (reach - slot + kTileChunks - 1) / kTileChunks;
+  Summary sum = tiles.fold(nothing, awaited, tile_reach, kTileSteps, join);
+  if (slot > 0) sum = join(sum, nearby, slot * kChunkSteps);
+  if (posts && ends_group && own_reach > slot) post(own_post, join(sum, own, kChunkSteps));
+  return sum;
+}
+
+}  // namespace polykern::wkv

@@ -1,0 +1,152 @@
+#include "runtime/checks.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "gpu/device.h"
+#include "runtime/overlap.h"
+
+namespace polykern {
+
+std::string Checks::name_of(const void* argument) const {
+  const auto names = split_field_names(field_names_);
+  for (int i = 0; i < count_; ++i) {
+    if (fields_[i].address != argument) continue;
+    // A caller who works in place knows the tensor by its input's name.
+    return fields_[i].in_place_of ? name_of(fields_[i].in_place_of) : names[i];
+  }
+  return "an argument";
+}
+
+void Checks::tensors_are_usable() const {
+  const DLDevice device = context_.device;
+  for (const Field& field : std::span(fields_, count_)) {
+    const TensorView* view = field.tensor;
+    if (!view) continue;
+    if (!*view) {
+      if (!field.optional) fail<TypeError>(view, "must be a tensor, got None");
+      continue;
+    }
+    if (view->device.device_type != device.device_type ||
+        view->device.device_id != device.device_id) {
+      fail(view, "must be on ", device, " like the other tensors, got ", view->device);
+    }
+    if (view->elements() == 0) continue;
+    if (!view->data) fail(view, "must have storage, got a tensor without any");
+    if (reinterpret_cast<uintptr_t>(view->data) & (size_of(view->dtype) - 1)) {
+      fail(view, "must start at a multiple of its element size, got address ", view->data);
+    }
+  }
+}
+
+void Checks::allow_in_place(const TensorView& output, const TensorView& input) {
+  if (!output || !same_elements(output, input)) return;
+  for (Field& field : std::span(fields_, count_)) {
+    if (field.tensor == &output) field.in_place_of = &input;
+  }
+}
+
+void Checks::outputs_are_disjoint() const {
+  Extent extents[kMaxFields];
+  for (int i = 0; i < count_; ++i) {
+    extents[i] = fields_[i].tensor ? extent_of(*fields_[i].tensor) : Extent{0, 0};
+  }
+  for (int i = 0; i < count_; ++i) {
+    const Field& output = fields_[i];
+    if (!output.written || extents[i].begin == extents[i].end) continue;
+    if (may_overlap_itself(*output.tensor)) {
+      fail(output.tensor, "is written, so it must not overlap itself, got shape ",
+           shape_of(*output.tensor), " with strides ",
+           Shape{{output.tensor->strides, size_t(output.tensor->rank)}});
+    }
+    for (int j = 0; j < count_; ++j) {
+      const TensorView* other = fields_[j].tensor;
+      if (j == i || other == output.in_place_of) continue;
+      if (extents[j].begin < extents[i].end && extents[i].begin < extents[j].end &&
+          may_overlap(*output.tensor, *other)) {
+        fail(output.tensor, "is written, so it must not share memory with ", name_of(other));
+      }
+    }
+  }
+}
+
+void Checks::shape(const TensorView& view, std::initializer_list<int64_t> sizes,
+                   const char* meaning) const {
+  if (view && !std::ranges::equal(shape_of(view).sizes, sizes)) {
+    fail(&view, "must have shape ", meaning, " = ", Shape{sizes}, ", got ", shape_of(view));
+  }
+}
+
+void Checks::rank(const TensorView& view, int least, int most, const char* meaning) const {
+  if (view && (view.rank < least || view.rank > most)) {
+    fail(&view, "must have shape ", meaning, ", got ", shape_of(view));
+  }
+}
+
+void Checks::dtype(const TensorView& view, DType expected) const {
+  if (view && view.dtype != expected) {
+    fail<TypeError>(&view, "must be ", expected, ", got ", view.dtype);
+  }
+}
+
+void Checks::floating(const TensorView& view) const {
+  const bool on_cpu = context_.device.device_type == kDLCPU;
+  if (!view || view.dtype == DType::float32 || view.dtype == DType::bfloat16 ||
+      view.dtype == DType::float16 || (view.dtype == DType::float64 && on_cpu)) {
+    return;
+  }
+  fail<TypeError>(&view, "must be float32, float16 or bfloat16 (or float64 on the CPU), got ",
+                  view.dtype);
+}
+
+void Checks::integer(const TensorView& view) const {
+  if (view && view.dtype != DType::int32 && view.dtype != DType::int64) {
+    fail<TypeError>(&view, "must be int32 or int64, got ", view.dtype);
+  }
+}
+
+void Checks::contiguous(const TensorView& view) const {
+  if (view && !is_contiguous(view)) {
+    fail(&view, "must be contiguous, got strides ", Shape{{view.strides, size_t(view.rank)}});
+  }
+}
+
+void Checks::same_shape(const TensorView& view, const TensorView& model) const {
+  if (view && !std::ranges::equal(shape_of(view).sizes, shape_of(model).sizes)) {
+    fail(&view, "must have the shape of ", name_of(&model), ", ", shape_of(model), ", got ",
+         shape_of(view));
+  }
+}
+
+void Checks::same_dtype(const TensorView& view, const TensorView& model) const {
+  if (view && view.dtype != model.dtype) {
+    fail<TypeError>(&view, "must be ", model.dtype, " like ", name_of(&model), ", got ",
+                    view.dtype);
+  }
+}
+
+void Checks::like(const TensorView& view, const TensorView& model) const {
+  same_shape(view, model);
+  same_dtype(view, model);
+}
+
+void Checks::together(const TensorView& a, const TensorView& b) const {
+  if (a && !b) fail(&b, "must be given with ", name_of(&a), ", got None");
+  if (b && !a) fail(&a, "must be given with ", name_of(&b), ", got None");
+}
+
+std::optional<HostIndices> Checks::indices(const TensorView& view) const {
+  if (view.elements() == 0) return std::nullopt;
+  if (context_.device.device_type == kDLCPU) return HostIndices{view, {}};
+
+  const char* setting = std::getenv("POLYKERN_CHECK");
+  if (!setting || std::string_view(setting) != "1") return std::nullopt;
+  const Extent extent = extent_of(view);
+  HostIndices host{view, std::vector<char>(extent.end - extent.begin)};
+  gpu::copy_to_host(context_, host.copy.data(), reinterpret_cast<const void*>(extent.begin),
+                    host.copy.size());
+  host.view.data = host.copy.data() + (reinterpret_cast<intptr_t>(view.data) - extent.begin);
+  return host;
+}
+
+}  // namespace polykern

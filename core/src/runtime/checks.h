@@ -1,0 +1,95 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+#include "polykern/plan.h"
+#include "runtime/text.h"
+
+namespace polykern {
+
+/// An index tensor whose elements the host can read.
+struct HostIndices {
+  TensorView view;
+  std::vector<char> copy;
+};
+
+/// Checks one call's arguments. Messages read "<operator>: <argument> must ..., got ...".
+/// Every check passes a tensor that was left out.
+class Checks {
+ public:
+  template <class Op>
+  Checks(const Op& op, const Context& context)
+      : operator_name_(Op::name), field_names_(Op::field_names), context_(context) {
+    static_assert(std::tuple_size_v<decltype(op.fields())> <= kMaxFields);
+    std::apply([this](const auto&... field) { (add(field), ...); }, op.fields());
+  }
+
+  /// Required tensors are there, and all are usable on the context's device.
+  void tensors_are_usable() const;
+  /// No output shares memory with itself or another tensor, except as `in_place` allowed.
+  void outputs_are_disjoint() const;
+  /// Lets `output` be the very same elements as `input`.
+  void allow_in_place(const TensorView& output, const TensorView& input);
+
+  /// `meaning` spells the shape out, as in "[N,3,C]".
+  void shape(const TensorView& view, std::initializer_list<int64_t> sizes,
+             const char* meaning) const;
+  void rank(const TensorView& view, int least, int most, const char* meaning) const;
+  void dtype(const TensorView& view, DType expected) const;
+  void floating(const TensorView& view) const;
+  void integer(const TensorView& view) const;
+  void contiguous(const TensorView& view) const;
+  void same_shape(const TensorView& view, const TensorView& model) const;
+  void same_dtype(const TensorView& view, const TensorView& model) const;
+  void like(const TensorView& view, const TensorView& model) const;
+  /// Both are there, or neither is.
+  void together(const TensorView& a, const TensorView& b) const;
+
+  /// The indices to check: always on the CPU, and on a GPU only under POLYKERN_CHECK=1, since
+  /// that takes a copy and a wait.
+  std::optional<HostIndices> indices(const TensorView& view) const;
+
+  /// `argument` is a member of the operator's struct.
+  template <class Error = ValueError, class... Parts>
+  [[noreturn]] __attribute__((noinline, cold)) void fail(const void* argument,
+                                                         const Parts&... parts) const {
+    throw Error(concat(operator_name_, ": ", name_of(argument), " ", parts...));
+  }
+
+ private:
+  static constexpr int kMaxFields = 48;
+
+  struct Field {
+    const void* address;
+    const TensorView* tensor;
+    const TensorView* in_place_of;
+    bool written, optional;
+  };
+
+  template <class T>
+  void add(const T& field) {
+    if constexpr (std::is_base_of_v<TensorView, T>) {
+      fields_[count_++] = {&field, &field, nullptr, T::written, T::optional};
+    } else {
+      fields_[count_++] = {&field, nullptr, nullptr, false, true};
+    }
+  }
+
+  std::string name_of(const void* argument) const;
+
+  const char* operator_name_;
+  const char* field_names_;
+  const Context& context_;
+  Field fields_[kMaxFields];
+  int count_ = 0;
+};
+
+/// The dtype of sums and recurrent states beside inputs of `dtype`.
+constexpr DType accumulator_of(DType dtype) {
+  return dtype == DType::float64 ? DType::float64 : DType::float32;
+}
+
+}  // namespace polykern

@@ -1,0 +1,22 @@
+#include "polykern/info.h"
+
+#include "cpu/isa.h"
+#include "gpu/device.h"
+
+namespace polykern {
+
+const char* version() { return POLYKERN_VERSION; }
+
+Info info() {
+  Info info;
+  info.back_ends = {"cpu"};
+  if (POLYKERN_GPU) info.back_ends.push_back(gpu::kBackEndName);
+  for (const Isa isa : {Isa::avx512, Isa::avx2, Isa::baseline}) {
+    if (!why_unavailable(isa)) info.isas.push_back(name_of(isa));
+  }
+  info.threads = default_parallel_for().threads;
+  info.no_gpu_reason = gpu::list_devices(info.gpus);
+  return info;
+}
+
+}  // namespace polykern

@@ -1,0 +1,122 @@
+// How an operator is put together. Its op.cpp defines
+//
+//   template <> void check(const Op&, Checks&);
+//   template <> Kernels<Op> kernels();   // fastest first
+//   template class Plan<Op>;
+#pragma once
+
+#include <span>
+
+#include "cpu/isa.h"
+#include "gpu/device.h"
+#include "polykern/plan.h"
+#include "runtime/checks.h"
+#include "runtime/workspace.h"
+
+namespace polykern {
+
+template <class Op>
+struct Kernel {
+  const char* name;
+  bool on_gpu;
+  /// Why it will not take these arguments, or null if it will. Without one, it takes all.
+  const char* (*decline)(const Op&);
+  void (*run)(const Op&, const Context&, Workspace&);
+};
+
+template <class Op>
+using Kernels = std::span<const Kernel<Op>>;
+
+template <class Op>
+void check(const Op& op, Checks& checks);
+
+template <class Op>
+Kernels<Op> kernels();
+
+#define POLYKERN_CPU_KERNEL(isa, function) \
+  {"cpu_" #isa, false, [](const auto&) { return why_unavailable(Isa::isa); }, function<Isa::isa>},
+
+/// Table entries for `function`, a template over the instruction set.
+#if defined(__x86_64__)
+#define POLYKERN_CPU_KERNELS(function)  \
+  POLYKERN_CPU_KERNEL(avx512, function) \
+  POLYKERN_CPU_KERNEL(avx2, function)   \
+  POLYKERN_CPU_KERNEL(baseline, function)
+#else
+#define POLYKERN_CPU_KERNELS(function) POLYKERN_CPU_KERNEL(baseline, function)
+#endif
+
+/// A table entry, in builds with a GPU back end.
+#if POLYKERN_GPU
+#define POLYKERN_GPU_KERNEL(name, decline, function) {name, true, decline, function},
+#else
+#define POLYKERN_GPU_KERNEL(name, decline, function)
+#endif
+
+template <class Op>
+bool suits_device(const Kernel<Op>& kernel, const Context& context) {
+  return context.device.device_type == (kernel.on_gpu ? gpu::kDeviceType : kDLCPU);
+}
+
+template <class Op>
+const Kernel<Op>& choose_kernel(const Op& op, const Context& context) {
+  const bool forced = !context.kernel.empty();
+  for (const Kernel<Op>& kernel : kernels<Op>()) {
+    if (!suits_device(kernel, context) || (forced && context.kernel != kernel.name)) continue;
+    const char* reason = kernel.decline ? kernel.decline(op) : nullptr;
+    if (!reason) return kernel;
+    if (forced) throw ValueError(concat(Op::name, ": kernel ", kernel.name, " declines: ", reason));
+  }
+
+  std::string names;
+  for (const Kernel<Op>& kernel : kernels<Op>()) {
+    if (suits_device(kernel, context)) names += concat(names.empty() ? "" : ", ", kernel.name);
+  }
+  if (names.empty()) {
+    throw DeviceError(concat(Op::name, ": this build has no back end for ", context.device));
+  }
+  throw ValueError(concat(Op::name, ": kernel must be one of ", names, " on ", context.device,
+                          ", got ", context.kernel));
+}
+
+template <class Op>
+Plan<Op>::Plan(const Op& op, const Context& context) : op_(op), context_(context) {
+  Checks checks(op, context);
+  checks.tensors_are_usable();
+  check(op, checks);
+  checks.outputs_are_disjoint();
+  kernel_ = &choose_kernel(op, context);
+
+  Workspace counter;
+  kernel_->run(op, context, counter);
+  workspace_bytes_ = counter.bytes_needed();
+}
+
+template <class Op>
+const char* Plan<Op>::kernel() const {
+  return kernel_->name;
+}
+
+template <class Op>
+Declined Plan<Op>::declined() const {
+  Declined declined;
+  for (const Kernel<Op>* kernel = kernels<Op>().data(); kernel != kernel_; ++kernel) {
+    if (!suits_device(*kernel, context_)) continue;
+    const char* reason = kernel->decline ? kernel->decline(op_) : nullptr;
+    declined.emplace_back(kernel->name, reason ? reason : "another kernel was asked for by name");
+  }
+  return declined;
+}
+
+template <class Op>
+void Plan<Op>::run(void* memory) const {
+  if (workspace_bytes_ && !memory) {
+    throw ValueError(concat(Op::name, ": workspace must hold ", workspace_bytes_, " bytes, got null"));
+  }
+  Workspace workspace(memory);
+  if (!kernel_->on_gpu) return kernel_->run(op_, context_, workspace);
+  const gpu::DeviceScope scope(context_.device.device_id);
+  kernel_->run(op_, context_, workspace);
+}
+
+}  // namespace polykern

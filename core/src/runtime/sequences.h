@@ -1,0 +1,63 @@
+// Where the sequences lie in a full, padded or packed batch of `rows` x `length` steps.
+#pragma once
+
+#include "runtime/portable.h"
+
+namespace polykern {
+
+class Checks;
+
+/// Steps `begin` to `end` of a row.
+struct Span {
+  int64_t begin, end;
+};
+
+struct Sequences {
+  Strided<1> offsets;
+  Strided<2> valid;
+  int64_t rows, length, count;
+
+  POLYKERN_INLINE Sequences(int64_t rows, int64_t length, const TensorView& cu_seqlens,
+                            const TensorView& valid)
+      : offsets(cu_seqlens),
+        valid(valid),
+        rows(rows),
+        length(length),
+        count(cu_seqlens ? cu_seqlens.size(0) - 1 : rows) {}
+
+  POLYKERN_INLINE bool packed() const { return static_cast<bool>(offsets); }
+  POLYKERN_INLINE int64_t row_of(int64_t sequence) const { return packed() ? 0 : sequence; }
+  /// The sequences of a row are numbered from `first_in(row)` up to `end_in(row)`.
+  POLYKERN_INLINE int64_t first_in(int64_t row) const { return packed() ? 0 : row; }
+  POLYKERN_INLINE int64_t end_in(int64_t row) const { return packed() ? count : row + 1; }
+
+  /// Inside the row whatever the indices hold, since on a GPU they go unchecked.
+  POLYKERN_INLINE Span span(int64_t sequence) const {
+    if (!packed() && !valid) return {0, length};
+    const int64_t begin = packed() ? offsets.integer(sequence) : valid.integer(sequence, 0);
+    const int64_t end = packed() ? offsets.integer(sequence + 1) : valid.integer(sequence, 1);
+    const int64_t first = clamped<int64_t>(begin, 0, length);
+    return {first, clamped(end, first, length)};
+  }
+
+  /// The row's first sequence that ends after `step`, or `end_in(row)`.
+  POLYKERN_INLINE int64_t first_after(int64_t row, int64_t step) const {
+    if (!packed()) return row + (span(row).end <= step);
+    int64_t low = 0, high = count;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      if (offsets.integer(middle + 1) > step) {
+        high = middle;
+      } else {
+        low = middle + 1;
+      }
+    }
+    return low;
+  }
+};
+
+/// Checks `cu_seqlens` and `valid` against `tokens`, whose batch is `rows` x `length`.
+Sequences check_sequences(const Checks& checks, const TensorView& tokens, int64_t rows,
+                          int64_t length, const TensorView& cu_seqlens, const TensorView& valid);
+
+}  // namespace polykern

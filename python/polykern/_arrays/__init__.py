@@ -1,0 +1,29 @@
+"""The shim for arrays without autograd, which NumPy and CuPy share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+
+from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._shim import Shim
+
+
+class ArrayShim(Shim):
+    def __init__(self, library: ModuleType, kind: str) -> None:
+        self.library = library
+        self.kind = kind
+        self.tensor_types = (library.ndarray,)
+
+    def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        self.check_types(op, inputs)
+        return self.launch(op, inputs, attrs)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return str(tensor.dtype.name)
+
+    def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return self.library.empty(shape, dtype)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)

@@ -1,0 +1,49 @@
+"""What a table of cases is made of."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polykern.reference._types import Array
+
+Arguments = dict[str, Any]
+Named = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """How to call an operator and its reference, with everything passed and returned by name."""
+
+    name: str
+    run: Callable[..., Named]
+    reference: Callable[..., Named]
+    # Takes the gradients of the outputs and then the arguments.
+    reference_grads: Callable[..., Named]
+    # The inputs and outputs that have the dtype under test. Other floats are float32 or float64.
+    main: Sequence[str]
+    differentiable: Sequence[str]
+    # Splits an output into the parts to compare, where several forms of it are equally right.
+    parts: Callable[[str, Array], Named] = lambda name, output: {name: output}
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    family: Family
+    name: str
+    build: Callable[[np.random.Generator], Arguments]
+    # Whether every framework runs it, as well as every kernel.
+    everywhere: bool = False
+    # Outputs that no gradient comes back through.
+    unused: Sequence[str] = ()
+    dtypes: Sequence[str] = ("float32", "float16", "bfloat16", "float64")
+
+    def __str__(self) -> str:
+        return f"{self.family.name}-{self.name}"
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(zlib.crc32(f"{self}/{purpose}".encode()))

@@ -1,0 +1,47 @@
+"""Finds the shim for a call's tensors, importing it at first use."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+
+from polykern._operator import Attrs, Operator, Tensors
+from polykern._shim import Shim, type_name
+
+_SHIM_MODULES = {
+    "torch": "polykern.torch._shim",
+    "paddle": "polykern.paddle._shim",
+    "oneflow": "polykern.oneflow._shim",
+    "numpy": "polykern._arrays.numpy",
+    "cupy": "polykern._arrays.cupy",
+}
+_shims: dict[type, Shim] = {}
+
+
+def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
+    # torch.compile traces this function and must not see the cache change. It does run the import,
+    # which is how a first call inside it registers the operators.
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_dynamo_compiling():
+        from polykern.torch._shim import shim as torch_shim
+
+        return torch_shim.call(op, inputs, attrs)
+
+    shim = _shims.get(type(inputs[op.lead]))
+    if shim is None:
+        shim = _find_shim(op, inputs[op.lead])
+    return shim.call(op, inputs, attrs)
+
+
+def _find_shim(op: Operator, tensor: object) -> Shim:
+    libraries = [base.__module__.partition(".")[0] for base in type(tensor).__mro__]
+    for library in libraries:
+        if library in _SHIM_MODULES:
+            shim: Shim = import_module(_SHIM_MODULES[library]).shim
+            if isinstance(tensor, shim.tensor_types):
+                _shims[type(tensor)] = shim
+                return shim
+    raise TypeError(
+        f"{op.function}: {op.inputs[op.lead].name} must be a torch, Paddle or OneFlow tensor or a "
+        f"NumPy or CuPy array, got {type_name(tensor)}"
+    )

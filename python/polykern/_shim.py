@@ -1,0 +1,87 @@
+"""What every library's shim shares: checking types, autocast, and launching on real tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from polykern import _kernel_choice
+from polykern._autocast import HALVES, target_dtype
+from polykern._operator import Attrs, Operator, Tensor, Tensors
+
+
+class Shim(ABC):
+    """Runs operators on one library's tensors. It is also their `Allocator`."""
+
+    kind: str  # As in "a torch tensor".
+    tensor_types: tuple[type, ...]
+
+    @abstractmethod
+    def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Runs `op` as the library's own operators run: with autocast, autograd and tracing."""
+
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> str: ...
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor: ...
+
+    def like(self, tensor: Tensor) -> Tensor:
+        return self.empty(tensor.shape, self.dtype(tensor), tensor)
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
+
+    def export(self, tensor: Tensor) -> object:
+        """A DLPack capsule. The bindings ask only for types without the C exchange API."""
+        return tensor.__dlpack__()
+
+    def stream(self, tensor: Tensor) -> int | None:
+        """The current GPU stream, asked like `export`. With None, each call waits for its work."""
+        return None
+
+    def launch(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Allocates the outputs and runs the core, below autograd."""
+        outputs = op.allocate(self, *inputs, *attrs)
+        values = op.core_values(inputs + outputs + attrs + op.constants)
+        override = _kernel_choice.current.get()
+        if override is not None and override.explanations is not None:
+            kernel, declined = op.core.explain(self, values, override.kernel)
+            override.explanations.append(_kernel_choice.Explanation(kernel, dict(declined)))
+            return outputs
+        op.core.run(self, values, None if override is None else override.kernel)
+        for index in op.written:
+            if inputs[index] is not None:
+                self.mark_written(inputs[index])
+        return outputs
+
+    def mark_written(self, tensor: Tensor) -> None:  # noqa: B027
+        """Tells autograd, where it keeps count, that a tensor has changed."""
+
+    def check_types(self, op: Operator, inputs: Tensors) -> None:
+        for spec, tensor in zip(op.inputs, inputs, strict=True):
+            if not isinstance(tensor, self.tensor_types) and not (tensor is None and spec.optional):
+                raise TypeError(
+                    f"{op.function}: {spec.name} must be {self.kind} like "
+                    f"{op.inputs[op.lead].name}, got {type_name(tensor)}"
+                )
+
+    def autocast(self, op: Operator, inputs: Tensors, half: str) -> Tensors:
+        """Applies amp.policy, under autocast to `half`."""
+        if half not in HALVES:
+            return inputs
+        cast = []
+        for spec, tensor in zip(op.inputs, inputs, strict=True):
+            target = None if spec.written else target_dtype(op.function, spec.autocast, half)
+            if tensor is not None and target is not None:
+                dtype = self.dtype(tensor)
+                if dtype != target and dtype in ("float32", *HALVES):
+                    tensor = self.cast(tensor, target)
+            cast.append(tensor)
+        return tuple(cast)
+
+
+def type_name(value: object) -> str:
+    if value is None:
+        return "None"
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")

@@ -1,0 +1,41 @@
+"""Drop-ins for RWKV-4's CUDA extension."""
+
+from __future__ import annotations
+
+from polykern._dispatch import call as _call
+from polykern._operator import Tensor
+from polykern.ops import wkv as _wkv
+
+__all__ = ["RUN_CUDA", "wkv_cuda"]
+
+RUN_CUDA = _wkv.stateless_wkv
+
+
+class wkv_cuda:
+    """The compiled module's two functions. Here `w` is `-exp(time_decay)`."""
+
+    @staticmethod
+    def forward(
+        B: int, T: int, C: int, w: Tensor, u: Tensor, k: Tensor, v: Tensor, y: Tensor
+    ) -> None:
+        """Fills `y`."""
+        _wkv.check_sizes(B, T, C, k)
+        _call(_wkv.WKV_INTO, (w, u, k, v, y))
+
+    @staticmethod
+    def backward(
+        B: int, T: int, C: int, w: Tensor, u: Tensor, k: Tensor, v: Tensor, *tensors: Tensor
+    ) -> None:
+        """Takes `gy, gw, gu, gk, gv` as RWKV-v4 passes them, or `y` before those as RWKV-v4neo does.
+
+        `gw` and `gu` are `[B,C]`, and `gw` is the gradient of the raw `time_decay`. The first form
+        adds to these two, and the second overwrites them.
+        """
+        if len(tensors) not in (5, 6):
+            raise TypeError(
+                "wkv_cuda.backward: v must be followed by [y,] gy, gw, gu, gk and gv, "
+                f"got {len(tensors)} arguments"
+            )
+        _wkv.check_sizes(B, T, C, k)
+        *_, checkpoints = _call(_wkv.WKV_CHECKPOINTS, (w, u, k, v))
+        _call(_wkv.WKV_GRADS_INTO, (w, u, k, v, checkpoints, *tensors[-5:]), (len(tensors) == 5,))

@@ -1,0 +1,91 @@
+"""Calls operators on Paddle tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._shim import Shim
+from polykern._tape import Tape, as_sequence, replace
+from polykern.paddle._static import call_in_graph, dtype_name
+
+
+class _Attach(paddle.autograd.PyLayer):
+    """Ties outputs that are already computed to their inputs.
+
+    The operator runs outside `forward`, where Paddle would copy strided inputs first.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Tape, Tensors, Tensors], *tracked: Tensor) -> Tensors:
+        ctx.tape, inputs, outputs = call
+        saved = ctx.tape.record(inputs, outputs)
+        # Paddle checks this for its own operators, but not for what a PyLayer saves.
+        ctx.versions = [tensor.inplace_version for tensor in saved]
+        ctx.saves = bool(saved)
+        if saved:
+            ctx.save_for_backward(*saved)
+        return tuple(outputs[i] for i in ctx.tape.tracked_outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> Tensors:
+        saved = ctx.saved_tensor() if ctx.saves else ()
+        if any(t.inplace_version > seen for t, seen in zip(saved, ctx.versions, strict=True)):
+            raise RuntimeError("polykern: a tensor that the backward pass needs was changed in place")
+        grads = ctx.tape.backward(shim.call, saved, output_grads)
+        return tuple(grads[i] for i in ctx.tape.tracked_inputs)
+
+
+class PaddleShim(Shim):
+    kind = "a Paddle tensor"
+    tensor_types = (paddle.Tensor, paddle.pir.Value)
+
+    def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        self.check_types(op, inputs)
+        for spec, tensor in zip(op.inputs, inputs, strict=True):
+            if tensor is not None and tensor.is_dist():
+                raise NotImplementedError(
+                    f"{op.function}: {spec.name} must be a local tensor, got a distributed one"
+                )
+        amp = core._get_amp_attrs()
+        if amp._amp_level != core.AmpLevel.O0:
+            inputs = self.autocast(op, inputs, amp._amp_dtype)
+        if not paddle.in_dynamic_mode():
+            return call_in_graph(self, op, inputs, attrs)
+
+        needs_grad = [tensor is not None and not tensor.stop_gradient for tensor in inputs]
+        if not (any(needs_grad) and paddle.is_grad_enabled()):
+            return self.launch(op, inputs, attrs)
+        tape = Tape(op, attrs, needs_grad)
+        outputs = self.launch(op, inputs, attrs)
+        attached = _Attach.apply(_Opaque(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs))
+        return replace(outputs, tape.tracked_outputs, as_sequence(attached))
+
+    def dtype(self, tensor: Tensor) -> str:
+        return dtype_name(tensor.dtype)
+
+    def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return paddle.empty(list(shape), dtype, device=beside.place)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)
+
+    def mark_written(self, tensor: Tensor) -> None:
+        tensor._bump_inplace_version()
+
+
+class _Opaque:
+    """Hides tensors from PyLayer, which takes those in a tuple for inputs."""
+
+    def __init__(self, *values: Any) -> None:
+        self._values = values
+
+    def __iter__(self) -> Any:
+        return iter(self._values)
+
+
+shim = PaddleShim()

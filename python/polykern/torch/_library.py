@@ -1,0 +1,80 @@
+"""Defines `torch.ops.polykern.*` from what ops/ declares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+from polykern._operator import Attrs, Operator, Tensors
+from polykern.ops import OPERATORS
+from polykern.torch._autograd import differentiate
+from polykern.torch._shim import TorchShim, from_torch, to_torch
+
+_ATTR_TYPES = {"bool": "bool", "float": "float", "int": "SymInt", "int?": "SymInt?"}
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+
+# The definitions last as long as this object does.
+_library = torch.library.Library("polykern", "DEF")
+
+
+def register(shim: TorchShim) -> None:
+    for op in OPERATORS:
+        _register(shim, op)
+
+
+def _schema(op: Operator) -> str:
+    last_required = max(i for i, spec in enumerate(op.inputs) if not spec.optional)
+    arguments = []
+    for i, spec in enumerate(op.inputs):
+        alias = f"(a{i}!)" if spec.written else ""
+        default = "=None" if i > last_required else ""
+        arguments.append(f"Tensor{alias}{'?' * spec.optional} {spec.name}{default}")
+    arguments += [f"{_ATTR_TYPES[attr.type]} {attr.name}={attr.default}" for attr in op.attrs]
+    return f"{op.name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
+
+
+def _register(shim: TorchShim, op: Operator) -> None:
+    _library.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(torch.ops.polykern, op.name).default
+    defaults = (None,) * len(op.inputs) + tuple(attr.default for attr in op.attrs)
+
+    def split(arguments: tuple[Any, ...]) -> tuple[Tensors, Attrs]:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        arguments += defaults[len(arguments) :]
+        return arguments[: len(op.inputs)], arguments[len(op.inputs) :]
+
+    def run(*arguments: Any) -> Any:
+        return to_torch(shim.launch(op, *split(arguments)))
+
+    def fake(*arguments: Any) -> Any:
+        inputs, attrs = split(arguments)
+        return to_torch(op.allocate(shim, *inputs, *attrs))
+
+    def autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
+        def below(op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+            with torch._C._AutoDispatchBelowAutograd():
+                lower_keys = keys & torch._C._after_autograd_keyset
+                return from_torch(op, overload.redispatch(lower_keys, *inputs, *attrs))
+
+        inputs, attrs = split(arguments)
+        present = [tensor for tensor in inputs if tensor is not None]
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in present):
+            raise NotImplementedError(f"{op.function} has no forward-mode derivative")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in present):
+            return to_torch(differentiate(op, inputs, attrs, below, shim.call))
+        return to_torch(below(op, inputs, attrs))
+
+    def autocast(*arguments: Any) -> Any:
+        inputs, attrs = split(arguments)
+        inputs = shim.follow_autocast(op, inputs)
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            return overload(*inputs, *attrs)
+
+    _library.impl(op.name, run, "CompositeExplicitAutograd")
+    _library.impl(op.name, autograd, "Autograd", with_keyset=True)
+    _library.impl(op.name, autocast, "AutocastCPU")
+    _library.impl(op.name, autocast, "AutocastCUDA")
+    torch.library.register_fake(f"polykern::{op.name}", fake, lib=_library)

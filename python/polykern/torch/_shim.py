@@ -1,0 +1,110 @@
+"""Calls operators on torch tensors.
+
+Ordinary eager calls go straight to the core, which saves the dispatcher's few microseconds.
+Whatever may want to watch a call (torch.compile, modes, subclasses, the profiler) gets it through
+`torch.ops.polykern`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import _profiler_enabled, forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._shim import Shim
+from polykern.torch._autograd import differentiate
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+
+
+class TorchShim(Shim):
+    kind = "a torch tensor"
+    tensor_types = (torch.Tensor,)
+
+    def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if (
+            is_dynamo_compiling()
+            or _len_torch_dispatch_stack()
+            or _is_torch_function_mode_enabled()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+            or _profiler_enabled()
+            or forward_ad._current_level >= 0
+        ):
+            return self._dispatch(op, inputs, attrs)
+
+        needs_grad = False
+        for tensor in inputs:
+            if tensor is not None:
+                # DLPack would drop the sign of a lazily negated view.
+                if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+                    return self._dispatch(op, inputs, attrs)
+                if tensor.requires_grad:
+                    needs_grad = True
+        if inputs[op.lead].is_meta:
+            return self._dispatch(op, inputs, attrs)
+
+        if _is_any_autocast_enabled():
+            inputs = self.follow_autocast(op, inputs)
+        if needs_grad and torch.is_grad_enabled():
+            return differentiate(op, inputs, attrs, self.launch, self.call)
+        return self.launch(op, inputs, attrs)
+
+    def _dispatch(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        self.check_types(op, inputs)
+        # Cast here as well as in the dispatcher, so that a compiled graph holds the policy it saw.
+        inputs = self.follow_autocast(op, inputs)
+        outputs = getattr(torch.ops.polykern, op.name).default(*inputs, *attrs)
+        return from_torch(op, outputs)
+
+    def follow_autocast(self, op: Operator, inputs: Tensors) -> Tensors:
+        device = inputs[op.lead].device.type
+        if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+            return inputs
+        return self.autocast(op, inputs, _DTYPE_NAMES[torch.get_autocast_dtype(device)])
+
+    def dtype(self, tensor: Tensor) -> str:
+        return _DTYPE_NAMES[tensor.dtype]
+
+    def like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+    def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return beside.new_empty(shape, dtype=_DTYPES[dtype])
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(_DTYPES[dtype])
+
+    def export(self, tensor: Tensor) -> object:
+        return torch.utils.dlpack.to_dlpack(tensor)
+
+    def mark_written(self, tensor: Tensor) -> None:
+        torch.autograd.graph.increment_version(tensor)
+
+
+def from_torch(op: Operator, outputs: Tensor) -> Tensors:
+    """torch's operators return None, a tensor or a tuple, where ours always return a tuple."""
+    return tuple(outputs) if len(op.outputs) > 1 else (outputs,) * len(op.outputs)
+
+
+def to_torch(outputs: Tensors) -> Tensor:
+    return outputs if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+shim = TorchShim()

@@ -1,0 +1,49 @@
+import pytest
+
+import polykern as pk
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        choices=["cpu", "cuda"],
+        help="test this device only, and fail if it is missing (default: all that are found)",
+    )
+    parser.addoption(
+        "--guard-bytes",
+        type=int,
+        default=256,
+        help="the band around each tensor; 0 lets compute-sanitizer see every stray access",
+    )
+
+
+def devices_under_test(config):
+    return config.getoption("device") or ["cpu"] + ["cuda"] * bool(pk._native.info().gpus)
+
+
+def pytest_generate_tests(metafunc):
+    devices = devices_under_test(metafunc.config)
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", devices)
+
+
+@pytest.fixture
+def gpu(request):
+    if "cuda" not in devices_under_test(request.config):
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture
+def cpu(request):
+    if "cpu" not in devices_under_test(request.config):
+        pytest.skip("a CPU test")
+    return "cpu"
+
+
+@pytest.fixture
+def policy():
+    before = dict(pk.amp.policy)
+    yield pk.amp.policy
+    pk.amp.policy.update(before)

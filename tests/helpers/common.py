@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+from polykern._check.cases import CASES
+from polykern._check.compare import dtype_of, expected
+
+
+def case_named(name):
+    return next(case for case in CASES if str(case) == name)
+
+
+def arguments_of(case, driver, dtype="float32", needs_grad=False):
+    """A case's arguments as the driver's tensors."""
+    case = case_named(case) if isinstance(case, str) else case
+    return {
+        name: driver.tensor(
+            value,
+            dtype_of(case, name, value, dtype),
+            needs_grad and name in case.family.differentiable,
+        )
+        if hasattr(value, "shape")
+        else value
+        for name, value in expected(case, dtype).arguments.items()
+    }
+
+
+EVERYWHERE = [case for case in CASES if case.everywhere]
+
+
+def run_python(*arguments, env=None, check=True):
+    run = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+    return run
+
+
+def run_script(source, env=None):
+    """Runs `source` in a new process, and returns what it printed."""
+    return run_python("-c", textwrap.dedent(source), env=env).stdout.strip()

@@ -1,0 +1,26 @@
+"""These tests reach the kernels through torch, which has every dtype on every device."""
+
+import pytest
+import torch
+
+from helpers.guarded import GuardedDriver, GuardedMemory
+from polykern.torch._shim import shim
+
+
+@pytest.fixture
+def memory(request, monkeypatch):
+    """Guards and poisons every output and workspace."""
+    memory = GuardedMemory(request.config.getoption("guard_bytes"))
+
+    def empty(shape, dtype, beside):
+        return memory.empty(shape, getattr(torch, dtype), beside.device)
+
+    monkeypatch.setattr(shim, "empty", empty, raising=False)
+    monkeypatch.setattr(shim, "like", lambda x: empty(x.shape, shim.dtype(x), x), raising=False)
+    yield memory
+    memory.assert_intact()
+
+
+@pytest.fixture
+def driver(device, memory):
+    return GuardedDriver(device, memory)

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+import polykern as pk
+from helpers.common import EVERYWHERE, arguments_of
+from helpers.guarded import LAYOUTS, GuardedDriver
+from kernels.support import kernels_for
+from polykern._check.cases import CASES
+from polykern._check.compare import measure, misses
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_kernel_matches_the_reference(case, driver):
+    for dtype in [dtype for dtype in case.dtypes if dtype in driver.dtypes()]:
+        for kernel in kernels_for(case, driver.device):
+            with pk.use_kernel(kernel):
+                assert not misses(measure(case, dtype, driver), dtype), (kernel, dtype)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_expected_kernel_is_chosen(case, driver):
+    chosen = pk.explain(case.family.run, **arguments_of(case, driver)).kernel
+    assert chosen == kernels_for(case, driver.device)[0]
+
+
+@pytest.mark.parametrize("layouts", [[layout] for layout in LAYOUTS] + [LAYOUTS], ids=[*(layout.__name__ for layout in LAYOUTS), "mixed"])
+@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+def test_views_match_the_reference(case, layouts, device, memory):
+    driver = GuardedDriver(device, memory, layouts)
+    for dtype in ("float32", "bfloat16"):
+        for kernel in kernels_for(case, device) if device == "cpu" else [None]:
+            with pk._kernel_choice.overriding(pk._kernel_choice.Override(kernel, None)):
+                assert not misses(measure(case, dtype, driver), dtype), (kernel, dtype)
+
+
+@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+def test_gradients_of_stride_zero_equal_contiguous_ones(case, driver):
+    arguments = arguments_of(case, driver, needs_grad=True)
+    inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
+    outputs = [x for x in case.family.run(**arguments).values() if x.requires_grad]
+    ones = [torch.ones_like(x) for x in outputs]
+    contiguous = torch.autograd.grad(outputs, inputs, ones, retain_graph=True)
+    broadcast = torch.autograd.grad(sum(x.sum() for x in outputs), inputs)
+    torch.testing.assert_close(broadcast, contiguous)
+
+
+@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+def test_index_widths_agree(case, driver):
+    arguments = arguments_of(case, driver)
+
+    def run_with(dtype):
+        is_index = {n for n, x in arguments.items() if torch.is_tensor(x) and not x.is_floating_point()}
+        return case.family.run(**{n: x.to(dtype) if n in is_index else x for n, x in arguments.items()})
+
+    torch.testing.assert_close(run_with(torch.int32), run_with(torch.int64), rtol=0, atol=0)

@@ -1,0 +1,127 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import polykern as pk
+from helpers.common import EVERYWHERE, arguments_of, run_script
+from polykern._check.case import Case
+from polykern._check.cases import rope, wkv
+from polykern._check.drivers import TorchDriver
+
+# Large enough to be split between threads and between blocks.
+BUSY = [
+    Case(wkv.WKV, "batch of 64", wkv.inputs(64, 300, 100, state=True)),
+    Case(wkv.WKV, "one long row", wkv.inputs(1, 9000, 200)),
+    Case(rope.ROPE, "long", rope.inputs((2, 500), (8, 2), 64)),
+]
+
+
+def outputs_and_grads(case, arguments):
+    outputs = list(case.family.run(**arguments).values())
+    tracked = [x for x in outputs if x.requires_grad]
+    inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
+    grads = torch.autograd.grad(tracked, inputs, [x.detach().sin() for x in tracked]) if tracked else ()
+    return [x.detach() for x in (*outputs, *grads)]
+
+
+def assert_same_bits(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", BUSY, ids=str)
+def test_the_cpu_thread_count_changes_no_bits(case, cpu):
+    arguments = arguments_of(case, TorchDriver(), needs_grad=True)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            assert pk._native.info().threads == threads
+            results.append(outputs_and_grads(case, arguments))
+    finally:
+        torch.set_num_threads(before)
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+@pytest.mark.parametrize("case", BUSY, ids=str)
+def test_calls_from_several_threads(case, device):
+    arguments = arguments_of(case, TorchDriver(device), needs_grad=True)
+    expected = outputs_and_grads(case, arguments)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: outputs_and_grads(case, arguments), range(8)))
+    assert_same_bits(results, [expected] * 8)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_forked_child_runs_after_its_parent_used_threads(library, cpu):
+    script = f"""
+        import os, signal, {library}, numpy as np, polykern as pk
+        x = np.random.default_rng(0).normal(size=(4, 500, 8, 64)).astype(np.float32)
+        expected = pk.rope(x)
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(0 if np.array_equal(pk.rope(x), expected) else 1)
+        print(os.wait()[1], np.array_equal(pk.rope(x), expected))
+    """
+    assert run_script(script, {"POLYKERN_NUM_THREADS": "3"}) == "0 True"
+
+
+@pytest.mark.parametrize("case", BUSY, ids=str)
+def test_repeats_beside_a_busy_stream_give_the_same_bits(case, gpu):
+    arguments = arguments_of(case, TorchDriver(gpu), needs_grad=True)
+    expected = outputs_and_grads(case, arguments)
+    busy, noise = torch.cuda.Stream(), torch.randn(2048, 2048, device=gpu)
+    for _ in range(20):
+        with torch.cuda.stream(busy):
+            noise @ noise
+        assert_same_bits(outputs_and_grads(case, arguments), expected)
+
+
+def floats_of(arguments):
+    return [x for x in arguments.values() if torch.is_tensor(x) and x.is_floating_point()]
+
+
+@pytest.mark.parametrize("case", BUSY, ids=str)
+def test_work_is_queued_on_the_current_stream(case, gpu):
+    arguments = arguments_of(case, TorchDriver(gpu), needs_grad=True)
+    expected = outputs_and_grads(case, arguments)
+    late = floats_of(arguments)[0].detach()
+    values = late.clone()
+    late.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        late.copy_(values)
+        results = outputs_and_grads(case, arguments)
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("case", [*EVERYWHERE, *BUSY], ids=str)
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_replays_after_its_inputs_and_indices_change(case, gpu):
+    arguments = arguments_of(case, TorchDriver(gpu), needs_grad=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = outputs_and_grads(case, arguments)
+    for _ in range(2):
+        for tensor in filter(torch.is_tensor, arguments.values()):
+            if tensor.is_floating_point():
+                tensor.detach().mul_(0.9)
+            else:
+                tensor.floor_divide_(2)
+        graph.replay()
+        fresh = {n: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for n, x in arguments.items()}
+        assert_same_bits(results, outputs_and_grads(case, fresh))
+
+
+def test_tensors_on_a_device_that_is_not_current(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    case = BUSY[0]
+    results = [
+        outputs_and_grads(case, arguments_of(case, TorchDriver(device), needs_grad=True))
+        for device in ("cuda:0", "cuda:1")
+    ]
+    assert torch.cuda.current_device() == 0
+    assert_same_bits([x.to("cuda:0") for x in results[1]], results[0])

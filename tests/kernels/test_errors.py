@@ -1,0 +1,119 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import polykern as pk
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+def indices(*values):
+    return torch.tensor(values)
+
+
+def wkv_with(**changes):
+    valid = {"time_decay": ones(4), "time_first": ones(4), "k": ones(2, 5, 4), "v": ones(2, 5, 4)}
+    return lambda: pk.wkv(**valid | changes)
+
+
+def packed_wkv(cu_seqlens, **changes):
+    return wkv_with(k=ones(5, 4), v=ones(5, 4), cu_seqlens=cu_seqlens, **changes)
+
+
+Q = ones(2, 5, 3, 8)
+
+
+def rope_with(*xs, table=None, **options):
+    tables = {} if table is None else {"cos": table, "sin": table}
+    return lambda: pk.rope(*xs or [Q], **tables | options)
+
+
+BAD_VALUES = [
+    (wkv_with(k=ones(5, 4)), "wkv: k must have shape [B,T,C], or [total,C] with cu_seqlens, got [5, 4]"),
+    (wkv_with(v=ones(2, 6, 4)), "wkv: v must have the shape of k, [2, 5, 4], got [2, 6, 4]"),
+    (wkv_with(time_decay=ones(3)), "wkv: time_decay must have shape [C] = [4], got [3]"),
+    (wkv_with(time_first=ones(1, 4)), "wkv: time_first must have shape [C] = [4], got [1, 4]"),
+    (wkv_with(state=ones(2, 4, 3)), "wkv: state must have shape [N,3,C] = [2, 3, 4], got [2, 4, 3]"),
+    (wkv_with(v=ones(*[1] * 7)), "wkv: v must have at most 6 dimensions, got 7"),
+    (wkv_with(valid=indices([0, 5])), "wkv: valid must have shape [B,2] = [2, 2], got [1, 2]"),
+    (wkv_with(valid=indices([0, 5], [3, 2])), "wkv: valid must hold 0 <= first <= end <= 5, got (3, 2) in row 1"),
+    (wkv_with(valid=indices([0, 6], [0, 2])), "got (0, 6) in row 0"),
+    (wkv_with(valid=indices([-1, 2], [0, 2])), "got (-1, 2) in row 0"),
+    (wkv_with(cu_seqlens=indices(0, 5)), "wkv: k must be one packed row when cu_seqlens is given"),
+    (packed_wkv(indices(0, 5), valid=indices([0, 5])), "wkv: valid must be None when cu_seqlens"),
+    (packed_wkv(indices(0)[:0]), "wkv: cu_seqlens must have shape [N+1], got [0]"),
+    (packed_wkv(indices(1, 5)), "wkv: cu_seqlens must start at 0, got 1"),
+    (packed_wkv(indices(0, 4, 3)), "wkv: cu_seqlens must never fall"),
+    (packed_wkv(indices(0, 6)), "must stay within the 5 tokens, got 6"),
+    (lambda: pk.rope(), "rope: xs must be one to three tensors, got 0"),
+    (rope_with(Q, Q, Q, Q), "rope: xs must be one to three tensors, got 4"),
+    (rope_with(ones(5, 8)), "rope: q must have shape [B,S,H,D] or [total,H,D], got [5, 8]"),
+    (rope_with(Q, ones(2, 4, 1, 8)), "rope: k must have shape [B,S,H,D] = [2, 5, 1, 8], got [2, 4, 1, 8]"),
+    (rope_with(Q, Q, ones(5, 1, 8)), "rope: v must have shape [B,S,H,D] like q, got [5, 1, 8]"),
+    (rope_with(ones(2, 5, 3, 7)), "rope: q must have an even D unless rotary_dim is given, got 7"),
+    (rope_with(rotary_dim=10), "rope: rotary_dim must be even and between 0 and D = 8, got 10"),
+    (rope_with(rotary_dim=3), "rope: rotary_dim must be even"),
+    (rope_with(base=0.0), "rope: base must be positive and finite, got 0"),
+    (rope_with(base=float("nan")), "rope: base must be positive and finite"),
+    (rope_with(cos=ones(5, 8)), "rope: sin must be given with cos, got None"),
+    (rope_with(cos=ones(5, 8), sin=ones(6, 8)), "rope: sin must have the shape of cos"),
+    (rope_with(table=ones(5, 4)), "rope: rotary_dim must be given when cos is not D = 8 wide"),
+    (rope_with(table=ones(5, 3), rotary_dim=4), "rope: cos must be 4 or 2 wide"),
+    (rope_with(table=ones(4, 8)), "rope: cos must have at least S = 5 rows, got [4, 8]"),
+    (rope_with(table=ones(3, 5, 8)), "rope: cos must have shape [B,S,W] = [2, 5, 8], got [3, 5, 8]"),
+    (rope_with(table=ones(2, 5, 8), positions=torch.arange(5)), "rope: cos must have shape [L,W] when positions"),
+    (rope_with(positions=torch.arange(4)), "rope: positions must have shape [S] = [5], got [4]"),
+    (rope_with(table=ones(5, 8), positions=torch.arange(1, 6)), "rope: positions must lie within the 5 rows of cos, got 5"),
+    (rope_with(table=ones(5, 8), positions=torch.arange(-1, 4)), "got -1 in row 0 at step 0"),
+    (rope_with(Q[:1].expand(2, 5, 3, 8), inplace=True), "rope: q is written, so it must not overlap itself"),
+    (rope_with(Q, Q, inplace=True), "rope: q is written, so it must not share memory with k"),
+    (rope_with(Q[:, :, :2], Q[:, :, 1:], inplace=True), "must not share memory with k"),
+    (rope_with(table=Q[0, :, 0], inplace=True), "must not share memory with cos"),
+    (rope_with(Q.clone().requires_grad_(), inplace=True), "rope: q is written in place, so it must not require a gradient"),
+    (rope_with(table=ones(5, 8).requires_grad_()), "rope: cos has no gradient"),
+]  # fmt: skip
+
+BAD_TYPES = [
+    (wkv_with(k=[1.0]), "wkv: k must be a torch, Paddle or OneFlow tensor or a NumPy or CuPy array, got list"),
+    (wkv_with(v=np.ones((2, 5, 4), np.float32)), "wkv: v must be a torch tensor like k, got numpy.ndarray"),
+    (wkv_with(time_first=None), "wkv: time_first must be a tensor, got None"),
+    (wkv_with(v=ones(2, 5, 4).half()), "wkv: v must be float32 like k, got float16"),
+    (wkv_with(k=ones(2, 5, 4).int()), "wkv: k must be float32, float16 or bfloat16 (or float64 on the CPU), got int32"),
+    (wkv_with(k=ones(2, 5, 4).cfloat()), "wkv: k has dtype complex64, which no operator takes"),
+    (wkv_with(v=ones(2, 5, 4).to_sparse()), "wkv: v must be a dense tensor"),
+    (wkv_with(state=ones(2, 3, 4).half()), "wkv: state must be float32, got float16"),
+    (wkv_with(valid=ones(2, 2)), "wkv: valid must be int32 or int64, got float32"),
+    (packed_wkv([0, 5]), "wkv: cu_seqlens must be a torch tensor like k, got list"),
+    (rope_with(Q, None), "rope: xs must all be tensors, got None"),
+    (rope_with(Q, Q.half()), "rope: k must be float32 like q, got float16"),
+    (rope_with(positions=ones(5)), "rope: positions must be int32 or int64, got float32"),
+    (rope_with(rotary_dim=4.0), "rope: rotary_dim must be an int, got 4.0"),
+    (rope_with(interleaved="yes"), "rope: interleaved must be a bool, got 'yes'"),
+    (rope_with(base="big"), "rope: base must be a number, got 'big'"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("error", "call", "message"),
+    [
+        pytest.param(error, call, message, id=message[:60])
+        for error, table in ((ValueError, BAD_VALUES), (TypeError, BAD_TYPES))
+        for call, message in table
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(error, call, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call()
+    assert (Q == 1).all()
+
+
+def test_a_bad_position_is_found_before_any_row_is_rotated_in_place():
+    q, table = torch.randn(2, 5, 3, 8), torch.randn(5, 8)
+    before = q.clone()
+    with pytest.raises(ValueError, match="positions"):
+        pk.rope(q, cos=table, sin=table, positions=indices(0, 1, 2, 3, 5), inplace=True)
+    assert torch.equal(q, before)
