@@ -167,6 +167,8 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
   for (int i = 0; i < count; ++i) {
     if (block.end == span.end) {
       adjoints[i] = columns[i].rule.close_backward(states[i], adjoints[i], grads[i]);
+    } else {
+      Rule::hand_over(grads[i], states[i], columns[i].read_checkpoint(call.checkpoints, block.end).age);
     }
     Rule::settle(grads[i], adjoints[i]);
     totals[i].w += grads[i].w;

@@ -16,24 +16,35 @@ struct Parameters : Backward {
   float* partials;  // [rows, tiles, 2, C]
 };
 
-/// The state on entering the chunk, if its first piece continues a sequence.
-__device__ __forceinline__ State<float> entry_state(const Parameters& call, const Chunk& chunk,
-                                                    const Rule& rule, const Piece& first,
-                                                    const float* k, const float* v) {
+struct Entry {
+  State<float> state;  // On entering the chunk, if its first piece continues a sequence.
+  float next_age;      // Of the next chunk's `state`, if the last piece goes on there.
+};
+
+__device__ __forceinline__ Entry enter(const Parameters& call, const Chunk& chunk, const Rule& rule,
+                                       const Piece& first, const float* k, const float* v) {
   __shared__ Board<State<float>, kTileChunks> summaries;
   const int slot = threadIdx.y;
+  const auto checkpoint_at = [&](int64_t step, int part) {
+    return *call.checkpoints.at<float>(chunk.row, step / kWkvCheckpointSteps - 1, part, chunk.channel);
+  };
   State<float> state = Rule::empty();
   if (first.chunks_before > slot) {
-    const int64_t index = (chunk.start - slot * kChunkSteps) / kWkvCheckpointSteps - 1;
-    const float* part = call.checkpoints.at<float>(chunk.row, index, 0, chunk.channel);
-    state = {part[0], part[call.channels], part[2 * call.channels], part[3 * call.channels]};
+    const int64_t step = chunk.start - slot * kChunkSteps;
+    state = {checkpoint_at(step, 0), checkpoint_at(step, 1), checkpoint_at(step, 2), checkpoint_at(step, 3)};
   }
+  const bool ends_tile = slot == kTileChunks - 1;
+  const float checkpoint_age = ends_tile && chunk.steps == kChunkSteps ? checkpoint_at(chunk.start + kChunkSteps, 3) : 0;
+
   Piece last = first;
-  if (slot + 1 < kTileChunks) summaries[slot] = chunk.summarise(call, rule, last, k, v);
+  const State<float> own = ends_tile ? Rule::empty() : chunk.summarise(call, rule, last, k, v);
+  summaries[slot] = own;
   __syncthreads();
-  return summaries.fold(
+  state = summaries.fold(
       state, slot, first.chunks_before, kChunkSteps,
       [&](const State<float>& a, const State<float>& b, int steps) { return rule.join(a, b, steps); });
+  if (ends_tile) return {state, checkpoint_age};
+  return {state, last.chunks_before ? rule.join(state, own, kChunkSteps).age : own.age};
 }
 
 __device__ void write_partials(const Parameters& call, const Chunk& chunk, float by_decay,
@@ -123,7 +134,7 @@ __global__ __launch_bounds__(kTileThreads, TUNE_BWD_THREADS / kTileThreads) void
   rule = chunk.rule(call);
 
   Piece piece = chunk.first_piece(call.sequences);
-  State<float> state = entry_state(call, chunk, rule, piece, replay.k, replay.v);
+  auto [state, next_age] = enter(call, chunk, rule, piece, replay.k, replay.v);
 
   // What the first piece hands to earlier chunks, and how many later chunks that still lacks.
   Transfer<float> own = Rule::no_transfer();
@@ -146,6 +157,8 @@ __global__ __launch_bounds__(kTileThreads, TUNE_BWD_THREADS / kTileThreads) void
       if (piece.chunks_before > 0) own = {adjoint, 0};
     }
   }
+
+  if (piece) Rule::hand_over(replay.grads, state, next_age);
 
   const Transfer<float> later = scan(
       call.tiling, chunk, blockDim.y - 1 - threadIdx.y, Rule::no_transfer(), own, own_reach,

@@ -38,7 +38,8 @@ struct Transfer {
   V scale;
 };
 
-/// The gradients of w and u, and the derivative by w of the state since the last `settle`.
+/// The gradients of w and u, and the derivative by w of a and b since the last `settle`. Those
+/// are relative to the leading key, so one that outweighs the rest adds no large terms that cancel.
 template <class V>
 struct ParameterGrads {
   V w, u, a_by_w, b_by_w;
@@ -106,14 +107,26 @@ struct Recurrence {
     const V y = (mix.past * state.a + mix.own * v) * norm;
     const V past_pull = grad_y * norm * mix.past, own_pull = grad_y * norm * mix.own;
     // This is own_pull * (v - y), in a form that does not cancel when y is close to v.
-    grads.u += own_pull * (mix.past * norm) * (v * state.b - state.a);
-    grads.w += past_pull * (grads.a_by_w - y * grads.b_by_w);
+    const V by_bonus = own_pull * (mix.past * norm) * (v * state.b - state.a);
+    grads.u += by_bonus;
+    grads.w += past_pull * (grads.a_by_w - y * grads.b_by_w) - state.age * by_bonus;
 
     const Weights update = weigh(ahead + w);
-    grads.a_by_w = update.past * (grads.a_by_w + state.a);
-    grads.b_by_w = update.past * (grads.b_by_w + state.b);
+    const auto kept = update.lead > V{};
+    const V signed_weight = kept ? -update.own : update.past;
+    const V slope = (state.age + 1) * signed_weight;
+    grads.a_by_w = update.past * grads.a_by_w + slope * (kept ? v : state.a);
+    grads.b_by_w = update.past * grads.b_by_w + slope * (kept ? constant(1) : state.b);
     absorb(state, update, k, v);
-    return {update.lead > V{} ? -update.own : update.past, v, y, past_pull, own_pull};
+    return {signed_weight, v, y, past_pull, own_pull};
+  }
+
+  /// The next steps are replayed from a copy of `state` that was rounded differently. Where two
+  /// keys tie, it may have the other one leading, whose age is `next_age`.
+  POLYKERN_KERNEL_INLINE static void hand_over(ParameterGrads<V>& grads, const State<V>& state,
+                                               V next_age) {
+    grads.a_by_w += (state.age - next_age) * state.a;
+    grads.b_by_w += (state.age - next_age) * state.b;
   }
 
   /// Ends a run of `record` calls, given the gradient of the state that they left.
@@ -156,9 +169,8 @@ struct Recurrence {
                                                   ParameterGrads<V>& grads) const {
     const V scale = rounded_exponent(state).scale;
     const V a = grad.a * scale, b = grad.b * scale;
-    const V p = grad.p - (a * state.a + b * state.b);
-    grads.w += p * state.age;
-    return {a, b, p};
+    grads.w += grad.p * state.age;
+    return {a, b, grad.p - (a * state.a + b * state.b)};
   }
 
   POLYKERN_KERNEL_INLINE static Triple<V> open_backward(const Triple<V>& held,

@@ -86,6 +86,12 @@ def _spike_keys(arguments: Arguments) -> None:
     arguments["k"][:, 0, 1::4] = -1e30
 
 
+def _tie_keys(arguments: Arguments) -> None:
+    """Keys that fall at the rate of the decay all weigh the same, so rounding picks the leader."""
+    steps = np.arange(arguments["k"].shape[1])[:, None]
+    arguments["k"][:] = -np.exp(arguments["time_decay"]) * steps
+
+
 def _total_decay(arguments: Arguments) -> None:
     arguments["time_decay"][::3] = 100
     arguments["time_decay"][1::6] = -100
@@ -129,6 +135,7 @@ CASES = (
     Case(WKV, "keys near 10000", inputs(2, 1200, 16, key_shift=1e4, decay=(-9, 0)), unused=["state"]),
     Case(WKV, "keys near -10000", inputs(2, 200, 16, key_shift=-1e4), unused=["state"]),
     Case(WKV, "keys of 1e30", inputs(2, 300, 16, edit=_spike_keys), unused=["state"], dtypes=_WIDE),
+    Case(WKV, "tied keys", inputs(2, 400, 32, decay=(-5, -3), edit=_tie_keys), unused=["state"]),
     Case(WKV, "keys of -inf", inputs(2, 300, 16, edit=_mask_keys, decay=(-6, -2))),
     Case(WKV, "empty states", inputs(3, 40, 16, state=True, edit=_empty_some_states)),
     Case(WKV, "packed", inputs(1600, 20, state=True, cu_seqlens=_OFFSETS, edit=_poison_padding), everywhere=True),

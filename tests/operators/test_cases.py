@@ -4,7 +4,7 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of
 from helpers.guarded import LAYOUTS, GuardedDriver
-from kernels.support import kernels_for
+from helpers.support import kernels_for
 from polykern._check.cases import CASES
 from polykern._check.compare import measure, misses
 

@@ -4,7 +4,7 @@ import torch
 
 import polykern as pk
 from helpers.common import arguments_of
-from kernels.support import kernels_for
+from helpers.support import kernels_for
 from polykern import reference
 from polykern._check.cases import rope as rope_cases
 
