@@ -5,22 +5,29 @@
 namespace polykern::bindings {
 namespace {
 
-/// DLPack's C exchange API, which is over ten times as fast as a capsule. Null if the tensor's
-/// type has none.
-const DLPackExchangeAPI* exchange_api_of(nb::handle tensor) {
-  static std::unordered_map<PyObject*, const DLPackExchangeAPI*> known;
+/// DLPack's C exchange API, which is several times as fast as a capsule.
+struct Exchange {
+  DLPackDLTensorFromPyObjectNoSync borrow = nullptr;
+  DLPackCurrentWorkStream current_stream = nullptr;
+};
+
+const Exchange& exchange_of(nb::handle tensor) {
+  static std::unordered_map<PyObject*, Exchange> known;
   const nb::handle type = tensor.type();
   if (const auto entry = known.find(type.ptr()); entry != known.end()) return entry->second;
 
+  constexpr const char* name = "dlpack_exchange_api";
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  const DLPackExchangeAPI* api = nullptr;
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-    api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->header.version.major != DLPACK_MAJOR_VERSION) api = nullptr;
+  Exchange exchange;
+  if (PyCapsule_IsValid(capsule.ptr(), name)) {
+    const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), name));
+    if (api->header.version.major == DLPACK_MAJOR_VERSION) {
+      exchange = {api->dltensor_from_py_object_no_sync, api->current_work_stream};
+    }
   }
   // Kept for good, so that no other type can take its address.
   type.inc_ref();
-  return known[type.ptr()] = api;
+  return known[type.ptr()] = exchange;
 }
 
 std::string first_line(nb::handle exception) {
@@ -41,21 +48,11 @@ DLTensor& tensor_in(nb::handle capsule) {
 }
 
 TensorView Call::view_of(nb::handle tensor) {
-  const DLPackExchangeAPI* api = exchange_api_of(tensor);
-  if (!api) return tensor_in(kept_alive_.emplace_back(shim_.attr("export")(tensor)));
-
-  if (api->dltensor_from_py_object_no_sync) {
-    DLTensor borrowed;
-    if (api->dltensor_from_py_object_no_sync(tensor.ptr(), &borrowed)) throw nb::python_error();
-    return borrowed;
-  }
-  DLManagedTensorVersioned* managed;
-  if (api->managed_tensor_from_py_object_no_sync(tensor.ptr(), &managed)) throw nb::python_error();
-  kept_alive_.push_back(nb::capsule(managed, [](void* pointer) noexcept {
-    auto* owned = static_cast<DLManagedTensorVersioned*>(pointer);
-    if (owned->deleter) owned->deleter(owned);
-  }));
-  return managed->dl_tensor;
+  const auto borrow = exchange_of(tensor).borrow;
+  if (!borrow) return tensor_in(kept_alive_.emplace_back(shim_.attr("export")(tensor)));
+  DLTensor borrowed;
+  if (borrow(tensor.ptr(), &borrowed)) throw nb::python_error();
+  return borrowed;
 }
 
 void Call::convert(nb::handle value, TensorView& field) {
@@ -107,8 +104,8 @@ Context Call::context(nb::handle kernel) {
   if (!kernel.is_none()) context.kernel = nb::borrow<nb::str>(kernel).c_str();
   if (device_.device_type == kDLCPU) return context;
 
-  if (const DLPackExchangeAPI* api = exchange_api_of(first_tensor_)) {
-    if (api->current_work_stream(device_.device_type, device_.device_id, &context.stream)) {
+  if (const auto current_stream = exchange_of(first_tensor_).current_stream) {
+    if (current_stream(device_.device_type, device_.device_id, &context.stream)) {
       throw nb::python_error();
     }
     return context;

@@ -34,14 +34,13 @@ def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
 
 
 def _find_shim(op: Operator, tensor: object) -> Shim:
+    # Paddle's to_static rewrites this at a first call, and trips over returns inside a loop.
     libraries = [base.__module__.partition(".")[0] for base in type(tensor).__mro__]
-    for library in libraries:
-        if library in _SHIM_MODULES:
-            shim: Shim = import_module(_SHIM_MODULES[library]).shim
-            if isinstance(tensor, shim.tensor_types):
-                _shims[type(tensor)] = shim
-                return shim
-    raise TypeError(
-        f"{op.function}: {op.inputs[op.lead].name} must be a torch, Paddle or OneFlow tensor or a "
-        f"NumPy or CuPy array, got {type_name(tensor)}"
-    )
+    shims = [import_module(_SHIM_MODULES[name]).shim for name in libraries if name in _SHIM_MODULES]
+    if not shims or not isinstance(tensor, shims[0].tensor_types):
+        raise TypeError(
+            f"{op.function}: {op.inputs[op.lead].name} must be a torch, Paddle or OneFlow tensor "
+            f"or a NumPy or CuPy array, got {type_name(tensor)}"
+        )
+    _shims[type(tensor)] = shims[0]
+    return _shims[type(tensor)]

@@ -14,12 +14,31 @@ void with_float_type(DType dtype, const Body& body) {
   body(float{});
 }
 
-/// For small tensors whose dtype is not worth a kernel of its own.
+/// An element of a small tensor whose dtype is not worth a kernel of its own. Nothing waits for
+/// the load until `value` is called, so several can be in flight.
+struct AnyFloat {
+  uint32_t single = 0;
+  uint16_t half = 0;
+
+  AnyFloat() = default;
+  template <int Rank>
+  __device__ __forceinline__ AnyFloat(const Strided<Rank>& tensor, int64_t offset) {
+    if (tensor.dtype == DType::float32) {
+      single = static_cast<const uint32_t*>(tensor.data)[offset];
+    } else {
+      half = static_cast<const uint16_t*>(tensor.data)[offset];
+    }
+  }
+
+  __device__ __forceinline__ float value(DType dtype) const {
+    if (dtype == DType::float16) return __half2float(__ushort_as_half(half));
+    return __uint_as_float(single | uint32_t{half} << 16);
+  }
+};
+
 template <int Rank>
 __device__ __forceinline__ float load_any(const Strided<Rank>& tensor, int64_t offset) {
-  if (tensor.dtype == DType::float32) return static_cast<const float*>(tensor.data)[offset];
-  return tensor.dtype == DType::float16 ? to_float(static_cast<const Float16*>(tensor.data)[offset])
-                                        : to_float(static_cast<const BFloat16*>(tensor.data)[offset]);
+  return AnyFloat(tensor, offset).value(tensor.dtype);
 }
 
 template <int Rank>

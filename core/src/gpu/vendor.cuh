@@ -44,10 +44,6 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return result;
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 /// Four words that other running blocks write or read. Only each word on its own is atomic.
 __device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
   uint4 words;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -14,6 +15,15 @@ from polykern._tape import Tape, as_sequence, replace
 from polykern.paddle._static import call_in_graph, dtype_name
 
 
+@dataclass
+class _Call:
+    """Not a tuple, whose tensors PyLayer would take for inputs."""
+
+    tape: Tape
+    inputs: Tensors
+    outputs: Tensors
+
+
 class _Attach(paddle.autograd.PyLayer):
     """Ties outputs that are already computed to their inputs.
 
@@ -21,15 +31,15 @@ class _Attach(paddle.autograd.PyLayer):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Tape, Tensors, Tensors], *tracked: Tensor) -> Tensors:
-        ctx.tape, inputs, outputs = call
-        saved = ctx.tape.record(inputs, outputs)
+    def forward(ctx: Any, call: _Call, *tracked: Tensor) -> Tensors:
+        ctx.tape = call.tape
+        saved = call.tape.record(call.inputs, call.outputs)
         # Paddle checks this for its own operators, but not for what a PyLayer saves.
         ctx.versions = [tensor.inplace_version for tensor in saved]
         ctx.saves = bool(saved)
         if saved:
             ctx.save_for_backward(*saved)
-        return tuple(outputs[i] for i in ctx.tape.tracked_outputs)
+        return tuple(call.outputs[i] for i in ctx.tape.tracked_outputs)
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> Tensors:
@@ -62,7 +72,7 @@ class PaddleShim(Shim):
             return self.launch(op, inputs, attrs)
         tape = Tape(op, attrs, needs_grad)
         outputs = self.launch(op, inputs, attrs)
-        attached = _Attach.apply(_Opaque(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs))
+        attached = _Attach.apply(_Call(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs))
         return replace(outputs, tape.tracked_outputs, as_sequence(attached))
 
     def dtype(self, tensor: Tensor) -> str:
@@ -76,16 +86,6 @@ class PaddleShim(Shim):
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
-
-
-class _Opaque:
-    """Hides tensors from PyLayer, which takes those in a tuple for inputs."""
-
-    def __init__(self, *values: Any) -> None:
-        self._values = values
-
-    def __iter__(self) -> Any:
-        return iter(self._values)
 
 
 shim = PaddleShim()

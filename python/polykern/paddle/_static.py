@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import count
+from operator import add
 from typing import Any
 
 import paddle
@@ -42,7 +43,7 @@ class _Layout:
 
     def meta(self) -> Any:
         shape = [-1 if isinstance(size, _Unknown) else size for size in self.shape]
-        return MetaTensor(shape=shape, dtype=self.dtype)
+        return MetaTensor(shape=shape, dtype=getattr(paddle, self.dtype))
 
 
 class _LayoutAllocator:
@@ -105,16 +106,31 @@ def _append(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
     return expand(as_sequence(operator(*compact(inputs))), made)
 
 
+def _is_empty(tensor: Tensor) -> bool:
+    return 0 in tensor.shape and -1 not in tensor.shape
+
+
+def _remake_if_empty(tensor: Tensor) -> Tensor:
+    """A graph's PyLayer loses the empty tensors that pass in or out of it."""
+    return paddle.zeros(tensor.shape, tensor.dtype) if _is_empty(tensor) else tensor
+
+
 def _append_with_gradient(
     shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs, needs_grad: list[bool]
 ) -> Tensors:
     # A registered operator alone would silently drop gradients.
     tape, context = Tape(op, attrs, needs_grad), StaticPyLayerContext()
-    given, made = present(inputs), present(_result_layouts(op, inputs, attrs))
+    made = present(_result_layouts(op, inputs, attrs))
+    # A graph's PyLayer takes a value once, however many arguments it is passed as.
+    uses: dict[int, list[int]] = {}
+    for i, tensor in enumerate(inputs):
+        if tensor is not None:
+            first = next((j for j in uses if inputs[j].is_same(tensor)), i)
+            uses.setdefault(first, []).append(i)
 
-    def forward(*values: Tensor) -> list[Tensor]:
-        results = _append(shim, op, expand(values, given), attrs)
-        if saved := tape.record(expand(values, given), results[: len(op.outputs)]):
+    def forward(*_: Tensor) -> list[Tensor]:
+        results = _append(shim, op, inputs, attrs)
+        if saved := tape.record(inputs, results[: len(op.outputs)]):
             context.save_for_backward(*saved)
         return compact(results)
 
@@ -122,17 +138,21 @@ def _append_with_gradient(
         output_grads = expand(result_grads, made)
         grads = tape.backward(
             lambda *call: _append(shim, *call),
-            context.saved_tensor(),
-            [output_grads[i] for i in tape.tracked_outputs],
+            [_remake_if_empty(tensor) for tensor in context.saved_tensor()],
+            [_remake_if_empty(output_grads[i]) for i in tape.tracked_outputs],
         )
-        return [grads[i] if needs_grad[i] else None for i, there in enumerate(given) if there]
+        return [reduce(add, [grads[i] for i in uses[j]]) if needs_grad[j] else None for j in uses]
 
-    attached = paddle.static.nn.static_pylayer(forward, compact(inputs), backward)
-    results = expand(as_sequence(attached), made)
+    attached = paddle.static.nn.static_pylayer(forward, [inputs[j] for j in uses], backward)
+    results = list(expand(as_sequence(attached), made))
     for i, result in enumerate(results):
-        if result is not None:
-            result.stop_gradient = i not in tape.tracked_outputs
-    return results
+        if result is None:
+            continue
+        result.stop_gradient = i not in tape.tracked_outputs
+        if _is_empty(result) and not result.stop_gradient:
+            tie = sum(inputs[j].sum().astype(result.dtype) for j in tape.tracked_inputs)
+            results[i] = _remake_if_empty(result) + tie
+    return tuple(results)
 
 
 def _refuse_saving(op: Operator) -> None:

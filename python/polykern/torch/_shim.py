@@ -91,9 +91,6 @@ class TorchShim(Shim):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(_DTYPES[dtype])
 
-    def export(self, tensor: Tensor) -> object:
-        return torch.utils.dlpack.to_dlpack(tensor)
-
     def mark_written(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 

@@ -1,7 +1,7 @@
-// A slot is two packs of one head that hold whole pairs, or two packs of unrotated channels.
-// A block takes a few tokens of one batch row, with all their heads of q, k and v, and a window of
-// slots. Its threads start their loads, work out the tokens' coefficients together in shared
-// memory while those are in flight, and then rotate and store.
+// A slot is two packs of a head that hold whole pairs, or two packs of unrotated channels. A thread
+// takes one slot in a run of neighbouring heads. A block takes a few tokens of one batch row, with
+// all their heads of q, k and v, and a window of slots. Its threads start their loads, work out the
+// tokens' coefficients together in shared memory meanwhile, and then rotate and store.
 #include <cmath>
 
 #include "gpu/divisor.cuh"
@@ -12,6 +12,9 @@
 #ifndef TUNE_ROPE_THREADS
 #define TUNE_ROPE_THREADS 256
 #endif
+#ifndef TUNE_ROPE_BLOCKS
+#define TUNE_ROPE_BLOCKS 2
+#endif
 #ifndef TUNE_ROPE_SLOTS
 #define TUNE_ROPE_SLOTS 4
 #endif
@@ -20,8 +23,7 @@ namespace polykern::rope {
 namespace {
 
 constexpr int kThreads = TUNE_ROPE_THREADS;
-constexpr int kSlotsInFlight = TUNE_ROPE_SLOTS;
-constexpr int kBlockSlots = kThreads * kSlotsInFlight;
+constexpr int kRunHeads = TUNE_ROPE_SLOTS;
 /// The most slots of coefficients in a block, over all its tokens.
 constexpr int kMostCoefficientSlots = 256;
 
@@ -32,7 +34,8 @@ struct alignas(16) Coefficients {
 };
 
 struct Parameters : Call {
-  gpu::Divisor window_slots, all_heads, windows, token_groups;
+  gpu::Divisor window_slots, runs, windows, rows;
+  uint32_t first_run[3];  // Of q, k and v.
   int group_tokens;
   int64_t rotated_slots, slots;
   double log2_rate;  // Pair i turns by 2^(i * log2_rate) radians a step.
@@ -47,25 +50,6 @@ __device__ __forceinline__ void locate(const Parameters& call, int64_t slot, int
   channels[1] = channels[0] + (adjacent ? Width : call.pairs);
 }
 
-/// `a` and `b` are the two channels of `pair`.
-__device__ Rotation<float> rotation_of(const Parameters& call, int64_t row, int64_t step,
-                                       int64_t pair, int64_t a, int64_t b) {
-  const int64_t position = call.position(row, step);
-  if (!call.tables) {
-    // In double, because float32 would keep only 3 bits of the angle at position 2^20.
-    const double turns = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
-    float sin, cos;
-    sincospif(float(2 * (turns - rint(turns))), &sin, &cos);
-    return Rotation<float>::of(cos, sin, cos, sin, call.transposed);
-  }
-  if (position < 0 || position >= call.table_rows) return {NAN, NAN, NAN, NAN};
-  const auto entry = [&](const Strided<3>& table, int64_t channel) {
-    return gpu::load_any(table, table.offset(row, position, call.half_tables ? pair : channel));
-  };
-  return Rotation<float>::of(entry(call.cos, a), entry(call.sin, a), entry(call.cos, b),
-                             entry(call.sin, b), call.transposed);
-}
-
 /// The part of the tensors that one block covers.
 struct Block {
   int64_t row, first_step, first_slot;
@@ -74,110 +58,164 @@ struct Block {
   __device__ explicit Block(const Parameters& call) {
     uint32_t index = blockIdx.x;
     first_slot = int64_t{call.windows.split_off(index)} * call.window_slots.value;
-    first_step = int64_t{call.token_groups.split_off(index)} * call.group_tokens;
-    row = index;
+    // Rows come next, so that those which share a part of the table find it in the cache.
+    row = call.rows.split_off(index);
+    first_step = int64_t{index} * call.group_tokens;
     tokens = lesser<int64_t>(call.length - first_step, call.group_tokens);
   }
 };
 
+/// The coefficients of one pair of one token, on their way to shared memory.
 template <int Width>
-__device__ void fill_coefficients(const Parameters& call, const Block& block,
-                                  Coefficients<Width>* coefficients) {
-  const int count = block.tokens * call.window_slots.value * Width;
-  for (int index = threadIdx.x; index < count; index += blockDim.x) {
-    uint32_t token = index / Width;
+struct PairOfToken {
+  int index;  // Counts the block's pairs; negative if there is nothing to fill in.
+  bool inside_table;
+  int64_t position, pair;
+  gpu::AnyFloat cos[2], sin[2];
+
+  /// The places of the pair's two channels in their slot.
+  __device__ int place(const Parameters& call, int which) const {
+    return call.interleaved ? 2 * (index % Width) + which : index % Width + which * Width;
+  }
+
+  __device__ __forceinline__ void load(const Parameters& call, const Block& block, uint32_t nth) {
+    index = -1;
+    uint32_t token = nth / Width;
     const int64_t slot = block.first_slot + call.window_slots.split_off(token);
-    if (slot >= call.rotated_slots) continue;
+    if (token >= block.tokens || slot >= call.rotated_slots) return;
+    index = nth;
     int64_t packs[2];
     locate<Width>(call, slot, packs);
-    const int nth = index % Width;
-    const int a = call.interleaved ? 2 * nth : nth, b = a + (call.interleaved ? 1 : Width);
-    const int64_t channel_a = (a < Width ? packs[0] : packs[1]) + a % Width;
-    const int64_t channel_b = channel_a + (call.interleaved ? 1 : call.pairs);
-    const Rotation<float> rotation =
-        rotation_of(call, block.row, block.first_step + token,
-                    call.interleaved ? channel_a / 2 : channel_a, channel_a, channel_b);
-    Coefficients<Width>& to = coefficients[index / Width];
-    to.own[a] = rotation.own_a;
-    to.own[b] = rotation.own_b;
-    to.other[a] = rotation.other_a;
-    to.other[b] = rotation.other_b;
+    const int64_t a = (place(call, 0) < Width ? packs[0] : packs[1]) + place(call, 0) % Width;
+    pair = call.interleaved ? a / 2 : a;
+    position = call.position(block.row, block.first_step + token);
+    inside_table = call.tables && position >= 0 && position < call.table_rows;
+    if (!inside_table) return;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int64_t column = call.half_tables ? pair : a + which * (call.interleaved ? 1 : call.pairs);
+      cos[which] = gpu::AnyFloat(call.cos, call.cos.offset(block.row, position, column));
+      sin[which] = gpu::AnyFloat(call.sin, call.sin.offset(block.row, position, column));
+    }
   }
-}
 
-/// One slot of one head, between its load and its store.
+  __device__ __forceinline__ Rotation<float> rotation(const Parameters& call) const {
+    if (inside_table) {
+      const DType dtype = call.cos.dtype;
+      return Rotation<float>::of(cos[0].value(dtype), sin[0].value(dtype), cos[1].value(dtype),
+                                 sin[1].value(dtype), call.transposed);
+    }
+    if (call.tables) return {NAN, NAN, NAN, NAN};
+    // In double, because float32 would keep only 3 bits of the angle at position 2^20.
+    const double turns = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
+    float sine, cosine;
+    sincospif(float(2 * (turns - rint(turns))), &sine, &cosine);
+    return Rotation<float>::of(cosine, sine, cosine, sine, call.transposed);
+  }
+
+  __device__ __forceinline__ void store(const Parameters& call, Coefficients<Width>* shared) const {
+    if (index < 0) return;
+    const Rotation<float> by = rotation(call);
+    Coefficients<Width>& to = shared[index / Width];
+    to.own[place(call, 0)] = by.own_a;
+    to.own[place(call, 1)] = by.own_b;
+    to.other[place(call, 0)] = by.other_a;
+    to.other[place(call, 1)] = by.other_b;
+  }
+};
+
+/// One slot of a run of heads, between its load and its store.
 template <class T, int Width>
-struct Item {
+struct Run {
   using Pack = gpu::Pack<T, Width>;
-  Pack packs[2];
+  Pack packs[kRunHeads][2];
   T* out;
-  int64_t gap;       // From the first pack to the second in the output; 0 if there is only one.
+  int64_t head_stride, gap;  // In the output. `gap` leads to the second pack, and is 0 without one.
+  int heads;
   int coefficients;  // Negative for unrotated channels.
 
-  __device__ __forceinline__ void load(const Parameters& call, const Block& block, uint32_t index) {
-    out = nullptr;
-    const uint32_t window_slot = call.window_slots.split_off(index);
-    int head = call.all_heads.split_off(index);
-    const int64_t slot = block.first_slot + window_slot;
-    if (index >= block.tokens || slot >= call.slots) return;
+  __device__ __forceinline__ void load(const Parameters& call, const Block& block, uint32_t nth) {
+    heads = 0;
+    const uint32_t window_slot = call.window_slots.split_off(nth), run = call.runs.split_off(nth);
+    const uint32_t token = nth;
+    const int64_t slot = block.first_slot + window_slot, step = block.first_step + token;
+    if (token >= block.tokens || slot >= call.slots) return;
 
-    int which = 0;
-    for (; which < 2 && head >= call.tensors[which].heads; ++which) head -= call.tensors[which].heads;
+    const int which = (run >= call.first_run[1]) + (run >= call.first_run[2]);
     const Call::Tensor& tensor = call.tensors[which];
+    const int64_t head = int64_t{run - call.first_run[which]} * kRunHeads;
+    heads = lesser<int64_t>(tensor.heads - head, kRunHeads);
     int64_t channels[2];
     locate<Width>(call, slot, channels);
     const int64_t second = channels[1] < call.width ? channels[1] - channels[0] : 0;
     const int64_t in_stride = Width > 1 ? 1 : tensor.in.inner_stride();
     const int64_t out_stride = Width > 1 ? 1 : tensor.out.inner_stride();
-    const int64_t step = block.first_step + index;
     const T* in = tensor.in.at<T>(block.row, step, head, 0) + channels[0] * in_stride;
-    packs[0] = Pack::load(in);
-    packs[1] = Pack::load(in + second * in_stride);
+#pragma unroll
+    for (int i = 0; i < kRunHeads; ++i, in += tensor.in.strides[2]) {
+      if (i >= heads) break;
+      packs[i][0] = Pack::load(in);
+      packs[i][1] = Pack::load(in + second * in_stride);
+    }
     out = tensor.out.at<T>(block.row, step, head, 0) + channels[0] * out_stride;
+    head_stride = tensor.out.strides[2];
     gap = second * out_stride;
-    coefficients = slot < call.rotated_slots ? int(index * call.window_slots.value + window_slot) : -1;
+    coefficients = slot < call.rotated_slots ? int(token * call.window_slots.value + window_slot) : -1;
   }
 
+  /// Channel i's partner is i ^ PartnerBit. With 0, nothing is rotated.
   template <int PartnerBit>
-  __device__ __forceinline__ void rotate(const Coefficients<Width>& shared) {
-    const Coefficients<Width> by = shared;
-    float x[2 * Width], y[2 * Width];
-    packs[0].unpack(x);
-    packs[1].unpack(x + Width);
+  __device__ __forceinline__ void store(const Coefficients<Width>* shared) {
+    Coefficients<Width> by;
+    if constexpr (PartnerBit != 0) by = shared[coefficients];
 #pragma unroll
-    for (int i = 0; i < 2 * Width; ++i) y[i] = fmaf(x[i], by.own[i], x[i ^ PartnerBit] * by.other[i]);
-    packs[0] = Pack::of(y);
-    packs[1] = Pack::of(y + Width);
+    for (int i = 0; i < kRunHeads; ++i, out += head_stride) {
+      if (i >= heads) break;
+      if constexpr (PartnerBit != 0) {
+        float x[2 * Width], y[2 * Width];
+        packs[i][0].unpack(x);
+        packs[i][1].unpack(x + Width);
+#pragma unroll
+        for (int c = 0; c < 2 * Width; ++c) y[c] = fmaf(x[c], by.own[c], x[c ^ PartnerBit] * by.other[c]);
+        packs[i][0] = Pack::of(y);
+        packs[i][1] = Pack::of(y + Width);
+      }
+      packs[i][0].store(out);
+      packs[i][1].store(out + gap);
+    }
   }
 
   __device__ __forceinline__ void finish(const Parameters& call, const Coefficients<Width>* shared) {
-    if (!out) return;
-    if (coefficients >= 0) {
-      call.interleaved ? rotate<1>(shared[coefficients]) : rotate<Width>(shared[coefficients]);
-    }
-    packs[0].store(out);
-    packs[1].store(out + gap);
+    if (heads == 0) return;
+    if (coefficients < 0) return store<0>(shared);
+    call.interleaved ? store<1>(shared) : store<Width>(shared);
   }
 };
 
 template <class T, int Width>
-__global__ __launch_bounds__(kThreads) void rope_kernel(const __grid_constant__ Parameters call) {
+__global__ __launch_bounds__(kThreads, TUNE_ROPE_BLOCKS) void rope_kernel(const __grid_constant__ Parameters call) {
   extern __shared__ float4 shared[];
   auto* coefficients = reinterpret_cast<Coefficients<Width>*>(shared);
   const Block block(call);
-  const uint32_t count = block.tokens * call.all_heads.value * call.window_slots.value;
-  for (uint32_t first = 0; first < count; first += kSlotsInFlight * blockDim.x) {
-    Item<T, Width> items[kSlotsInFlight];
-#pragma unroll
-    for (int i = 0; i < kSlotsInFlight; ++i) {
-      items[i].load(call, block, first + i * blockDim.x + threadIdx.x);
-    }
-    if (first == 0) {
-      fill_coefficients(call, block, coefficients);
-      __syncthreads();
-    }
-#pragma unroll
-    for (int i = 0; i < kSlotsInFlight; ++i) items[i].finish(call, coefficients);
+  const uint32_t token_slots = block.tokens * call.window_slots.value;
+
+  PairOfToken<Width> pair;
+  Run<T, Width> run;
+  pair.load(call, block, threadIdx.x);
+  run.load(call, block, threadIdx.x);
+  pair.store(call, coefficients);
+#pragma unroll 1
+  for (uint32_t nth = threadIdx.x + blockDim.x; nth < token_slots * Width; nth += blockDim.x) {
+    pair.load(call, block, nth);
+    pair.store(call, coefficients);
+  }
+  __syncthreads();
+
+  for (uint32_t nth = threadIdx.x;;) {
+    run.finish(call, coefficients);
+    nth += blockDim.x;
+    if (nth >= token_slots * call.runs.value) break;
+    run.load(call, block, nth);
   }
 }
 
@@ -204,28 +242,33 @@ void launch(const Call& call, const Context& context) {
   const int64_t tokens = call.batch * call.length;
   if (tokens == 0 || call.heads() == 0 || slots == 0) return;
 
-  // A token's slots in one window are counted in 31 bits.
-  const int64_t most_slots = clamped<int64_t>((1 << 30) / call.heads(), 1, kMostCoefficientSlots);
-  const int64_t windows = ceil_div(slots, most_slots), window_slots = ceil_div(slots, windows);
+  Parameters parameters{call};
+  int64_t runs = 0;
+  for (int which = 0; which < 3; ++which) {
+    parameters.first_run[which] = runs;
+    runs += ceil_div(call.tensors[which].heads, kRunHeads);
+  }
+  if (runs > 1 << 30) throw ValueError("rope: q, k and v must have at most 2^32 heads on a GPU");
+  // A block's runs are counted in 31 bits.
+  const int64_t windows = ceil_div(slots, lesser<int64_t>((1 << 30) / runs, kMostCoefficientSlots));
+  const int64_t window_slots = ceil_div(slots, windows);
   // As many tokens as the threads take in one go, unless that would leave multiprocessors idle.
-  const int64_t fitting = lesser(kBlockSlots / call.heads(), int64_t{kMostCoefficientSlots});
   const int64_t spare = tokens / (2 * gpu::multiprocessor_count());
-  const int group_tokens = clamped<int64_t>(lesser(fitting / window_slots, spare), 1, call.length);
-  const int64_t groups = ceil_div(call.length, group_tokens);
+  const int group_tokens = clamped<int64_t>(lesser(kThreads / (runs * window_slots), spare), 1, call.length);
 
-  const Parameters parameters{call,
-                              gpu::Divisor(window_slots),
-                              gpu::Divisor(call.heads()),
-                              gpu::Divisor(windows),
-                              gpu::Divisor(groups),
-                              group_tokens,
-                              call.pairs / Width,
-                              slots,
-                              -std::log2(call.base) / greater<int64_t>(call.pairs, 1)};
-  const int64_t count = group_tokens * call.heads() * window_slots;
-  const int64_t turns = ceil_div(count, kBlockSlots) * kSlotsInFlight;
-  const uint32_t threads = ceil_div(count, turns * gpu::kWaveSize) * gpu::kWaveSize;
-  const gpu::Grid grid{call.batch * groups * windows, threads,
+  parameters.window_slots = gpu::Divisor(window_slots);
+  parameters.runs = gpu::Divisor(runs);
+  parameters.windows = gpu::Divisor(windows);
+  parameters.rows = gpu::Divisor(call.batch);
+  parameters.group_tokens = group_tokens;
+  parameters.rotated_slots = call.pairs / Width;
+  parameters.slots = slots;
+  parameters.log2_rate = -std::log2(call.base) / greater<int64_t>(call.pairs, 1);
+
+  const int64_t work = group_tokens * window_slots * runs;
+  const int64_t turns = ceil_div(work, kThreads);
+  const gpu::Grid grid{call.batch * ceil_div(call.length, group_tokens) * windows,
+                       uint32_t(ceil_div(work, turns * gpu::kWaveSize) * gpu::kWaveSize),
                        group_tokens * window_slots * sizeof(Coefficients<Width>)};
   gpu::launch(context, rope_kernel<T, Width>, grid, parameters);
 }

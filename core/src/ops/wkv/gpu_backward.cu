@@ -4,10 +4,6 @@
 // Each tile leaves partial parameter gradients, which a second kernel adds in a fixed order.
 #include "ops/wkv/tiles.cuh"
 
-#ifndef TUNE_BWD_THREADS
-#define TUNE_BWD_THREADS 512
-#endif
-
 namespace polykern::wkv {
 namespace {
 
@@ -122,16 +118,16 @@ struct Replay {
 };
 
 template <class T>
-__global__ __launch_bounds__(kTileThreads, TUNE_BWD_THREADS / kTileThreads) void backward_kernel(
+__global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(
     const Parameters call) {
   const Chunk chunk(call, call.tiling, true);
+  const auto time_decay = chunk.parameter(call.time_decay), time_first = chunk.parameter(call.time_first);
   Rule rule;
   Replay<T> replay(call, chunk, rule);
   chunk.read<T>(call.k, replay.k);
   chunk.read<T>(call.v, replay.v);
   chunk.read<T>(call.grad_y, replay.grad_y);
-  chunk.prefetch<T>(call, call.tiling, true, call.k, call.v, call.grad_y);
-  rule = chunk.rule(call);
+  rule = Chunk::rule(call, time_decay, time_first);
 
   Piece piece = chunk.first_piece(call.sequences);
   auto [state, next_age] = enter(call, chunk, rule, piece, replay.k, replay.v);

@@ -2,10 +2,6 @@
 // state it starts from, and then walks the chunk again to write y. tiles.cuh has the layout.
 #include "ops/wkv/tiles.cuh"
 
-#ifndef TUNE_FWD_THREADS
-#define TUNE_FWD_THREADS 1024
-#endif
-
 namespace polykern::wkv {
 namespace {
 
@@ -25,14 +21,14 @@ __device__ void write_checkpoint(const Forward& call, const Chunk& chunk, const 
 }
 
 template <class T>
-__global__ __launch_bounds__(kTileThreads, TUNE_FWD_THREADS / kTileThreads) void forward_kernel(
+__global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(
     const Parameters call) {
   const Chunk chunk(call, call.tiling, false);
+  const auto time_decay = chunk.parameter(call.time_decay), time_first = chunk.parameter(call.time_first);
   float k[kChunkSteps], v[kChunkSteps];
   chunk.read<T>(call.k, k);
   chunk.read<T>(call.v, v);
-  chunk.prefetch<T>(call, call.tiling, false, call.k, call.v);
-  const Rule rule = chunk.rule(call);
+  const Rule rule = Chunk::rule(call, time_decay, time_first);
 
   const Piece first = chunk.first_piece(call.sequences);
   Piece last = first;

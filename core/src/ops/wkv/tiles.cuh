@@ -11,17 +11,10 @@
 #include "ops/wkv/kernels.h"
 #include "ops/wkv/recurrence.h"
 
-#ifndef TUNE_CHUNKS
-#define TUNE_CHUNKS 8
-#endif
-#ifndef TUNE_STEPS
-#define TUNE_STEPS 16
-#endif
-
 namespace polykern::wkv {
 
-constexpr int kChunkSteps = TUNE_STEPS;
-constexpr int kTileChunks = TUNE_CHUNKS;
+constexpr int kChunkSteps = 16;
+constexpr int kTileChunks = 8;
 constexpr int kTileChannels = 32;
 constexpr int kTileSteps = kChunkSteps * kTileChunks;
 constexpr int kTileThreads = kTileChannels * kTileChunks;
@@ -48,7 +41,6 @@ struct Tiling {
   int64_t tiles;  // Along a row.
   int64_t blocks;
   int chunks;  // In a tile. Fewer than kTileChunks only if a row is one tile.
-  int prefetch_distance;
   uint32_t* tickets = nullptr;
   uint4* posts = nullptr;  // [tiles - 1, rows, strips, kTileChannels]
 
@@ -58,8 +50,6 @@ struct Tiling {
         tiles(greater<int64_t>(1, ceil_div(in.sequences.length, kTileSteps))),
         blocks(tiles * in.sequences.rows * ceil_div(in.channels, kTileChannels)),
         chunks(clamped<int64_t>(ceil_div(in.sequences.length, kChunkSteps), 1, kTileChunks)) {
-    const char* e = getenv("TUNE_PREFETCH");
-    prefetch_distance = e ? atoi(e) : 0;
     if (tiles == 1) return;
     tickets = workspace.take<uint32_t>(1);
     posts = workspace.take<uint4>(post_count());
@@ -109,13 +99,11 @@ struct Chunk {
   __device__ Chunk(const Inputs& in, const Tiling& tiling, bool reversed) {
     __shared__ uint32_t drawn;
     ticket = blockIdx.x;
-#ifndef TUNE_NO_TICKET
     if (tiling.tiles > 1) {
       if (threadIdx.x == 0 && threadIdx.y == 0) drawn = atomicAdd(tiling.tickets, 1) + 1;
       __syncthreads();
       ticket = drawn;
     }
-#endif
     order = ticket;
     channel = int64_t{tiling.strips.split_off(order)} * kTileChannels + threadIdx.x;
     row = tiling.rows.split_off(order);
@@ -123,18 +111,6 @@ struct Chunk {
     if (!writes) channel = in.channels - 1;
     start = (reversed ? tiling.tiles - 1 - order : order) * kTileSteps + threadIdx.y * kChunkSteps;
     steps = clamped<int64_t>(in.sequences.length - start, 0, kChunkSteps);
-  }
-
-  /// Starts the tile that a later block will take on its way into the L2 cache.
-  template <class T, class... Tensors>
-  __device__ void prefetch(const Inputs& in, const Tiling& tiling, bool reversed, const Tensors&... tensors) const {
-    if (tiling.prefetch_distance == 0) return;
-    uint32_t later = ticket + tiling.prefetch_distance;
-    if (later >= tiling.blocks) return;
-    const int64_t column = int64_t{tiling.strips.split_off(later)} * kTileChannels;
-    const uint32_t later_row = tiling.rows.split_off(later);
-    const int64_t step = (reversed ? tiling.tiles - 1 - later : later) * kTileSteps + threadIdx.y * kChunkSteps + threadIdx.x;
-    if (threadIdx.x < kChunkSteps && step < in.sequences.length) (gpu::prefetch_to_l2(tensors.template at<T>(later_row, step, column)), ...);
   }
 
   template <class T>
@@ -157,6 +133,7 @@ struct Chunk {
   /// Steps that belong to a sequence are written again later.
   template <class T>
   __device__ void zero(const Strided<3>& tensor) const {
+#pragma unroll 1
     for (int i = 0; writes && i < steps; ++i) *tensor.at<T>(row, start + i, channel) = T{};
   }
 
@@ -174,6 +151,9 @@ struct Chunk {
   }
 
   __device__ Piece first_piece(const Sequences& sequences) const {
+    if (!sequences.packed() && !sequences.valid) {
+      return {row, 0, steps, steps ? chunks_in(start) : 0, chunks_in(sequences.length - start - kChunkSteps)};
+    }
     return piece_from(sequences, sequences.first_after(row, start));
   }
 
@@ -181,9 +161,13 @@ struct Chunk {
     return piece.end < steps ? piece_from(sequences, piece.sequence + 1) : Piece{};
   }
 
-  __device__ Rule rule(const Inputs& in) const {
-    return Rule::of(gpu::load_any(in.time_decay, in.time_decay.offset(channel)),
-                    gpu::load_any(in.time_first, in.time_first.offset(channel)), in.decay_is_w);
+  /// Split from `rule` so that these loads are in flight together with the chunk's own.
+  __device__ gpu::AnyFloat parameter(const Strided<1>& tensor) const {
+    return gpu::AnyFloat(tensor, tensor.offset(channel));
+  }
+
+  __device__ static Rule rule(const Inputs& in, gpu::AnyFloat time_decay, gpu::AnyFloat time_first) {
+    return Rule::of(time_decay.value(in.time_decay.dtype), time_first.value(in.time_first.dtype), in.decay_is_w);
   }
 
   __device__ Triple<float> read_triple(const Strided<3>& states, int64_t sequence,
@@ -211,6 +195,7 @@ struct Chunk {
                                        const Strided<3>& from, const Strided<3>& to,
                                        const Triple<float>& if_absent) const {
     if (!sequences.packed() && start > 0) return;
+#pragma unroll 1
     for (int64_t sequence = sequences.first_in(row) + start / kChunkSteps;
          sequence < sequences.end_in(row); sequence += tiling.tiles * tiling.chunks) {
       const Span span = sequences.span(sequence);

@@ -1,0 +1,1 @@
+"""Checks and times each workload beside the installed peers. Run as `python -m benchmarks`."""

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import argparse
+import math
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from benchmarks import rope, wkv
+from benchmarks.timing import copy_rate, time_runs, with_backward
+from benchmarks.workload import Workload
+from polykern import _native
+
+_WORKLOADS = [*wkv.WORKLOADS, *rope.WORKLOADS]
+_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+_PACKAGES = ("torch", "triton", "fla-core", "liger-kernel", "torchvision", "transformers", "paddlepaddle")
+
+
+def _microseconds(seconds: list[float]) -> str:
+    """Three figures are all that these timings hold."""
+    values = [x * 1e6 for x in seconds]
+    digits = [2 - math.floor(math.log10(x)) for x in values]
+    return " / ".join(f"{round(x, n):,.{max(n, 0)}f}" for x, n in zip(values, digits, strict=True))
+
+
+def _row(workload: Workload, rate: float) -> str:
+    torch.manual_seed(0)
+    setup = workload.setup(workload.device)
+    setup.check()
+    runs, absent = {"polykern": setup.ours}, []
+    for name, make in setup.peers.items():
+        try:
+            runs[name] = make()
+        except ImportError:
+            absent.append(f"{name}: not installed")
+
+    with torch.no_grad():
+        passes = [time_runs(list(runs.values()), workload.device)]
+    if setup.differentiated:
+        both = [with_backward(run, setup.differentiated) for run in runs.values()]
+        passes.append(time_runs(both, workload.device))
+
+    ours, *others = ([seconds[i] for seconds in passes] for i in range(len(runs)))
+    peers = [
+        f"{name} {_microseconds(theirs)} ({' / '.join(f'{b / a:.2f}×' for a, b in zip(ours, theirs, strict=True))})"
+        for name, theirs in zip(list(runs)[1:], others, strict=True)
+    ]
+    floor = _microseconds([count / rate for count in setup.least_bytes[: len(passes)]])
+    return f"| {workload.name} | **{_microseconds(ours)}** | {'; '.join(peers + absent)} | {floor} |"
+
+
+def _machine(device: str, rate: float) -> str:
+    info = _native.info()
+    if device == "cuda":
+        hardware = info.gpus[torch.cuda.current_device()].name
+    else:
+        cpuinfo = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+        hardware = f"{model[1] if model else platform.machine()}, {info.threads} threads, {info.isas[0]}"
+    installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    return f"{hardware}; copy rate {rate / 1e9:,.0f} GB/s; {versions}."
+
+
+def _table(device: str, only: str) -> str:
+    rate = copy_rate(device)
+    lines = [_machine(device, rate), "", "| Workload | polykern | Peers | Floor |", "|---|---|---|---|"]
+    print(*lines, sep="\n", flush=True)
+    for workload in _WORKLOADS:
+        if workload.device == device and only in workload.name:
+            lines.append(_row(workload, rate))
+            print(lines[-1], flush=True)
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: every one found")
+    parser.add_argument("--only", default="", metavar="TEXT", help="just print the rows named so")
+    options = parser.parse_args()
+    found = ["cpu"] + ["cuda"] * bool(_native.info().gpus and torch.cuda.is_available())
+    if options.device and options.device not in found:
+        sys.exit(f"--device {options.device}: polykern and torch find no such device")
+
+    for device in [options.device] if options.device else found:
+        table = _table(device, options.only)
+        if not options.only:
+            begin, end = f"<!-- {device} table -->\n", f"\n<!-- end of {device} table -->"
+            page = _PAGE.read_text(encoding="utf-8")
+            page = page[: page.index(begin) + len(begin)] + table + page[page.index(end) :]
+            _PAGE.write_text(page, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""What a benchmark is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from polykern._check.compare import TOLERANCES, relative_error
+from polykern.reference._types import Array
+
+Tensor = Any
+# Returns a tensor or several. The backward pass goes through those that need a gradient.
+Run = Callable[[], Any]
+
+
+@dataclass
+class Setup:
+    ours: Run
+    # Raises if `ours` is wrong, before anything is timed.
+    check: Callable[[], None]
+    # Each returns what to time, or raises ImportError if its library is not installed.
+    peers: dict[str, Callable[[], Run]] = field(default_factory=dict)
+    # The fewest bytes that the forward pass, and both passes, must move.
+    least_bytes: Sequence[int] = ()
+    # With these, forward + backward is timed as well.
+    differentiated: Sequence[Tensor] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    device: str
+    setup: Callable[[str], Setup]
+
+
+def array(tensor: Tensor) -> Array:
+    return np.asarray(tensor.detach().cpu().double().numpy())
+
+
+def require_close(name: str, got: Tensor, expected: Array, dtype: torch.dtype) -> None:
+    error = relative_error(array(got), expected)
+    if error > TOLERANCES[str(dtype).removeprefix("torch.")]:
+        raise AssertionError(f"{name} is {error:.1e} away from the float64 reference")

@@ -1,0 +1,43 @@
+"""The references against independent implementations, and their gradients against differences."""
+
+import numpy as np
+import pytest
+import torch
+from transformers.models.gptj.modeling_gptj import rotate_every_two
+from transformers.models.llama.modeling_llama import rotate_half
+from transformers.models.rwkv.modeling_rwkv import rwkv_linear_attention_cpu
+
+from helpers.common import EVERYWHERE, case_named
+from polykern import reference
+from polykern._check.compare import expected, relative_error
+
+
+def test_wkv_matches_transformers():
+    arguments = expected(case_named("wkv-state"), "float32").arguments
+    tensors = {name: torch.tensor(x, dtype=torch.float32) for name, x in arguments.items()}
+    *inputs, state = tensors.values()
+    y, state = rwkv_linear_attention_cpu(*inputs, list(state.unbind(1)), return_state=True)
+    for got, wanted in zip(reference.wkv(**arguments), (y, torch.stack(state, 1)), strict=True):
+        assert relative_error(got, wanted.double().numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(("interleaved", "rotate"), [(False, rotate_half), (True, rotate_every_two)])
+def test_rope_matches_transformers(interleaved, rotate):
+    x, (cos, sin) = torch.randn(2, 5, 3, 8).double(), torch.randn(2, 5, 8).double()
+    got = reference.rope(x.numpy(), cos=cos.numpy(), sin=sin.numpy(), interleaved=interleaved)
+    np.testing.assert_allclose(got, x * cos[:, None] + rotate(x) * sin[:, None], atol=1e-14)
+
+
+@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+def test_gradients_match_finite_differences(case):
+    arguments, _, output_grads, grads = expected(case, "float64")
+
+    def loss(**changed):
+        outputs = case.family.reference(**arguments | changed)
+        # The -1e38 of an empty state would swamp the sum.
+        return sum((np.where(outputs[n] < -1e30, 0, outputs[n]) * g).sum() for n, g in output_grads.items())
+
+    for name in set(case.family.differentiable) & set(arguments):
+        direction = case.generator(name).normal(size=arguments[name].shape)
+        above, below = (loss(**{name: arguments[name] + step * direction}) for step in (1e-6, -1e-6))
+        assert (above - below) / 2e-6 == pytest.approx((grads[name] * direction).sum(), rel=1e-5, abs=1e-6)
