@@ -17,7 +17,15 @@ from polykern import _native
 
 _WORKLOADS = [*wkv.WORKLOADS, *rope.WORKLOADS]
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-_PACKAGES = ("torch", "triton", "fla-core", "liger-kernel", "torchvision", "transformers", "paddlepaddle")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "fla-core",
+    "liger-kernel",
+    "torchvision",
+    "transformers",
+    "paddlepaddle",
+)
 
 
 def _microseconds(seconds: list[float]) -> str:
@@ -25,6 +33,10 @@ def _microseconds(seconds: list[float]) -> str:
     values = [x * 1e6 for x in seconds]
     digits = [2 - math.floor(math.log10(x)) for x in values]
     return " / ".join(f"{round(x, n):,.{max(n, 0)}f}" for x, n in zip(values, digits, strict=True))
+
+
+def _ratios(theirs: list[float], ours: list[float]) -> str:
+    return " / ".join(f"{a / b:.2f}×" for a, b in zip(theirs, ours, strict=True))
 
 
 def _row(workload: Workload, rate: float) -> str:
@@ -46,11 +58,13 @@ def _row(workload: Workload, rate: float) -> str:
 
     ours, *others = ([seconds[i] for seconds in passes] for i in range(len(runs)))
     peers = [
-        f"{name} {_microseconds(theirs)} ({' / '.join(f'{b / a:.2f}×' for a, b in zip(ours, theirs, strict=True))})"
+        f"{name} {_microseconds(theirs)} ({_ratios(theirs, ours)})"
         for name, theirs in zip(list(runs)[1:], others, strict=True)
     ]
     floor = _microseconds([count / rate for count in setup.least_bytes[: len(passes)]])
-    return f"| {workload.name} | **{_microseconds(ours)}** | {'; '.join(peers + absent)} | {floor} |"
+    return (
+        f"| {workload.name} | **{_microseconds(ours)}** | {'; '.join(peers + absent)} | {floor} |"
+    )
 
 
 def _machine(device: str, rate: float) -> str:
@@ -60,7 +74,9 @@ def _machine(device: str, rate: float) -> str:
     else:
         cpuinfo = Path("/proc/cpuinfo")
         model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-        hardware = f"{model[1] if model else platform.machine()}, {info.threads} threads, {info.isas[0]}"
+        hardware = (
+            f"{model[1] if model else platform.machine()}, {info.threads} threads, {info.isas[0]}"
+        )
     installed = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     return f"{hardware}; copy rate {rate / 1e9:,.0f} GB/s; {versions}."
@@ -68,7 +84,12 @@ def _machine(device: str, rate: float) -> str:
 
 def _table(device: str, only: str) -> str:
     rate = copy_rate(device)
-    lines = [_machine(device, rate), "", "| Workload | polykern | Peers | Floor |", "|---|---|---|---|"]
+    lines = [
+        _machine(device, rate),
+        "",
+        "| Workload | polykern | Peers | Floor |",
+        "|---|---|---|---|",
+    ]
     print(*lines, sep="\n", flush=True)
     for workload in _WORKLOADS:
         if workload.device == device and only in workload.name:

@@ -66,7 +66,9 @@ def _tiny(device: str) -> Setup:
         return pk.rope(x, cos=table, sin=table)
 
     def check() -> None:
-        require_close("x", ours(), reference.rope(array(x), cos=array(table), sin=array(table)), x.dtype)
+        require_close(
+            "x", ours(), reference.rope(array(x), cos=array(table), sin=array(table)), x.dtype
+        )
 
     return Setup(ours, check, {"torch.add": lambda: lambda: torch.add(x, x)})
 
@@ -74,7 +76,11 @@ def _tiny(device: str) -> Setup:
 WORKLOADS = [
     Workload("rope 4×4096 tokens, 32+8 heads of 128", "cuda", partial(_setup, 4, 4096)),
     Workload("the same, generated angles", "cuda", partial(_setup, 4, 4096, tables=False)),
-    Workload("rope 15×4099 tokens, 14+2 heads of 64", "cuda", partial(_setup, 15, 4099, heads=(14, 2), width=64)),
+    Workload(
+        "rope 15×4099 tokens, 14+2 heads of 64",
+        "cuda",
+        partial(_setup, 15, 4099, heads=(14, 2), width=64),
+    ),
     Workload("rope 64×1 tokens, 32+8 heads of 128", "cuda", partial(_setup, 64, 1)),
     Workload("rope 1×2048 tokens, 32+8 heads of 128", "cpu", partial(_setup, 1, 2048)),
     Workload("one rope call on 128 elements", "cpu", _tiny),

@@ -37,10 +37,17 @@ def _setup(
         def part(x: torch.Tensor) -> torch.Tensor:
             return (x[-1:] if x.ndim == 3 else x)[..., :: max(1, channels // 16)]
 
-        parts, cu_seqlens = [array(part(x)) for x in inputs], offsets if offsets is None else offsets.cpu().numpy()
+        parts, cu_seqlens = (
+            [array(part(x)) for x in inputs],
+            offsets if offsets is None else offsets.cpu().numpy(),
+        )
         expected, state = reference.wkv(*parts[:4], cu_seqlens=cu_seqlens)
-        grads = reference.wkv_grads(array(part(grad_y)), state * 0, *parts[:4], cu_seqlens=cu_seqlens)
-        for name, a, b in zip(("y", "decay", "first", "k", "v"), got, (expected, *grads), strict=False):
+        grads = reference.wkv_grads(
+            array(part(grad_y)), state * 0, *parts[:4], cu_seqlens=cu_seqlens
+        )
+        for name, a, b in zip(
+            ("y", "decay", "first", "k", "v"), got, (expected, *grads), strict=False
+        ):
             require_close(name, part(a), b, dtype)
 
     def fla() -> Run:
@@ -71,8 +78,12 @@ WORKLOADS = [
     Workload("wkv 8×4096×2048", "cuda", partial(_setup, (8, 4096, 2048))),
     Workload("wkv 1×16384×2048", "cuda", partial(_setup, (1, 16384, 2048))),
     Workload("wkv 7×4099×2000", "cuda", partial(_setup, (7, 4099, 2000))),
-    Workload("wkv 32768×2048, packed in 100", "cuda", partial(_setup, (1, 32768, 2048), sequences=100)),
-    Workload("wkv 8×4096×2048, bfloat16", "cuda", partial(_setup, (8, 4096, 2048), dtype=torch.bfloat16)),
+    Workload(
+        "wkv 32768×2048, packed in 100", "cuda", partial(_setup, (1, 32768, 2048), sequences=100)
+    ),
+    Workload(
+        "wkv 8×4096×2048, bfloat16", "cuda", partial(_setup, (8, 4096, 2048), dtype=torch.bfloat16)
+    ),
     Workload("wkv 4×1024×768", "cpu", partial(_setup, (4, 1024, 768), backward=False)),
     Workload("wkv 4096×768, packed in 20", "cpu", partial(_setup, (1, 4096, 768), sequences=20)),
 ]

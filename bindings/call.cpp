@@ -92,7 +92,8 @@ void Call::convert(nb::handle value, int64_t& field) {
 
 std::string Call::subject() const {
   const auto names = split_field_names(field_names_);
-  return std::string(operator_name_) + ": " + (index_ < names.size() ? names[index_] : "workspace") + " ";
+  return std::string(operator_name_) + ": " +
+         (index_ < names.size() ? names[index_] : "workspace") + " ";
 }
 
 void Call::wrong_type(const char* expected, nb::handle value) const {

@@ -92,5 +92,6 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_error);
   bind_operators(module, polykern::Operators{});
   bind_info(module);
-  module.def("mark_bfloat16", [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBfloat; });
+  module.def("mark_bfloat16",
+             [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBfloat; });
 }

@@ -10,15 +10,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from rwkv.frameworks import FRAMEWORKS, Framework
-from rwkv.model import Model, plain_wkv
-from rwkv.text import Corpus, read_text
 from tqdm import trange
 
 import polykern as pk
+from rwkv.frameworks import FRAMEWORKS, Framework
+from rwkv.model import Model, plain_wkv
+from rwkv.text import Corpus, read_text
 
 
-def train(model: Model, corpus: Corpus, options: argparse.Namespace, steps: int, label: str) -> tuple[list[float], float]:
+def train(
+    model: Model, corpus: Corpus, options: argparse.Namespace, steps: int, label: str
+) -> tuple[list[float], float]:
     """Returns each step's loss, and the median seconds a step."""
     framework = model.framework
     update = framework.adam(model.parameters(), options.learning_rate)
@@ -45,7 +47,7 @@ def generate(model: Model, corpus: Corpus, prompt: str, length: int, seed: int) 
         for _ in range(length):
             logits, states = model.forward(model.framework.tensor(tokens[None]), states)
             scores = np.array(logits[0, -1].tolist()) / temperature
-            tokens = np.argmax(scores + random.gumbel(size=len(scores)))[None]
+            tokens = np.array([np.argmax(scores + random.gumbel(size=len(scores)))])
             sample += corpus.alphabet[tokens[0]]
     return sample
 
@@ -59,7 +61,9 @@ def positive(text: str) -> int:
 def parse_options() -> tuple[argparse.Namespace, Corpus]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--framework", choices=list(FRAMEWORKS), default="torch")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if it is usable")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: the GPU if it is usable"
+    )
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
     parser.add_argument("--encoding", help="of FILE (default: UTF-8, or what its first bytes say)")
     parser.add_argument("--steps", type=positive, default=700)
@@ -79,7 +83,10 @@ def parse_options() -> tuple[argparse.Namespace, Corpus]:
     except (OSError, ValueError, LookupError) as error:
         parser.error(f"--text: {error}")
     if len(corpus.text) <= options.context:
-        parser.error(f"--text must be longer than --context {options.context}, got {len(corpus.text)} characters")
+        parser.error(
+            f"--text must be longer than --context {options.context}, "
+            f"got {len(corpus.text)} characters"
+        )
     return options, corpus
 
 
@@ -88,7 +95,8 @@ def choose_device(framework: Framework) -> str:
         return "cpu"
     framework.device = "cuda"
     try:
-        pk.explain(pk.rope, framework.tensor(np.zeros((1, 1, 2), np.float32)))
+        k = framework.tensor(np.zeros((1, 1, 1), np.float32))
+        pk.explain(pk.wkv, k[0, 0], k[0, 0], k, k)
     except RuntimeError:
         print("There is a GPU, but polykern was built without nvcc, so this runs on the CPU.")
         return "cpu"

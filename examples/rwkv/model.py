@@ -1,4 +1,4 @@
-"""RWKV-4, once for all three frameworks. Its weights start from NumPy, so they are the same in each."""
+"""RWKV-4, once for all three frameworks. Its weights start from NumPy, the same in each."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class Model:
             return {f"{name}_scale": np.ones(width), f"{name}_shift": np.zeros(width)}
 
         self.ends = weights(
-            embedding=matrix(symbols, width), head=matrix(width, symbols, 0.5), **norm("in"), **norm("out")
+            embedding=matrix(symbols, width),
+            head=matrix(width, symbols, 0.5),
+            **norm("in"),
+            **norm("out"),
         )
         self.layers = [
             weights(
@@ -68,18 +71,26 @@ class Model:
         functional = self.framework.functional
         x = self._norm(functional.embedding(tokens, self.ends["embedding"]), self.ends, "in")
         new_states = []
-        for layer, state in zip(self.layers, states or [LayerState()] * len(self.layers), strict=True):
+        for layer, state in zip(
+            self.layers, states or [LayerState()] * len(self.layers), strict=True
+        ):
             time_input = self._norm(x, layer, "time")
             project = self._projector(time_input, state.time_input, layer)
             y, wkv_state = self.wkv(
-                layer["time_decay"], layer["time_first"], project("key"), project("value"), state.wkv
+                layer["time_decay"],
+                layer["time_first"],
+                project("key"),
+                project("value"),
+                state.wkv,
             )
             x = x + (functional.sigmoid(project("gate")) * y) @ layer["output"]
 
             channel_input = self._norm(x, layer, "channel")
             project = self._projector(channel_input, state.channel_input, layer)
             hidden = functional.relu(project("up"))
-            x = x + functional.sigmoid(project("channel_gate")) * ((hidden * hidden) @ layer["down"])
+            x = x + functional.sigmoid(project("channel_gate")) * (
+                (hidden * hidden) @ layer["down"]
+            )
             new_states.append(LayerState(time_input[:, -1:], channel_input[:, -1:], wkv_state))
         return self._norm(x, self.ends, "out") @ self.ends["head"], new_states
 

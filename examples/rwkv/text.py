@@ -44,4 +44,4 @@ class Corpus:
 
     def batch(self, random: np.random.Generator, rows: int, length: int) -> NDArray[np.int64]:
         starts = random.integers(len(self._tokens) - length + 1, size=(rows, 1))
-        return self._tokens[starts + np.arange(length)]
+        return self._tokens.take(starts + np.arange(length))

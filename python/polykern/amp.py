@@ -18,7 +18,9 @@ class _Policy(MutableMapping[tuple[str, str], str]):
     def __getitem__(self, key: tuple[str, str]) -> str:
         if key not in rules:
             functions = sorted({function for function, _ in rules})
-            raise KeyError(f"amp.policy: key must be (one of {functions}, one of {HALVES}), got {key}")
+            raise KeyError(
+                f"amp.policy: key must be (one of {functions}, one of {HALVES}), got {key}"
+            )
         return rules[key]
 
     def __setitem__(self, key: tuple[str, str], rule: str) -> None:

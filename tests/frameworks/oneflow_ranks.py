@@ -38,7 +38,10 @@ def check_layouts():
     else:
         layouts = [
             (flow.placement("cpu", [2, 3]), [BY_BATCH]),  # One stage of a pipeline.
-            (flow.placement("cpu", [[0, 1], [2, 3]]), [BY_BATCH, WHOLE]),  # Data and tensor parallel.
+            (
+                flow.placement("cpu", [[0, 1], [2, 3]]),
+                [BY_BATCH, WHOLE],
+            ),  # Data and tensor parallel.
         ]
     for placement, sbp in layouts:
         for case in CASES:

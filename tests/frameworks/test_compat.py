@@ -25,7 +25,9 @@ def test_run_cuda(rwkv):
 def test_the_extension_fills_its_callers_buffers(rwkv, passes_y):
     expected_y = pk.wkv(*rwkv).y
     grad_y = torch.randn_like(expected_y)
-    by_row = [torch.autograd.grad(expected_y[b], rwkv, grad_y[b], retain_graph=True) for b in range(B)]
+    by_row = [
+        torch.autograd.grad(expected_y[b], rwkv, grad_y[b], retain_graph=True) for b in range(B)
+    ]
     expected = [torch.stack(grads) for grads in zip(*by_row, strict=True)]
 
     decay, u, k, v = rwkv
@@ -59,7 +61,9 @@ def plain_rotation(x, cos, sin, neighbours):
 @pytest.mark.parametrize("table_shape", [(9, 16), (1, 9, 1, 16), (9, 8)])
 def test_fused_rope(device, neox, time_major, with_ids, table_shape):
     torch.manual_seed(0)
-    inputs = [torch.randn(2, 7, heads, 16, device=device, requires_grad=True) for heads in (4, 2, 2)]
+    inputs = [
+        torch.randn(2, 7, heads, 16, device=device, requires_grad=True) for heads in (4, 2, 2)
+    ]
     sin, cos = torch.randn(2, *table_shape, device=device)
     ids = torch.randint(9, (2, 7), device=device) if with_ids else None
     rows = torch.arange(7, device=device)[None] if ids is None else ids
@@ -69,7 +73,9 @@ def test_fused_rope(device, neox, time_major, with_ids, table_shape):
     def arrange(x):
         return x.transpose(0, 1) if time_major else x
 
-    results = fused_rotary_position_embedding(*map(arrange, inputs), sin, cos, ids, neox, time_major)
+    results = fused_rotary_position_embedding(
+        *map(arrange, inputs), sin, cos, ids, neox, time_major
+    )
     assert all(x.is_contiguous() for x in results)
     got, grads = [arrange(x) for x in results], [torch.randn_like(x) for x in inputs]
     torch.testing.assert_close(got, expected)

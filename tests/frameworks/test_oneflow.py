@@ -14,7 +14,10 @@ from polykern._check.drivers import OneFlowDriver
 
 
 def wkv_inputs(length=70):
-    return [flow.randn(*shape, requires_grad=True) for shape in [(8,), (8,), (2, length, 8), (2, length, 8)]]
+    return [
+        flow.randn(*shape, requires_grad=True)
+        for shape in [(8,), (8,), (2, length, 8), (2, length, 8)]
+    ]
 
 
 @pytest.mark.parametrize("case", EVERYWHERE, ids=str)
@@ -45,7 +48,9 @@ def test_views_and_the_gradient_of_a_sum():
     results = []
     for x in (view, view.contiguous()):
         y = pk.rope(x)
-        results.append([y.numpy(), flow.autograd.grad(y.sum(), packed, retain_graph=True)[0].numpy()])
+        results.append(
+            [y.numpy(), flow.autograd.grad(y.sum(), packed, retain_graph=True)[0].numpy()]
+        )
     np.testing.assert_equal(*results)
 
 

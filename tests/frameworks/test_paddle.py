@@ -198,4 +198,7 @@ def test_the_policy_decides_under_autocast(policy):
         with autocast(half):
             y, state = pk.wkv(**arguments)
         y.astype("float32").sum().backward()
-        assert (y.dtype, state.dtype, arguments["k"].grad.dtype) == (expected, *[paddle.float32] * 2)
+        assert (y.dtype, state.dtype, arguments["k"].grad.dtype) == (
+            expected,
+            *[paddle.float32] * 2,
+        )

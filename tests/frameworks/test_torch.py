@@ -66,7 +66,9 @@ def test_opcheck(case, device):
 def test_opcheck_in_place(device):
     q, k = torch.randn(2, 2, 5, 3, 8, device=device)
     for arguments in ((q.clone(),), (q.clone(), k.clone())):
-        assert set(torch.library.opcheck(torch.ops.polykern.rope_, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(torch.ops.polykern.rope_, arguments).values()) == {
+            "SUCCESS"
+        }
 
 
 def test_gradcheck(cpu):
@@ -95,7 +97,9 @@ def test_compiles_once_for_dynamic_lengths(device):
             got = compiled(*inputs)
         expected = model(*inputs)
         torch.testing.assert_close(got, expected, check_stride=True)
-        grads = [torch.autograd.grad(sum(x.sin().sum() for x in y), inputs) for y in (got, expected)]
+        grads = [
+            torch.autograd.grad(sum(x.sin().sum() for x in y), inputs) for y in (got, expected)
+        ]
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
@@ -118,7 +122,7 @@ def test_the_first_call_may_be_inside_torch_compile(imports, cpu):
     script = f"""
         import {imports}
         x = torch.randn(1, 4, 2, 8, requires_grad=True)
-        compiled = torch.compile(lambda x: pk.rope(x), fullgraph=True, dynamic=True, backend="aot_eager")
+        compiled = torch.compile(lambda x: pk.rope(x), fullgraph=True, dynamic=True)
         compiled(x).sum().backward()
         with torch.compiler.set_stance("fail_on_recompile"):
             print(torch.equal(pk.rope(x), compiled(x)), x.grad is not None)
@@ -148,7 +152,9 @@ def test_a_saved_input_changed_in_place_raises(device):
 def test_outputs_may_be_changed_in_place(device):
     inputs = wkv_inputs(device)
     expected = torch.autograd.grad((pk.wkv(*inputs).y * 2).sum(), inputs)
-    torch.testing.assert_close(torch.autograd.grad(pk.wkv(*inputs).y.mul_(2).sum(), inputs), expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(pk.wkv(*inputs).y.mul_(2).sum(), inputs), expected
+    )
 
 
 def test_second_and_forward_derivatives_raise(device):
@@ -190,7 +196,11 @@ def test_the_policy_decides_under_autocast(device, policy, way):
         with torch.autocast(device, half):
             y, state = wkv(decay, first, k, v.to(half))
         grads = torch.autograd.grad(y.sum(), (decay, k))
-        assert (state.dtype, *(grad.dtype for grad in grads)) == (torch.float32, torch.float32, k.dtype)
+        assert (state.dtype, *(grad.dtype for grad in grads)) == (
+            torch.float32,
+            torch.float32,
+            k.dtype,
+        )
         return y.dtype
 
     assert (dtypes(torch.float16), dtypes(torch.bfloat16)) == (torch.float16, torch.bfloat16)

@@ -29,9 +29,9 @@ def arguments_of(case, driver, dtype="float32", needs_grad=False):
 EVERYWHERE = [case for case in CASES if case.everywhere]
 
 
-def run_python(*arguments, env=None, check=True):
+def run_python(*arguments, env=None, check=True, python=sys.executable):
     run = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [python, *map(str, arguments)],
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,

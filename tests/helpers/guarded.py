@@ -22,7 +22,9 @@ class GuardedMemory:
         self.blocks.append((block, size, poison))
         # Not a view, which autograd would treat differently from a real output.
         tensor = torch.empty(0, dtype=dtype, device=device)
-        return tensor.set_(block.untyped_storage(), self.guard_bytes // dtype.itemsize, tuple(shape))
+        return tensor.set_(
+            block.untyped_storage(), self.guard_bytes // dtype.itemsize, tuple(shape)
+        )
 
     def assert_intact(self):
         for block, size, poison in self.blocks:

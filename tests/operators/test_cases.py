@@ -23,7 +23,11 @@ def test_the_expected_kernel_is_chosen(case, driver):
     assert chosen == kernels_for(case, driver.device)[0]
 
 
-@pytest.mark.parametrize("layouts", [[layout] for layout in LAYOUTS] + [LAYOUTS], ids=[*(layout.__name__ for layout in LAYOUTS), "mixed"])
+@pytest.mark.parametrize(
+    "layouts",
+    [[layout] for layout in LAYOUTS] + [LAYOUTS],
+    ids=[*(layout.__name__ for layout in LAYOUTS), "mixed"],
+)
 @pytest.mark.parametrize("case", EVERYWHERE, ids=str)
 def test_views_match_the_reference(case, layouts, device, memory):
     driver = GuardedDriver(device, memory, layouts)
@@ -49,7 +53,11 @@ def test_index_widths_agree(case, driver):
     arguments = arguments_of(case, driver)
 
     def run_with(dtype):
-        is_index = {n for n, x in arguments.items() if torch.is_tensor(x) and not x.is_floating_point()}
-        return case.family.run(**{n: x.to(dtype) if n in is_index else x for n, x in arguments.items()})
+        is_index = {
+            n for n, x in arguments.items() if torch.is_tensor(x) and not x.is_floating_point()
+        }
+        return case.family.run(
+            **{n: x.to(dtype) if n in is_index else x for n, x in arguments.items()}
+        )
 
     torch.testing.assert_close(run_with(torch.int32), run_with(torch.int64), rtol=0, atol=0)

@@ -21,7 +21,9 @@ def outputs_and_grads(case, arguments):
     outputs = list(case.family.run(**arguments).values())
     tracked = [x for x in outputs if x.requires_grad]
     inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
-    grads = torch.autograd.grad(tracked, inputs, [x.detach().sin() for x in tracked]) if tracked else ()
+    grads = (
+        torch.autograd.grad(tracked, inputs, [x.detach().sin() for x in tracked]) if tracked else ()
+    )
     return [x.detach() for x in (*outputs, *grads)]
 
 
@@ -111,7 +113,10 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, gpu):
             else:
                 tensor.floor_divide_(2)
         graph.replay()
-        fresh = {n: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for n, x in arguments.items()}
+        fresh = {
+            n: x.detach().clone().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+            for n, x in arguments.items()
+        }
         assert_same_bits(results, outputs_and_grads(case, fresh))
 
 

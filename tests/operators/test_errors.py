@@ -33,14 +33,23 @@ def rope_with(*xs, table=None, **options):
 
 
 BAD_VALUES = [
-    (wkv_with(k=ones(5, 4)), "wkv: k must have shape [B,T,C], or [total,C] with cu_seqlens, got [5, 4]"),
+    (
+        wkv_with(k=ones(5, 4)),
+        "wkv: k must have shape [B,T,C], or [total,C] with cu_seqlens, got [5, 4]",
+    ),
     (wkv_with(v=ones(2, 6, 4)), "wkv: v must have the shape of k, [2, 5, 4], got [2, 6, 4]"),
     (wkv_with(time_decay=ones(3)), "wkv: time_decay must have shape [C] = [4], got [3]"),
     (wkv_with(time_first=ones(1, 4)), "wkv: time_first must have shape [C] = [4], got [1, 4]"),
-    (wkv_with(state=ones(2, 4, 3)), "wkv: state must have shape [N,3,C] = [2, 3, 4], got [2, 4, 3]"),
+    (
+        wkv_with(state=ones(2, 4, 3)),
+        "wkv: state must have shape [N,3,C] = [2, 3, 4], got [2, 4, 3]",
+    ),
     (wkv_with(v=ones(*[1] * 7)), "wkv: v must have at most 6 dimensions, got 7"),
     (wkv_with(valid=indices([0, 5])), "wkv: valid must have shape [B,2] = [2, 2], got [1, 2]"),
-    (wkv_with(valid=indices([0, 5], [3, 2])), "wkv: valid must hold 0 <= first <= end <= 5, got (3, 2) in row 1"),
+    (
+        wkv_with(valid=indices([0, 5], [3, 2])),
+        "wkv: valid must hold 0 <= first <= end <= 5, got (3, 2) in row 1",
+    ),
     (wkv_with(valid=indices([0, 6], [0, 2])), "got (0, 6) in row 0"),
     (wkv_with(valid=indices([-1, 2], [0, 2])), "got (-1, 2) in row 0"),
     (wkv_with(cu_seqlens=indices(0, 5)), "wkv: k must be one packed row when cu_seqlens is given"),
@@ -52,7 +61,10 @@ BAD_VALUES = [
     (lambda: pk.rope(), "rope: xs must be one to three tensors, got 0"),
     (rope_with(Q, Q, Q, Q), "rope: xs must be one to three tensors, got 4"),
     (rope_with(ones(5, 8)), "rope: q must have shape [B,S,H,D] or [total,H,D], got [5, 8]"),
-    (rope_with(Q, ones(2, 4, 1, 8)), "rope: k must have shape [B,S,H,D] = [2, 5, 1, 8], got [2, 4, 1, 8]"),
+    (
+        rope_with(Q, ones(2, 4, 1, 8)),
+        "rope: k must have shape [B,S,H,D] = [2, 5, 1, 8], got [2, 4, 1, 8]",
+    ),
     (rope_with(Q, Q, ones(5, 1, 8)), "rope: v must have shape [B,S,H,D] like q, got [5, 1, 8]"),
     (rope_with(ones(2, 5, 3, 7)), "rope: q must have an even D unless rotary_dim is given, got 7"),
     (rope_with(rotary_dim=10), "rope: rotary_dim must be even and between 0 and D = 8, got 10"),
@@ -64,25 +76,49 @@ BAD_VALUES = [
     (rope_with(table=ones(5, 4)), "rope: rotary_dim must be given when cos is not D = 8 wide"),
     (rope_with(table=ones(5, 3), rotary_dim=4), "rope: cos must be 4 or 2 wide"),
     (rope_with(table=ones(4, 8)), "rope: cos must have at least S = 5 rows, got [4, 8]"),
-    (rope_with(table=ones(3, 5, 8)), "rope: cos must have shape [B,S,W] = [2, 5, 8], got [3, 5, 8]"),
-    (rope_with(table=ones(2, 5, 8), positions=torch.arange(5)), "rope: cos must have shape [L,W] when positions"),
+    (
+        rope_with(table=ones(3, 5, 8)),
+        "rope: cos must have shape [B,S,W] = [2, 5, 8], got [3, 5, 8]",
+    ),
+    (
+        rope_with(table=ones(2, 5, 8), positions=torch.arange(5)),
+        "rope: cos must have shape [L,W] when positions",
+    ),
     (rope_with(positions=torch.arange(4)), "rope: positions must have shape [S] = [5], got [4]"),
-    (rope_with(table=ones(5, 8), positions=torch.arange(1, 6)), "rope: positions must lie within the 5 rows of cos, got 5"),
+    (
+        rope_with(table=ones(5, 8), positions=torch.arange(1, 6)),
+        "rope: positions must lie within the 5 rows of cos, got 5",
+    ),
     (rope_with(table=ones(5, 8), positions=torch.arange(-1, 4)), "got -1 in row 0 at step 0"),
-    (rope_with(Q[:1].expand(2, 5, 3, 8), inplace=True), "rope: q is written, so it must not overlap itself"),
+    (
+        rope_with(Q[:1].expand(2, 5, 3, 8), inplace=True),
+        "rope: q is written, so it must not overlap itself",
+    ),
     (rope_with(Q, Q, inplace=True), "rope: q is written, so it must not share memory with k"),
     (rope_with(Q[:, :, :2], Q[:, :, 1:], inplace=True), "must not share memory with k"),
     (rope_with(table=Q[0, :, 0], inplace=True), "must not share memory with cos"),
-    (rope_with(Q.clone().requires_grad_(), inplace=True), "rope: q is written in place, so it must not require a gradient"),
+    (
+        rope_with(Q.clone().requires_grad_(), inplace=True),
+        "rope: q is written in place, so it must not require a gradient",
+    ),
     (rope_with(table=ones(5, 8).requires_grad_()), "rope: cos has no gradient"),
-]  # fmt: skip
+]
 
 BAD_TYPES = [
-    (wkv_with(k=[1.0]), "wkv: k must be a torch, Paddle or OneFlow tensor or a NumPy or CuPy array, got list"),
-    (wkv_with(v=np.ones((2, 5, 4), np.float32)), "wkv: v must be a torch tensor like k, got numpy.ndarray"),
+    (
+        wkv_with(k=[1.0]),
+        "wkv: k must be a torch, Paddle or OneFlow tensor or a NumPy or CuPy array, got list",
+    ),
+    (
+        wkv_with(v=np.ones((2, 5, 4), np.float32)),
+        "wkv: v must be a torch tensor like k, got numpy.ndarray",
+    ),
     (wkv_with(time_first=None), "wkv: time_first must be a tensor, got None"),
     (wkv_with(v=ones(2, 5, 4).half()), "wkv: v must be float32 like k, got float16"),
-    (wkv_with(k=ones(2, 5, 4).int()), "wkv: k must be float32, float16 or bfloat16 (or float64 on the CPU), got int32"),
+    (
+        wkv_with(k=ones(2, 5, 4).int()),
+        "wkv: k must be float32, float16 or bfloat16 (or float64 on the CPU), got int32",
+    ),
     (wkv_with(k=ones(2, 5, 4).cfloat()), "wkv: k has dtype complex64, which no operator takes"),
     (wkv_with(v=ones(2, 5, 4).to_sparse()), "wkv: v must be a dense tensor"),
     (wkv_with(state=ones(2, 3, 4).half()), "wkv: state must be float32, got float16"),
@@ -94,7 +130,7 @@ BAD_TYPES = [
     (rope_with(rotary_dim=4.0), "rope: rotary_dim must be an int, got 4.0"),
     (rope_with(interleaved="yes"), "rope: interleaved must be a bool, got 'yes'"),
     (rope_with(base="big"), "rope: base must be a number, got 'big'"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(

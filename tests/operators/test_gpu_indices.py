@@ -47,7 +47,7 @@ def test_a_position_outside_the_table_gives_nan_in_that_token_only(gpu):
 
 def test_mixed_devices_and_float64_are_refused(gpu):
     q = torch.randn(1, 3, 2, 8, device=gpu)
-    with pytest.raises(ValueError, match="rope: positions must be on cuda:0 .* got cpu"):
+    with pytest.raises(ValueError, match=r"rope: positions must be on cuda:0 .* got cpu"):
         pk.rope(q, positions=torch.arange(3))
-    with pytest.raises(TypeError, match="rope: q must be float32, .* got float64"):
+    with pytest.raises(TypeError, match=r"rope: q must be float32, .* got float64"):
         pk.rope(q.double())

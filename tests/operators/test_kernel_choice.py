@@ -50,7 +50,10 @@ def test_the_backward_pass_keeps_the_forced_kernel():
 
 
 def test_an_unknown_kernel_raises_and_lists_the_known_ones(device):
-    with pk.use_kernel("fastest"), pytest.raises(ValueError, match=r"rope: kernel must be one of .pu_.*got fastest"):
+    with (
+        pk.use_kernel("fastest"),
+        pytest.raises(ValueError, match=r"rope: kernel must be one of .pu_.*got fastest"),
+    ):
         pk.rope(torch.randn(1, 4, 2, 8, device=device))
 
 

@@ -20,7 +20,9 @@ def test_three_rows_at_a_stride_of_2_to_the_30(device):
         k, far_k = (t.flatten(2).permute(*axes, 2).detach().requires_grad_() for t in (x, spread))
         y, far_y = (pk.wkv(decay, first, t, t).y for t in (k, far_k))
         assert torch.equal(far_y, y)
-        assert torch.equal(*(torch.autograd.grad(a, b, b.detach())[0] for a, b in ((y, k), (far_y, far_k))))
+        assert torch.equal(
+            *(torch.autograd.grad(a, b, b.detach())[0] for a, b in ((y, k), (far_y, far_k)))
+        )
     assert torch.equal(pk.rope(spread, inplace=True), pk.rope(x))
 
 

@@ -34,7 +34,9 @@ def test_generated_angles_are_right_to_float32_rounding(device, position):
     x = np.zeros((1, 1, 1, 128))
     x[..., :64] = 1
     positions = np.array([position])
-    got = pk.rope(torch.tensor(x, device=device).float(), positions=torch.tensor(positions, device=device))
+    got = pk.rope(
+        torch.tensor(x, device=device).float(), positions=torch.tensor(positions, device=device)
+    )
     assert np.abs(got.cpu().numpy() - reference.rope(x, positions=positions)).max() < 2.5e-7
 
 

@@ -32,7 +32,9 @@ def test_two_halves_chained_equal_one_call(device, memory, cut, key_shift):
     head, state = pk.wkv(decay, first, k[:, :cut], v[:, :cut])
     halves = torch.cat([head, pk.wkv(decay, first, k[:, cut:], v[:, cut:], state).y], 1)
     assert_near([halves], [whole])
-    assert_near(*(torch.autograd.grad(y, inputs, grad_y, retain_graph=True) for y in (halves, whole)))
+    assert_near(
+        *(torch.autograd.grad(y, inputs, grad_y, retain_graph=True) for y in (halves, whole))
+    )
 
 
 @pytest.mark.parametrize("spike", [0, 1e4, 1e8, 1e30])

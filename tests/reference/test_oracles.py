@@ -21,7 +21,9 @@ def test_wkv_matches_transformers():
         assert relative_error(got, wanted.double().numpy()) < 1e-5
 
 
-@pytest.mark.parametrize(("interleaved", "rotate"), [(False, rotate_half), (True, rotate_every_two)])
+@pytest.mark.parametrize(
+    ("interleaved", "rotate"), [(False, rotate_half), (True, rotate_every_two)]
+)
 def test_rope_matches_transformers(interleaved, rotate):
     x, (cos, sin) = torch.randn(2, 5, 3, 8).double(), torch.randn(2, 5, 8).double()
     got = reference.rope(x.numpy(), cos=cos.numpy(), sin=sin.numpy(), interleaved=interleaved)
@@ -35,9 +37,15 @@ def test_gradients_match_finite_differences(case):
     def loss(**changed):
         outputs = case.family.reference(**arguments | changed)
         # The -1e38 of an empty state would swamp the sum.
-        return sum((np.where(outputs[n] < -1e30, 0, outputs[n]) * g).sum() for n, g in output_grads.items())
+        return sum(
+            (np.where(outputs[n] < -1e30, 0, outputs[n]) * g).sum() for n, g in output_grads.items()
+        )
 
     for name in set(case.family.differentiable) & set(arguments):
         direction = case.generator(name).normal(size=arguments[name].shape)
-        above, below = (loss(**{name: arguments[name] + step * direction}) for step in (1e-6, -1e-6))
-        assert (above - below) / 2e-6 == pytest.approx((grads[name] * direction).sum(), rel=1e-5, abs=1e-6)
+        above, below = (
+            loss(**{name: arguments[name] + step * direction}) for step in (1e-6, -1e-6)
+        )
+        assert (above - below) / 2e-6 == pytest.approx(
+            (grads[name] * direction).sum(), rel=1e-5, abs=1e-6
+        )

@@ -7,7 +7,17 @@
 
 namespace polykern {
 
-enum class DType : uint8_t { float16, bfloat16, float32, float64, int8, uint8, int32, int64, bool8 };
+enum class DType : uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int8,
+  uint8,
+  int32,
+  int64,
+  bool8
+};
 
 constexpr int64_t size_of(DType dtype) {
   constexpr int64_t sizes[] = {2, 2, 4, 8, 1, 1, 4, 8, 1};
@@ -37,7 +47,9 @@ struct TensorView {
 
   /// Negative axes count from the end. An axis before the first has size 1 and stride 0, so that
   /// `[T,C]` reads as `[1,T,C]`.
-  constexpr int64_t size(int axis) const { return axis + rank < 0 ? 1 : shape[axis < 0 ? axis + rank : axis]; }
+  constexpr int64_t size(int axis) const {
+    return axis + rank < 0 ? 1 : shape[axis < 0 ? axis + rank : axis];
+  }
   constexpr int64_t stride(int axis) const {
     return axis + rank < 0 ? 0 : strides[axis < 0 ? axis + rank : axis];
   }

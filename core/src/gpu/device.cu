@@ -8,7 +8,8 @@ namespace polykern::gpu {
 void throw_on_failure(Status status, const char* doing) {
   if (status == POLYKERN_GPU_API(Success)) return;
   (void)POLYKERN_GPU_API(GetLastError)();
-  throw DeviceError(concat("GPU error while ", doing, ": ", POLYKERN_GPU_API(GetErrorString)(status)));
+  throw DeviceError(
+      concat("GPU error while ", doing, ": ", POLYKERN_GPU_API(GetErrorString)(status)));
 }
 
 namespace {
@@ -46,13 +47,14 @@ void fill_bytes(const Context& context, void* memory, uint8_t value, size_t byte
                    "filling memory");
 }
 
-void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments) {
+void launch_untyped(const Context& context, const void* kernel, const Grid& grid,
+                    void** arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) {
     throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
   }
-  throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads, arguments,
-                                                  grid.shared_bytes, stream_of(context)),
+  throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads,
+                                                  arguments, grid.shared_bytes, stream_of(context)),
                    "launching a kernel");
 }
 
@@ -64,9 +66,10 @@ void copy_to_host(const Context& context, void* host, const void* device, size_t
   if (capture != POLYKERN_GPU_API(StreamCaptureStatusNone)) {
     throw DeviceError("POLYKERN_CHECK=1 waits for the GPU, so it can't be captured in a graph");
   }
-  throw_on_failure(POLYKERN_GPU_API(MemcpyAsync)(
-                       host, device, bytes, POLYKERN_GPU_API(MemcpyDeviceToHost), stream_of(context)),
-                   "copying indices to the host");
+  throw_on_failure(
+      POLYKERN_GPU_API(MemcpyAsync)(host, device, bytes, POLYKERN_GPU_API(MemcpyDeviceToHost),
+                                    stream_of(context)),
+      "copying indices to the host");
   wait(context);
 }
 

@@ -42,7 +42,8 @@ __device__ __forceinline__ float load_any(const Strided<Rank>& tensor, int64_t o
 }
 
 template <int Rank>
-__device__ __forceinline__ void store_any(const Strided<Rank>& tensor, int64_t offset, float value) {
+__device__ __forceinline__ void store_any(const Strided<Rank>& tensor, int64_t offset,
+                                          float value) {
   if (tensor.dtype == DType::float32) {
     static_cast<float*>(tensor.data)[offset] = value;
   } else if (tensor.dtype == DType::float16) {

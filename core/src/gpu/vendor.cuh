@@ -10,6 +10,9 @@
 /// A type, function or constant of the vendor's runtime API.
 #define POLYKERN_GPU_API(name) cuda##name
 
+/// Lets a kernel index its parameters at run time without copying them.
+#define POLYKERN_GRID_CONSTANT __grid_constant__
+
 namespace polykern::gpu {
 
 using Stream = cudaStream_t;
@@ -25,7 +28,9 @@ __device__ __forceinline__ float to_float(Float16 value) { return __half2float(v
 __device__ __forceinline__ float to_float(BFloat16 value) { return __bfloat162float(value); }
 
 __device__ __forceinline__ void round_into(float& to, float value) { to = value; }
-__device__ __forceinline__ void round_into(Float16& to, float value) { to = __float2half_rn(value); }
+__device__ __forceinline__ void round_into(Float16& to, float value) {
+  to = __float2half_rn(value);
+}
 __device__ __forceinline__ void round_into(BFloat16& to, float value) {
   to = __float2bfloat16_rn(value);
 }

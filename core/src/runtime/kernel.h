@@ -111,7 +111,8 @@ Declined Plan<Op>::declined() const {
 template <class Op>
 void Plan<Op>::run(void* memory) const {
   if (workspace_bytes_ && !memory) {
-    throw ValueError(concat(Op::name, ": workspace must hold ", workspace_bytes_, " bytes, got null"));
+    throw ValueError(
+        concat(Op::name, ": workspace must hold ", workspace_bytes_, " bytes, got null"));
   }
   Workspace workspace(memory);
   if (!kernel_->on_gpu) return kernel_->run(op_, context_, workspace);

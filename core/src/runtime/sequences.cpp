@@ -9,7 +9,8 @@ void check_offsets(const Checks& checks, const TensorView& cu_seqlens, int64_t l
   const auto host = checks.indices(cu_seqlens);
   if (!host) return;
   const Strided<1> offsets(host->view);
-  if (offsets.integer(0) != 0) checks.fail(&cu_seqlens, "must start at 0, got ", offsets.integer(0));
+  if (offsets.integer(0) != 0)
+    checks.fail(&cu_seqlens, "must start at 0, got ", offsets.integer(0));
   for (int64_t i = 1; i < cu_seqlens.size(0); ++i) {
     if (offsets.integer(i) < offsets.integer(i - 1) || offsets.integer(i) > length) {
       checks.fail(&cu_seqlens, "must never fall and must stay within the ", length, " tokens, got ",

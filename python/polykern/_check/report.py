@@ -40,14 +40,18 @@ def check_library(name: str) -> bool:
         driver = DRIVERS[name](device)
         for family in dict.fromkeys(case.family for case in CASES):
             for dtype in driver.dtypes():
-                cases = [c for c in CASES if c.family is family and c.everywhere and dtype in c.dtypes]
+                cases = [
+                    c for c in CASES if c.family is family and c.everywhere and dtype in c.dtypes
+                ]
                 if cases:
                     passed &= _check_family(driver, cases, dtype)
     return passed
 
 
 def check(libraries: list[str] | None) -> bool:
-    print(_ROW.format("library", "device", "operator", "dtype", "outputs", "gradients", "limit", ""))
+    print(
+        _ROW.format("library", "device", "operator", "dtype", "outputs", "gradients", "limit", "")
+    )
     failed = []
     for name in libraries or [name for name in DRIVERS if find_spec(name)]:
         # A process each, since frameworks clash and a crash in one should not hide the rest.

@@ -1,1 +1,1 @@
-"""Drop-ins with other libraries' names, arguments and results. They take any framework's tensors."""
+"""Drop-ins with other libraries' names, arguments and results, for any framework's tensors."""

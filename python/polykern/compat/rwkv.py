@@ -26,7 +26,7 @@ class wkv_cuda:
     def backward(
         B: int, T: int, C: int, w: Tensor, u: Tensor, k: Tensor, v: Tensor, *tensors: Tensor
     ) -> None:
-        """Takes `gy, gw, gu, gk, gv` as RWKV-v4 passes them, or `y` before those as RWKV-v4neo does.
+        """Takes `gy, gw, gu, gk, gv` as in RWKV-v4, or `y` before those as in RWKV-v4neo.
 
         `gw` and `gu` are `[B,C]`, and `gw` is the gradient of the raw `time_decay`. The first form
         adds to these two, and the second overwrites them.

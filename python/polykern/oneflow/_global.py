@@ -53,7 +53,9 @@ class GlobalLaunch:
 
     def __call__(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
         local = tuple(
-            None if x is None else x.to_global(sbp=self._sbp(spec.name, flow.sbp.broadcast)).to_local()
+            None
+            if x is None
+            else x.to_global(sbp=self._sbp(spec.name, flow.sbp.broadcast)).to_local()
             for spec, x in zip(op.inputs, inputs, strict=True)
         )
         if flow.env.get_rank() in self._placement.ranks:
@@ -62,7 +64,9 @@ class GlobalLaunch:
             outputs = op.allocate(_Bystander(self._shim), *inputs, *attrs)
         # An output without a batch axis, such as a parameter's gradient, is a sum over the batch.
         return tuple(
-            None if x is None else x.to_global(self._placement, self._sbp(spec.name, flow.sbp.partial_sum))
+            None
+            if x is None
+            else x.to_global(self._placement, self._sbp(spec.name, flow.sbp.partial_sum))
             for spec, x in zip(op.outputs, outputs, strict=True)
         )
 

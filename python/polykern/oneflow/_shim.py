@@ -17,7 +17,9 @@ from polykern.oneflow._global import GlobalLaunch
 Launch = Callable[[Operator, Tensors, Attrs], Tensors]
 
 
-def _differentiate(tape: Tape, launch: Launch, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+def _differentiate(
+    tape: Tape, launch: Launch, op: Operator, inputs: Tensors, attrs: Attrs
+) -> Tensors:
     with flow.no_grad():
         outputs = launch(op, inputs, attrs)
     # Held here and detached, since OneFlow's context takes only tensors that it tracks.

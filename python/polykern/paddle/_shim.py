@@ -45,7 +45,9 @@ class _Attach(paddle.autograd.PyLayer):
     def backward(ctx: Any, *output_grads: Tensor) -> Tensors:
         saved = ctx.saved_tensor() if ctx.saves else ()
         if any(t.inplace_version > seen for t, seen in zip(saved, ctx.versions, strict=True)):
-            raise RuntimeError("polykern: a tensor that the backward pass needs was changed in place")
+            raise RuntimeError(
+                "polykern: a tensor that the backward pass needs was changed in place"
+            )
         grads = ctx.tape.backward(shim.call, saved, output_grads)
         return tuple(grads[i] for i in ctx.tape.tracked_inputs)
 
@@ -72,7 +74,9 @@ class PaddleShim(Shim):
             return self.launch(op, inputs, attrs)
         tape = Tape(op, attrs, needs_grad)
         outputs = self.launch(op, inputs, attrs)
-        attached = _Attach.apply(_Call(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs))
+        attached = _Attach.apply(
+            _Call(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs)
+        )
         return replace(outputs, tape.tracked_outputs, as_sequence(attached))
 
     def dtype(self, tensor: Tensor) -> str:

@@ -9,7 +9,9 @@ from polykern.reference._types import Array
 _EMPTY = np.array([[0.0], [0.0], [-1e38]])
 
 
-def _sequences(k: Array, cu_seqlens: Array | None, valid: Array | None) -> list[list[tuple[int, ...]]]:
+def _sequences(
+    k: Array, cu_seqlens: Array | None, valid: Array | None
+) -> list[list[tuple[int, ...]]]:
     """The index into k of each step of each sequence."""
     if cu_seqlens is not None:
         row = (0,) * (k.ndim - 2)

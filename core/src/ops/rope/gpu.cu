@@ -8,22 +8,13 @@
 #include "gpu/elements.cuh"
 #include "gpu/launch.cuh"
 #include "ops/rope/kernels.h"
-
-#ifndef TUNE_ROPE_THREADS
-#define TUNE_ROPE_THREADS 256
-#endif
-#ifndef TUNE_ROPE_BLOCKS
-#define TUNE_ROPE_BLOCKS 2
-#endif
-#ifndef TUNE_ROPE_SLOTS
-#define TUNE_ROPE_SLOTS 4
-#endif
+#include "polykern/error.h"
 
 namespace polykern::rope {
 namespace {
 
-constexpr int kThreads = TUNE_ROPE_THREADS;
-constexpr int kRunHeads = TUNE_ROPE_SLOTS;
+constexpr int kThreads = 128;
+constexpr int kRunHeads = 4;
 /// The most slots of coefficients in a block, over all its tokens.
 constexpr int kMostCoefficientSlots = 256;
 
@@ -93,7 +84,8 @@ struct PairOfToken {
     if (!inside_table) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int64_t column = call.half_tables ? pair : a + which * (call.interleaved ? 1 : call.pairs);
+      const int64_t column =
+          call.half_tables ? pair : a + which * (call.interleaved ? 1 : call.pairs);
       cos[which] = gpu::AnyFloat(call.cos, call.cos.offset(block.row, position, column));
       sin[which] = gpu::AnyFloat(call.sin, call.sin.offset(block.row, position, column));
     }
@@ -160,7 +152,8 @@ struct Run {
     out = tensor.out.at<T>(block.row, step, head, 0) + channels[0] * out_stride;
     head_stride = tensor.out.strides[2];
     gap = second * out_stride;
-    coefficients = slot < call.rotated_slots ? int(token * call.window_slots.value + window_slot) : -1;
+    coefficients =
+        slot < call.rotated_slots ? int(token * call.window_slots.value + window_slot) : -1;
   }
 
   /// Channel i's partner is i ^ PartnerBit. With 0, nothing is rotated.
@@ -176,7 +169,8 @@ struct Run {
         packs[i][0].unpack(x);
         packs[i][1].unpack(x + Width);
 #pragma unroll
-        for (int c = 0; c < 2 * Width; ++c) y[c] = fmaf(x[c], by.own[c], x[c ^ PartnerBit] * by.other[c]);
+        for (int c = 0; c < 2 * Width; ++c)
+          y[c] = fmaf(x[c], by.own[c], x[c ^ PartnerBit] * by.other[c]);
         packs[i][0] = Pack::of(y);
         packs[i][1] = Pack::of(y + Width);
       }
@@ -185,7 +179,8 @@ struct Run {
     }
   }
 
-  __device__ __forceinline__ void finish(const Parameters& call, const Coefficients<Width>* shared) {
+  __device__ __forceinline__ void finish(const Parameters& call,
+                                         const Coefficients<Width>* shared) {
     if (heads == 0) return;
     if (coefficients < 0) return store<0>(shared);
     call.interleaved ? store<1>(shared) : store<Width>(shared);
@@ -193,7 +188,8 @@ struct Run {
 };
 
 template <class T, int Width>
-__global__ __launch_bounds__(kThreads, TUNE_ROPE_BLOCKS) void rope_kernel(const __grid_constant__ Parameters call) {
+__global__ __launch_bounds__(kThreads,
+                             5) void rope_kernel(const POLYKERN_GRID_CONSTANT Parameters call) {
   extern __shared__ float4 shared[];
   auto* coefficients = reinterpret_cast<Coefficients<Width>*>(shared);
   const Block block(call);
@@ -254,7 +250,8 @@ void launch(const Call& call, const Context& context) {
   const int64_t window_slots = ceil_div(slots, windows);
   // As many tokens as the threads take in one go, unless that would leave multiprocessors idle.
   const int64_t spare = tokens / (2 * gpu::multiprocessor_count());
-  const int group_tokens = clamped<int64_t>(lesser(kThreads / (runs * window_slots), spare), 1, call.length);
+  const int group_tokens =
+      clamped<int64_t>(lesser(kThreads / (runs * window_slots), spare), 1, call.length);
 
   parameters.window_slots = gpu::Divisor(window_slots);
   parameters.runs = gpu::Divisor(runs);

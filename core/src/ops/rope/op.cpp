@@ -26,7 +26,8 @@ void check_tensor(const Rope& op, Checks& checks, const TensorView& in, const Te
 void check_rotary_dim(const Rope& op, const Checks& checks) {
   const int64_t width = op.q.size(-1);
   if (!op.rotary_dim) {
-    if (width % 2) checks.fail(&op.q, "must have an even D unless rotary_dim is given, got ", width);
+    if (width % 2)
+      checks.fail(&op.q, "must have an even D unless rotary_dim is given, got ", width);
   } else if (*op.rotary_dim < 0 || *op.rotary_dim > width || *op.rotary_dim % 2) {
     checks.fail(&op.rotary_dim, "must be even and between 0 and D = ", width, ", got ",
                 *op.rotary_dim);
@@ -41,7 +42,8 @@ void check_tables(const Rope& op, const Checks& checks, int64_t batch, int64_t l
   const int64_t columns = op.cos.size(-1), rotated = op.rotary_dim.value_or(op.q.size(-1));
   if (!op.rotary_dim && columns != rotated) {
     checks.fail(&op.rotary_dim, "must be given when cos is not D = ", rotated,
-                " wide, since half a table and a half rotation look alike; got a width of ", columns);
+                " wide, since half a table and a half rotation look alike; got a width of ",
+                columns);
   }
   if (columns != rotated && 2 * columns != rotated) {
     checks.fail(&op.cos, "must be ", rotated, " or ", rotated / 2,

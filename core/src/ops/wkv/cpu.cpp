@@ -94,7 +94,8 @@ struct StripRow {
   /// Rows are too far apart for the hardware to foresee, so the row `ahead` is fetched as well.
   POLYKERN_INLINE T* vector(int index, int ahead) const {
     T* address = first + index * kLanes<T> * stride;
-    __builtin_prefetch(reinterpret_cast<void*>(intptr_t(address) + ahead * step_stride * sizeof(T)));
+    __builtin_prefetch(
+        reinterpret_cast<void*>(intptr_t(address) + ahead * step_stride * sizeof(T)));
     return address;
   }
   POLYKERN_INLINE Vec<T> read(int index, int lanes, int ahead) const {
@@ -118,7 +119,8 @@ void forward_strip(const Forward& call, const Column<T>* columns, int count) {
   for (int i = 0; i < count; ++i) states[i] = Rule::open(columns[i].initial(call));
 
   for (int64_t step = span.begin; step < span.end; ++step) {
-    const StripRow<T> k(call.k, *columns, step), v(call.v, *columns, step), y(call.y, *columns, step);
+    const StripRow<T> k(call.k, *columns, step), v(call.v, *columns, step),
+        y(call.y, *columns, step);
     for (int i = 0; i < count; ++i) {
       const int lanes = columns[i].lanes;
       y.write(i, lanes, kAhead,
@@ -148,8 +150,9 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
   ParameterGrads<V> grads[kBackwardVectors] = {};
   Step<V> steps[kWkvCheckpointSteps][kBackwardVectors];
   for (int i = 0; i < count; ++i) {
-    states[i] = block.begin == span.begin ? Rule::open(columns[i].initial(call))
-                                          : columns[i].read_checkpoint(call.checkpoints, block.begin);
+    states[i] = block.begin == span.begin
+                    ? Rule::open(columns[i].initial(call))
+                    : columns[i].read_checkpoint(call.checkpoints, block.begin);
   }
 
   constexpr int ahead = 2 * kAhead;
@@ -168,7 +171,8 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
     if (block.end == span.end) {
       adjoints[i] = columns[i].rule.close_backward(states[i], adjoints[i], grads[i]);
     } else {
-      Rule::hand_over(grads[i], states[i], columns[i].read_checkpoint(call.checkpoints, block.end).age);
+      Rule::hand_over(grads[i], states[i],
+                      columns[i].read_checkpoint(call.checkpoints, block.end).age);
     }
     Rule::settle(grads[i], adjoints[i]);
     totals[i].w += grads[i].w;
@@ -197,7 +201,8 @@ void backward_strip(const Backward& call, const Column<T>* columns, int count, R
   }
 
   for (int64_t end = span.end; end > span.begin;) {
-    const int64_t begin = greater(span.begin, (end - 1) / kWkvCheckpointSteps * kWkvCheckpointSteps);
+    const int64_t begin =
+        greater(span.begin, (end - 1) / kWkvCheckpointSteps * kWkvCheckpointSteps);
     backward_block(call, columns, count, span, {begin, end}, adjoints, totals);
     end = begin;
   }
@@ -219,7 +224,8 @@ template <class T, int MostVectors, class Body>
 void for_each_strip(const Context& context, const Inputs& in, const Body& body) {
   const int64_t sequences = in.sequences.count, vectors = ceil_div(in.channels, kLanes<T>);
   if (sequences == 0 || vectors == 0) return;
-  const int threads = threads_for(context, 4 * in.sequences.rows * in.sequences.length * in.channels);
+  const int threads =
+      threads_for(context, 4 * in.sequences.rows * in.sequences.length * in.channels);
   // Packed sequences may be uneven, so one of them alone must be able to occupy every thread.
   const int64_t wanted = ceil_div(2 * threads, in.sequences.rows);
   const int64_t strips = clamped(wanted, ceil_div(vectors, MostVectors), vectors);

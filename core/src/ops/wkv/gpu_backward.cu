@@ -2,7 +2,7 @@
 // rebuilds its starting state from the tile's checkpoint, and replays the chunk into registers.
 // A scan in reverse brings it the gradient of its last state, and it unwinds the chunk from there.
 // Each tile leaves partial parameter gradients, which a second kernel adds in a fixed order.
-#include "ops/wkv/tiles.cuh"
+#include "ops/wkv/scan.cuh"
 
 namespace polykern::wkv {
 namespace {
@@ -22,23 +22,27 @@ __device__ __forceinline__ Entry enter(const Parameters& call, const Chunk& chun
   __shared__ Board<State<float>, kTileChunks> summaries;
   const int slot = threadIdx.y;
   const auto checkpoint_at = [&](int64_t step, int part) {
-    return *call.checkpoints.at<float>(chunk.row, step / kWkvCheckpointSteps - 1, part, chunk.channel);
+    return *call.checkpoints.at<float>(chunk.row, step / kWkvCheckpointSteps - 1, part,
+                                       chunk.channel);
   };
   State<float> state = Rule::empty();
   if (first.chunks_before > slot) {
     const int64_t step = chunk.start - slot * kChunkSteps;
-    state = {checkpoint_at(step, 0), checkpoint_at(step, 1), checkpoint_at(step, 2), checkpoint_at(step, 3)};
+    state = {checkpoint_at(step, 0), checkpoint_at(step, 1), checkpoint_at(step, 2),
+             checkpoint_at(step, 3)};
   }
   const bool ends_tile = slot == kTileChunks - 1;
-  const float checkpoint_age = ends_tile && chunk.steps == kChunkSteps ? checkpoint_at(chunk.start + kChunkSteps, 3) : 0;
+  const float checkpoint_age =
+      ends_tile && chunk.steps == kChunkSteps ? checkpoint_at(chunk.start + kChunkSteps, 3) : 0;
 
   Piece last = first;
   const State<float> own = ends_tile ? Rule::empty() : chunk.summarise(call, rule, last, k, v);
   summaries[slot] = own;
   __syncthreads();
-  state = summaries.fold(
-      state, slot, first.chunks_before, kChunkSteps,
-      [&](const State<float>& a, const State<float>& b, int steps) { return rule.join(a, b, steps); });
+  state = summaries.fold(state, slot, first.chunks_before, kChunkSteps,
+                         [&](const State<float>& a, const State<float>& b, int steps) {
+                           return rule.join(a, b, steps);
+                         });
   if (ends_tile) return {state, checkpoint_age};
   return {state, last.chunks_before ? rule.join(state, own, kChunkSteps).age : own.age};
 }
@@ -118,10 +122,10 @@ struct Replay {
 };
 
 template <class T>
-__global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(
-    const Parameters call) {
+__global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(const Parameters call) {
   const Chunk chunk(call, call.tiling, true);
-  const auto time_decay = chunk.parameter(call.time_decay), time_first = chunk.parameter(call.time_first);
+  const auto time_decay = chunk.parameter(call.time_decay),
+             time_first = chunk.parameter(call.time_first);
   Rule rule;
   Replay<T> replay(call, chunk, rule);
   chunk.read<T>(call.k, replay.k);
@@ -167,7 +171,8 @@ __global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(
   }
 
   write_partials(call, chunk, replay.grads.w * rule.w, replay.grads.u);
-  chunk.pass_empty_sequences(call.sequences, call.tiling, call.grad_final_state, call.grad_state, {});
+  chunk.pass_empty_sequences(call.sequences, call.tiling, call.grad_final_state, call.grad_state,
+                             {});
 }
 
 constexpr int kSumSlices = 32;
@@ -211,7 +216,8 @@ void backward_gpu(const WkvBackward& op, const Context& context, Workspace& work
   const Backward backward(op);
   const Tiling tiling(backward, workspace);
   const int64_t rows = backward.sequences.rows, channels = backward.channels;
-  const Parameters call{backward, tiling, workspace.take<float>(rows * tiling.tiles * 2 * channels)};
+  const Parameters call{backward, tiling,
+                        workspace.take<float>(rows * tiling.tiles * 2 * channels)};
   if (workspace.counting()) return;
   gpu::with_float_type(op.k.dtype,
                        [&]<class T>(T) { tiling.launch(context, backward_kernel<T>, call); });

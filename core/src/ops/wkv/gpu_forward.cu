@@ -1,6 +1,6 @@
 // Each thread reads its chunk of k and v once, sums it up into a state, learns from the scan what
 // state it starts from, and then walks the chunk again to write y. tiles.cuh has the layout.
-#include "ops/wkv/tiles.cuh"
+#include "ops/wkv/scan.cuh"
 
 namespace polykern::wkv {
 namespace {
@@ -9,11 +9,13 @@ struct Parameters : Forward {
   Tiling tiling;
 };
 
-__device__ void write_checkpoint(const Forward& call, const Chunk& chunk, const State<float>& state) {
+__device__ void write_checkpoint(const Forward& call, const Chunk& chunk,
+                                 const State<float>& state) {
   const int64_t end = chunk.start + kChunkSteps;
   if (!call.checkpoints || end % kWkvCheckpointSteps != 0) return;
   if (!chunk.writes || chunk.steps < kChunkSteps) return;
-  float* part = call.checkpoints.at<float>(chunk.row, end / kWkvCheckpointSteps - 1, 0, chunk.channel);
+  float* part =
+      call.checkpoints.at<float>(chunk.row, end / kWkvCheckpointSteps - 1, 0, chunk.channel);
   part[0] = state.a;
   part[call.channels] = state.b;
   part[2 * call.channels] = state.key;
@@ -21,10 +23,10 @@ __device__ void write_checkpoint(const Forward& call, const Chunk& chunk, const 
 }
 
 template <class T>
-__global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(
-    const Parameters call) {
+__global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(const Parameters call) {
   const Chunk chunk(call, call.tiling, false);
-  const auto time_decay = chunk.parameter(call.time_decay), time_first = chunk.parameter(call.time_first);
+  const auto time_decay = chunk.parameter(call.time_decay),
+             time_first = chunk.parameter(call.time_first);
   float k[kChunkSteps], v[kChunkSteps];
   chunk.read<T>(call.k, k);
   chunk.read<T>(call.v, v);
@@ -33,9 +35,11 @@ __global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(
   const Piece first = chunk.first_piece(call.sequences);
   Piece last = first;
   const State<float> own = chunk.summarise(call, rule, last, k, v);
-  State<float> state = scan(
-      call.tiling, chunk, threadIdx.y, Rule::empty(), own, last.chunks_before, first.chunks_before,
-      [&](const State<float>& a, const State<float>& b, int steps) { return rule.join(a, b, steps); });
+  State<float> state =
+      scan(call.tiling, chunk, threadIdx.y, Rule::empty(), own, last.chunks_before,
+           first.chunks_before, [&](const State<float>& a, const State<float>& b, int steps) {
+             return rule.join(a, b, steps);
+           });
 
   if (!first.whole()) chunk.zero<T>(call.y);
   for (Piece piece = first; piece; piece = chunk.next_piece(call.sequences, piece)) {

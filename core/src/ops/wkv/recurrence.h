@@ -223,7 +223,7 @@ struct Recurrence {
   /// p as one number, and the factor for a and b that makes up for its rounding. Over many calls
   /// those factors add up, so a b that has drifted far is steered back, and never reaches 0 or inf.
   POLYKERN_KERNEL_INLINE Exponent rounded_exponent(const State<V>& state) const {
-    const auto tiny = state.b < constant(1e-4), huge = state.b > constant(1e12);
+    const auto tiny = state.b<constant(1e-4), huge = state.b> constant(1e12);
     const V decay = state.age * w;
     const V p = state.key + (decay + (tiny ? constant(-8) : huge ? constant(8) : V{}));
     const V error = (state.key - p) + decay;

@@ -1,4 +1,4 @@
-// How the GPU kernels divide a batch, and the scan that joins the parts in one pass.
+// How the GPU kernels divide a batch.
 //
 // A thread takes one channel over a chunk of kChunkSteps steps, held in registers. A block stacks
 // up to kTileChunks chunks of kTileChannels channels into a tile. Chunks lie at fixed places in the
@@ -18,8 +18,6 @@ constexpr int kTileChunks = 8;
 constexpr int kTileChannels = 32;
 constexpr int kTileSteps = kChunkSteps * kTileChunks;
 constexpr int kTileThreads = kTileChannels * kTileChunks;
-/// The last of this many tiles passes on everything so far, and the others only their own part.
-constexpr int kGroupTiles = 8;
 static_assert(kTileSteps % kWkvCheckpointSteps == 0 && kWkvCheckpointSteps % kChunkSteps == 0);
 
 struct DeviceMath {
@@ -60,7 +58,8 @@ struct Tiling {
   template <class Parameters>
   void launch(const Context& context, void (*kernel)(Parameters), const Parameters& call) const {
     if (tiles > 1 && blocks > 0) {
-      const size_t bytes = reinterpret_cast<char*>(posts + post_count()) - reinterpret_cast<char*>(tickets);
+      const size_t bytes =
+          reinterpret_cast<char*>(posts + post_count()) - reinterpret_cast<char*>(tickets);
       gpu::fill_bytes(context, tickets, 0xff, bytes);
     }
     gpu::launch(context, kernel, {blocks, dim3(kTileChannels, chunks)}, call);
@@ -144,15 +143,16 @@ struct Chunk {
       if (span.begin >= start + steps) break;
       if (span.end <= greater(span.begin, start)) continue;
       return {sequence, int(greater<int64_t>(span.begin - start, 0)),
-              int(lesser<int64_t>(span.end - start, steps)),
-              chunks_in(start - span.begin), chunks_in(span.end - start - kChunkSteps)};
+              int(lesser<int64_t>(span.end - start, steps)), chunks_in(start - span.begin),
+              chunks_in(span.end - start - kChunkSteps)};
     }
     return {};
   }
 
   __device__ Piece first_piece(const Sequences& sequences) const {
     if (!sequences.packed() && !sequences.valid) {
-      return {row, 0, steps, steps ? chunks_in(start) : 0, chunks_in(sequences.length - start - kChunkSteps)};
+      return {row, 0, steps, steps ? chunks_in(start) : 0,
+              chunks_in(sequences.length - start - kChunkSteps)};
     }
     return piece_from(sequences, sequences.first_after(row, start));
   }
@@ -166,8 +166,10 @@ struct Chunk {
     return gpu::AnyFloat(tensor, tensor.offset(channel));
   }
 
-  __device__ static Rule rule(const Inputs& in, gpu::AnyFloat time_decay, gpu::AnyFloat time_first) {
-    return Rule::of(time_decay.value(in.time_decay.dtype), time_first.value(in.time_first.dtype), in.decay_is_w);
+  __device__ static Rule rule(const Inputs& in, gpu::AnyFloat time_decay,
+                              gpu::AnyFloat time_first) {
+    return Rule::of(time_decay.value(in.time_decay.dtype), time_first.value(in.time_first.dtype),
+                    in.decay_is_w);
   }
 
   __device__ Triple<float> read_triple(const Strided<3>& states, int64_t sequence,
@@ -199,14 +201,16 @@ struct Chunk {
     for (int64_t sequence = sequences.first_in(row) + start / kChunkSteps;
          sequence < sequences.end_in(row); sequence += tiling.tiles * tiling.chunks) {
       const Span span = sequences.span(sequence);
-      if (span.begin == span.end) write_triple(to, sequence, read_triple(from, sequence, if_absent));
+      if (span.begin == span.end)
+        write_triple(to, sequence, read_triple(from, sequence, if_absent));
     }
   }
 
   /// The state that the last piece leaves, counting only this chunk's steps and, if its sequence
   /// begins here, the initial state. `piece` comes in as the first piece and leaves as the last.
-  __device__ __forceinline__ State<float> summarise(const Inputs& in, const Rule& rule, Piece& piece,
-                                                    const float* k, const float* v) const {
+  __device__ __forceinline__ State<float> summarise(const Inputs& in, const Rule& rule,
+                                                    Piece& piece, const float* k,
+                                                    const float* v) const {
     for (Piece next = piece; next; next = next_piece(in.sequences, next)) piece = next;
     State<float> state = Rule::empty();
     if (piece.chunks_after == 0) return state;
@@ -222,85 +226,10 @@ struct Chunk {
 
  private:
   __device__ static int chunks_in(int64_t steps) {
-    return clamped<int64_t>((steps + kChunkSteps - 1) >> __builtin_ctz(kChunkSteps), 0, INT32_MAX / 2);
+    return steps > 0
+               ? lesser<uint64_t>(uint64_t(steps + kChunkSteps - 1) / kChunkSteps, INT32_MAX / 2)
+               : 0;
   }
 };
-
-/// Four floats in shared memory for each thread of a tile, or each channel of a group's tiles.
-template <class Summary, int Rows>
-struct alignas(16) Board {
-  Summary cells[Rows][kTileChannels];
-
-  __device__ Summary& operator[](int row) { return cells[row][threadIdx.x]; }
-
-  /// Joins `count` rows, up to but not including `end`, onto `sum`. Each covers `steps` steps.
-  template <class Join>
-  __device__ Summary fold(Summary sum, int end, int count, int steps, const Join& join) {
-#pragma unroll 1
-    for (int row = greater(end - count, 0); row < end; ++row) sum = join(sum, (*this)[row], steps);
-    return sum;
-  }
-};
-
-/// A word of all ones is a NaN that no post holds, so each word shows by itself that it arrived.
-constexpr uint32_t kNotPosted = ~0u;
-
-template <class Summary>
-__device__ void post(uint4* to, const Summary& summary) {
-  uint32_t words[4];
-  memcpy(words, &summary, sizeof words);
-  for (uint32_t& word : words) word = lesser(word, kNotPosted - 1);
-  gpu::store_relaxed(to, {words[0], words[1], words[2], words[3]});
-}
-
-template <class Summary>
-__device__ Summary await_post(const uint4* from) {
-  uint4 words;
-  do {
-    words = gpu::load_relaxed(from);
-  } while (greater(greater(words.x, words.y), greater(words.z, words.w)) == kNotPosted);
-  Summary summary;
-  memcpy(&summary, &words, sizeof summary);
-  return summary;
-}
-
-/// Returns the join of the summaries of the `reach` chunks before this one in scan order, where
-/// this one is at `slot` in its tile. `own` lacks the `own_reach` chunks before it: 0 or `reach`.
-///
-/// A tile reads the posts of its group's earlier tiles and of the last group's end. That pattern
-/// is fixed, so rounding is the same in every run, and only one tile in a group waits to post.
-template <class Summary, class Join>
-__device__ __forceinline__ Summary scan(const Tiling& tiling, const Chunk& chunk, int slot,
-                                        const Summary& nothing, const Summary& own, int own_reach,
-                                        int reach, const Join& join) {
-  __shared__ Board<Summary, kTileChunks> chunks;
-  __shared__ Board<Summary, kGroupTiles> tiles;
-  chunks[slot] = own;
-  __syncthreads();
-
-  const int place = chunk.order % kGroupTiles;
-  const bool posts = slot == kTileChunks - 1 && chunk.order + 1 < tiling.tiles;
-  const bool ends_group = place == kGroupTiles - 1;
-  uint4* own_post = tiling.posts + int64_t{chunk.ticket} * kTileChannels + threadIdx.x;
-  const Summary nearby = chunks.fold(nothing, slot, reach, kChunkSteps, join);
-  if (posts && !(ends_group && own_reach > slot)) {
-    post(own_post, own_reach ? join(nearby, own, kChunkSteps) : own);
-  }
-  if (chunk.order == 0) return nearby;
-
-  const int awaited = place + (chunk.order >= kGroupTiles);
-  const int64_t tile_stride = int64_t{tiling.strips.value} * tiling.rows.value * kTileChannels;
-  for (int i = slot; i < awaited; i += kTileChunks) {
-    tiles[i] = await_post<Summary>(own_post - (awaited - i) * tile_stride);
-  }
-  __syncthreads();
-  if (reach <= slot) return nearby;
-
-  const int tile_reach = (reach - slot + kTileChunks - 1) / kTileChunks;
-  Summary sum = tiles.fold(nothing, awaited, tile_reach, kTileSteps, join);
-  if (slot > 0) sum = join(sum, nearby, slot * kChunkSteps);
-  if (posts && ends_group && own_reach > slot) post(own_post, join(sum, own, kChunkSteps));
-  return sum;
-}
 
 }  // namespace polykern::wkv

@@ -86,7 +86,9 @@ CASES = (
     *_both_pairings("positions", (3, 7), (2, 1), 48, (50, 48), (3, 7), everywhere=True),
     *_both_pairings("shared positions", (3, 7), (2,), 16, (50, 16), (7,)),
     *_both_pairings("generated", (2, 33), (3, 1), 128, base=5e5, everywhere=True),
-    *_both_pairings("far positions", (2, 9), (2,), 128, None, (2, 9), position_range=(2**20, 2**26)),
+    *_both_pairings(
+        "far positions", (2, 9), (2,), 128, None, (2, 9), position_range=(2**20, 2**26)
+    ),
     *_both_pairings("negative positions", (1, 9), (2,), 32, None, (9,), position_range=(-99, 0)),
     *_both_pairings("partial", (2, 6), (3, 2), 80, (6, 32), rotary_dim=32, everywhere=True),
     *_both_pairings("partial with a pack left", (2, 6), (3,), 40, (6, 8), rotary_dim=16),

@@ -30,7 +30,9 @@ def _parts(name: str, output: Array) -> Named:
 WKV = Family(
     "wkv",
     run=lambda **arguments: pk.wkv(**arguments)._asdict(),
-    reference=lambda **arguments: dict(zip(("y", "state"), reference.wkv(**arguments), strict=True)),
+    reference=lambda **arguments: dict(
+        zip(("y", "state"), reference.wkv(**arguments), strict=True)
+    ),
     reference_grads=_reference_grads,
     main=("k", "v", "y"),
     differentiable=_INPUTS,
@@ -132,19 +134,31 @@ CASES = (
     Case(WKV, "total decay and none", inputs(2, 300, 24, state=True, edit=_total_decay)),
     Case(WKV, "strong bonus", inputs(2, 100, 24, edit=_strong_bonus)),
     Case(WKV, "large keys", inputs(2, 300, 64, key_scale=30), unused=["state"]),
-    Case(WKV, "keys near 10000", inputs(2, 1200, 16, key_shift=1e4, decay=(-9, 0)), unused=["state"]),
+    Case(
+        WKV, "keys near 10000", inputs(2, 1200, 16, key_shift=1e4, decay=(-9, 0)), unused=["state"]
+    ),
     Case(WKV, "keys near -10000", inputs(2, 200, 16, key_shift=-1e4), unused=["state"]),
     Case(WKV, "keys of 1e30", inputs(2, 300, 16, edit=_spike_keys), unused=["state"], dtypes=_WIDE),
     Case(WKV, "tied keys", inputs(2, 400, 32, decay=(-5, -3), edit=_tie_keys), unused=["state"]),
     Case(WKV, "keys of -inf", inputs(2, 300, 16, edit=_mask_keys, decay=(-6, -2))),
     Case(WKV, "empty states", inputs(3, 40, 16, state=True, edit=_empty_some_states)),
-    Case(WKV, "packed", inputs(1600, 20, state=True, cu_seqlens=_OFFSETS, edit=_poison_padding), everywhere=True),
+    Case(
+        WKV,
+        "packed",
+        inputs(1600, 20, state=True, cu_seqlens=_OFFSETS, edit=_poison_padding),
+        everywhere=True,
+    ),
     Case(WKV, "packed in a row", inputs(1, 1531, 36, cu_seqlens=_OFFSETS)),
     Case(WKV, "packed and short", inputs(_MANY[-1], 8, state=True, cu_seqlens=_MANY)),
     Case(WKV, "packed and empty", inputs(9, 8, state=True, cu_seqlens=(0, 0, 0))),
     Case(WKV, "packed without tokens", inputs(0, 8, state=True, cu_seqlens=(0, 0, 0))),
     Case(WKV, "packed without sequences", inputs(70, 8, cu_seqlens=(0,))),
-    Case(WKV, "padded", inputs(7, 300, 20, state=True, valid=_BOUNDS, edit=_poison_padding), everywhere=True),
+    Case(
+        WKV,
+        "padded",
+        inputs(7, 300, 20, state=True, valid=_BOUNDS, edit=_poison_padding),
+        everywhere=True,
+    ),
     Case(WKV, "padded without state", inputs(7, 300, 4, valid=_BOUNDS)),
     Case(WKV, "no steps", inputs(2, 0, 8, state=True), everywhere=True),
     Case(WKV, "no rows", inputs(0, 5, 8, state=True)),

@@ -1,0 +1,8 @@
+source "$(dirname "$0")/environment.sh"
+install_groups lint
+ruff check .
+ruff format --check .
+mypy
+find core bindings tests \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
+  xargs -0 clang-format --dry-run --Werror
+python ci/check_layering.py

@@ -1,0 +1,33 @@
+source "$(dirname "$0")/environment.sh"
+
+report_missing_oneflow() {
+  printf '\n%s\n%s\n%s\n\n' "!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!" \
+    "ONEFLOW WAS SKIPPED: it needs Python 3.10. Set PYTHON310 to one's path." \
+    "!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!" >&2
+}
+
+python310=$(find_python310)
+if [[ -z $python310 && -n ${CI:-} ]]; then
+  report_missing_oneflow
+  exit 1
+fi
+
+install_groups build test
+build_polykern
+if [[ -n $python310 ]]; then
+  echo "== Installing OneFlow"
+  once .venv-oneflow/.created create_oneflow_environment "$python310"
+  install_wheel .venv-oneflow
+  export ONEFLOW_PYTHON=$PWD/.venv-oneflow/bin/python
+fi
+
+ctest --test-dir build/cmake --output-on-failure
+# One framework a process.
+python -m pytest -q tests/operators tests/reference tests/integration \
+  tests/frameworks/test_{torch,compat,arrays}.py
+python -m pytest -q tests/frameworks/test_paddle*.py
+if [[ -n $python310 ]]; then
+  "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/test_{oneflow,arrays}.py
+else
+  report_missing_oneflow
+fi
