@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -39,7 +40,14 @@ def test_oneflows_built_in_wkv_agrees_with_torch(length, oneflow_python, tmp_pat
 
 def loss_curve(framework, folder, python=sys.executable):
     losses = folder / f"{framework}.txt"
-    options = [f"--framework={framework}", "--steps=60", f"--losses={losses}"]
+    # The default text depends on Python's version, and OneFlow has a Python of its own.
+    (folder / "text").write_text(topics["assignment"], encoding="utf-8")
+    options = [
+        f"--text={folder / 'text'}",
+        f"--framework={framework}",
+        "--steps=60",
+        f"--losses={losses}",
+    ]
     assert "x faster" in run_python(EXAMPLE, *SMALL, *options, python=python).stdout
     return np.loadtxt(losses)
 

@@ -1,5 +1,7 @@
+import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,9 +44,13 @@ def test_check_reports_a_wrong_result(monkeypatch, capsys):
     assert re.search(r"rope +float32 +1\.0e-02 .* MISS", capsys.readouterr().out)
 
 
-def test_check_exits_non_zero_on_a_miss():
+def test_check_exits_non_zero_on_a_miss(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from polykern._check.compare import TOLERANCES\nTOLERANCES['float32'] = 1e-12\n"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
     run = run_python(
-        "-m", "polykern", "check", "--framework=numpy", env={"POLYKERN_ISA": "none"}, check=False
+        "-m", "polykern", "check", "--framework=numpy", env={"PYTHONPATH": path}, check=False
     )
     assert run.returncode == 1
     assert "MISS" in run.stdout
