@@ -16,7 +16,9 @@ def time_runs(runs: Sequence[Run], device: str) -> list[float]:
         return _time_on_cpu(runs)
     from triton.testing import do_bench
 
-    return [do_bench(run, return_mode="median") * 1e-3 for run in runs]
+    # A short call is bound by the host, whose speed drifts, so here too the runs take turns.
+    turns = [[do_bench(run, return_mode="median") * 1e-3 for run in runs] for _ in range(5)]
+    return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
 
 
 def _time_on_cpu(runs: Sequence[Run]) -> list[float]:

@@ -165,6 +165,8 @@ def test_second_and_forward_derivatives_raise(device):
     x = torch.randn(1, 3, 2, 4, device=device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         pk.rope(forward_ad.make_dual(x, x.clone()))
+    with pytest.raises(NotImplementedError, match=r"no gradient under torch\.func"):
+        torch.func.grad(lambda x: pk.rope(x).sum())(x)
 
 
 def test_negated_views_meta_tensors_and_inference_mode(device):

@@ -19,12 +19,14 @@ def differentiate(
 ) -> Tensors:
     """Calls `run` below autograd, and records that `run_backward` gives the gradients."""
     op.check_differentiable([tensor is not None and tensor.requires_grad for tensor in inputs])
-    outputs: Tensors = _function_of(op).apply((attrs, run, run_backward), *inputs)
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"{op.function} has no gradient under torch.func")
+    outputs: Tensors = _apply_of(op)((attrs, run, run_backward), *inputs)
     return outputs
 
 
 @cache
-def _function_of(op: Operator) -> Any:
+def _apply_of(op: Operator) -> Any:
     gradient = op.gradient
     assert gradient is not None
     constant = [i for i, spec in enumerate(op.outputs) if not spec.grad]
@@ -52,4 +54,7 @@ def _function_of(op: Operator) -> Any:
             return None, *gradient.run(*arguments)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type(f"Polykern{op.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    name = f"Polykern{op.name.title().replace('_', '')}"
+    function = type(name, (torch.autograd.Function,), methods)
+    # Function.apply itself only adds torch.func's handling, at several microseconds a call.
+    return super(torch.autograd.Function, function).apply
