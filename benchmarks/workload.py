@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from polykern._check.compare import TOLERANCES, relative_error
-from polykern.reference._types import Array
+from polykern._operator import Array
 
 Tensor = Any
 # Returns a tensor or several. The backward pass goes through those that need a gradient.

@@ -4,6 +4,10 @@ file(GLOB cpu_kernels CONFIGURE_DEPENDS src/ops/*/cpu*.cpp)
 file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS src/*.cu)
 list(REMOVE_ITEM host_sources ${cpu_kernels})
 
+# Every device must round IoU alike, so NMS fuses no multiplication with an addition.
+set_source_files_properties(src/ops/nms/cpu.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(src/ops/nms/gpu.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+
 add_library(polykern_settings INTERFACE)
 target_include_directories(polykern_settings INTERFACE include src)
 target_include_directories(polykern_settings SYSTEM INTERFACE ${DLPACK_INCLUDE_DIR})

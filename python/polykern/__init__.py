@@ -6,8 +6,22 @@ and returns the same kind on the same device.
 
 from polykern import _native, amp
 from polykern._kernel_choice import explain, use_kernel
+from polykern.ops.batch_norm import batch_norm
+from polykern.ops.moe import moe_combine, moe_dispatch, moe_permute
+from polykern.ops.nms import multiclass_nms
 from polykern.ops.rope import rope
 from polykern.ops.wkv import wkv
 
 __version__: str = _native.version
-__all__ = ["amp", "explain", "rope", "use_kernel", "wkv"]
+__all__ = [
+    "amp",
+    "batch_norm",
+    "explain",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_permute",
+    "multiclass_nms",
+    "rope",
+    "use_kernel",
+    "wkv",
+]

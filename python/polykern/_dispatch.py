@@ -29,11 +29,11 @@ def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
 
     shim = _shims.get(type(inputs[op.lead]))
     if shim is None:
-        shim = _find_shim(op, inputs[op.lead])
+        shim = find_shim(op, inputs[op.lead])
     return shim.call(op, inputs, attrs)
 
 
-def _find_shim(op: Operator, tensor: object) -> Shim:
+def find_shim(op: Operator, tensor: object) -> Shim:
     # Paddle's to_static rewrites this at a first call, and trips over returns inside a loop.
     libraries = [base.__module__.partition(".")[0] for base in type(tensor).__mro__]
     shims = [import_module(_SHIM_MODULES[name]).shim for name in libraries if name in _SHIM_MODULES]

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Literal, Protocol, TypeAlias
 
+from numpy.typing import NDArray
+
 from polykern import _native
 
+Array: TypeAlias = NDArray[Any]
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = tuple[Any, ...]  # None where an optional one is absent.
 Attrs: TypeAlias = tuple[Any, ...]
@@ -25,6 +28,9 @@ class Allocator(Protocol):
 
     def like(self, tensor: Tensor) -> Tensor:
         """A contiguous tensor of the same shape and dtype."""
+
+    def laid_out_like(self, tensor: Tensor) -> Tensor:
+        """A tensor of the same shape and dtype, with its axes in the same order in memory."""
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         """A contiguous tensor on the device of `beside`."""
@@ -50,7 +56,7 @@ class Output:
 class Attr:
     name: str
     type: Literal["bool", "float", "int", "int?"]
-    default: object
+    default: object = ...  # Required if left out.
 
 
 class Operator:
@@ -170,3 +176,11 @@ def accumulator(dtype: str) -> str:
 def wrong_shape(function: str, name: str, expected: str, tensor: Tensor) -> ValueError:
     """For the few checks that output shapes rest on. The core makes all the others."""
     return ValueError(f"{function}: {name} must have shape {expected}, got {list(tensor.shape)}")
+
+
+def check_size(function: str, name: str, size: Any, least: int, most: int) -> None:
+    """For an attr that output shapes rest on. While a graph is traced, it may be symbolic."""
+    if not isinstance(size, int) and not hasattr(size, "__index__"):
+        raise TypeError(f"{function}: {name} must be an int, got {size!r}")
+    if size < least or size > most:
+        raise ValueError(f"{function}: {name} must be between {least} and {most}, got {size}")

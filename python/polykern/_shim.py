@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from polykern import _kernel_choice
 from polykern._autocast import HALVES, target_dtype
-from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 
 
 class Shim(ABC):
@@ -28,6 +28,25 @@ class Shim(ABC):
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, self.dtype(tensor), tensor)
+
+    def laid_out_like(self, tensor: Tensor) -> Tensor:
+        """Serves libraries with `stride()` and `permute`. The others have this built in."""
+        shape, strides = tensor.shape, tensor.stride()
+        # Axes of size 1 and broadcast ones say nothing about the layout, and keep their places.
+        telling = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
+        by_stride = iter(sorted(telling, key=lambda axis: -strides[axis]))
+        order = [next(by_stride) if axis in telling else axis for axis in range(len(shape))]
+        if order == sorted(order):
+            return self.like(tensor)
+        stored = self.empty([shape[axis] for axis in order], self.dtype(tensor), tensor)
+        return stored.permute([order.index(axis) for axis in range(len(shape))])
+
+    @abstractmethod
+    def to_host(self, tensor: Tensor) -> Array:
+        """Waits for the values. Only drop-ins whose shapes depend on them may do this."""
+
+    @abstractmethod
+    def from_host(self, array: Array, beside: Tensor) -> Tensor: ...
 
     @abstractmethod
     def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...

@@ -51,7 +51,8 @@ def test_opcheck(case, device):
     arguments = arguments_of(case, TorchDriver(device), needs_grad=True)
     with Recorder() as recorder:
         outputs = [x for x in case.family.run(**arguments).values() if x.requires_grad]
-        torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])
+        if outputs:
+            torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])
     declared = {op.name: op for op in OPERATORS}
     for operator, values in recorder.calls:
         op = declared[operator.name().removeprefix("polykern::")]
@@ -115,6 +116,29 @@ def test_compiles_packed_batches_drop_ins_and_writes_in_place(device):
     eager_qk = qk.clone()
     got = torch.compile(step, fullgraph=True, dynamic=True)(*inputs, qk, table)
     torch.testing.assert_close((got, qk), (step(*inputs, eager_qk, table), eager_qk))
+
+
+def test_compiles_integer_results_and_running_statistics_for_dynamic_lengths(device):
+    def step(x, weight, mean, variance):
+        x = pk.batch_norm(x.T, mean, variance, weight, training=True)
+        y, weights, rows, offsets, _ = pk.moe_dispatch(x, x[:, :5].softmax(1), 2)
+        out = pk.moe_combine(y.sin(), weights, rows)
+        scene = x.detach()[None]
+        found = pk.multiclass_nms(scene[..., :4], scene.mT, score_threshold=0.5, iou_threshold=0.5)
+        return out, x, offsets, *found
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    weight = torch.randn(8, device=device, requires_grad=True)
+    statistics = {f: [torch.ones(8, device=device) for _ in range(2)] for f in (step, compiled)}
+    for length in (128, 196, 257):
+        x, results = torch.randn(8, length, device=device, requires_grad=True), []
+        for function, running in statistics.items():
+            with torch.compiler.set_stance("default" if length == 128 else "fail_on_recompile"):
+                outputs = function(x, weight, *running)
+            results.append(
+                [*outputs, *running, *torch.autograd.grad(outputs[0].sum(), (x, weight))]
+            )
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_stride=True)
 
 
 @pytest.mark.parametrize("imports", ["polykern as pk, torch", "torch, polykern as pk"])

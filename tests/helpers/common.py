@@ -27,6 +27,7 @@ def arguments_of(case, driver, dtype="float32", needs_grad=False):
 
 
 EVERYWHERE = [case for case in CASES if case.everywhere]
+DIFFERENTIABLE = [case for case in EVERYWHERE if case.family.differentiable]
 
 
 def run_python(*arguments, env=None, check=True, python=sys.executable):

@@ -2,7 +2,15 @@
 
 import polykern as pk
 
-GPU_KERNELS = {"wkv": ["gpu_scan"], "rope": ["gpu_vector", "gpu_strided"]}
+GPU_KERNELS = {
+    "wkv": ["gpu_scan"],
+    "rope": ["gpu_vector", "gpu_strided"],
+    "moe_dispatch": ["gpu_rows"],
+    "moe_permute": ["gpu_rows"],
+    "moe_combine": ["gpu_rows"],
+    "batch_norm": ["gpu_two_pass"],
+    "multiclass_nms": ["gpu_select"],
+}
 
 # By kernel, the beginnings of the names of the cases that it declines.
 DECLINED = {"gpu_vector": ("rope-partial and odd", "rope-head of 2,")}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import polykern as pk
-from helpers.common import EVERYWHERE, arguments_of
+from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of
 from helpers.guarded import LAYOUTS, GuardedDriver
 from helpers.support import kernels_for
 from polykern._check.cases import CASES
@@ -37,7 +37,7 @@ def test_views_match_the_reference(case, layouts, device, memory):
                 assert not misses(measure(case, dtype, driver), dtype), (kernel, dtype)
 
 
-@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_of_stride_zero_equal_contiguous_ones(case, driver):
     arguments = arguments_of(case, driver, needs_grad=True)
     inputs = [arguments[name] for name in case.family.differentiable if name in arguments]

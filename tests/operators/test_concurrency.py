@@ -6,7 +6,7 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.case import Case
-from polykern._check.cases import rope, wkv
+from polykern._check.cases import batch_norm, moe, nms, rope, wkv
 from polykern._check.drivers import TorchDriver
 
 # Large enough to be split between threads and between blocks.
@@ -14,6 +14,11 @@ BUSY = [
     Case(wkv.WKV, "batch of 64", wkv.inputs(64, 300, 100, state=True)),
     Case(wkv.WKV, "one long row", wkv.inputs(1, 9000, 200)),
     Case(rope.ROPE, "long", rope.inputs((2, 500), (8, 2), 64)),
+    Case(moe.DISPATCH, "busy", moe.dispatch(3000, 64, 96, 4, 150)),
+    Case(moe.COMBINE, "busy", moe.combine(2000, 4, 200)),
+    Case(batch_norm.BATCH_NORM, "busy planes", batch_norm.inputs(64, 10, 30, 31)),
+    Case(batch_norm.BATCH_NORM, "busy rows", batch_norm.inputs(64, 300, 40, channel_axis=-1)),
+    Case(nms.NMS, "busy", nms.inputs(2, 20, 3000, levels=64, score_threshold=0.9)),
 ]
 
 
@@ -110,6 +115,8 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, gpu):
         for tensor in filter(torch.is_tensor, arguments.values()):
             if tensor.is_floating_point():
                 tensor.detach().mul_(0.9)
+            elif tensor is arguments.get("rows"):  # They must stay distinct.
+                tensor.sub_(1).clamp_(min=-1)
             else:
                 tensor.floor_divide_(2)
         graph.replay()

@@ -32,6 +32,39 @@ def rope_with(*xs, table=None, **options):
     return lambda: pk.rope(*xs or [Q], **tables | options)
 
 
+def dispatch_with(**changes):
+    return lambda: pk.moe_dispatch(**{"x": ones(3, 8), "gates": ones(3, 4), "k": 2} | changes)
+
+
+def permute_with(experts, num_experts=4):
+    return lambda: pk.moe_permute(ones(2, 8), experts, num_experts)
+
+
+def combine_with(**changes):
+    valid = {"y": ones(4, 8), "weights": ones(2, 2), "rows": indices([0, 1], [3, -1])}
+    return lambda: pk.moe_combine(**valid | changes)
+
+
+def batch_norm_with(**changes):
+    valid = {
+        "x": ones(4, 8, 2),
+        "running_mean": Q[0, 0, 0],
+        "running_var": Q[0, 0, 1],
+        "training": True,
+    }
+    return lambda: pk.batch_norm(**valid | changes)
+
+
+def nms_with(**changes):
+    valid = {
+        "boxes": ones(2, 5, 4),
+        "scores": ones(2, 3, 5),
+        "score_threshold": 0,
+        "iou_threshold": 0.5,
+    }
+    return lambda: pk.multiclass_nms(**valid | changes)
+
+
 BAD_VALUES = [
     (
         wkv_with(k=ones(5, 4)),
@@ -102,6 +135,61 @@ BAD_VALUES = [
         "rope: q is written in place, so it must not require a gradient",
     ),
     (rope_with(table=ones(5, 8).requires_grad_()), "rope: cos has no gradient"),
+    (dispatch_with(x=ones(3)), "moe_dispatch: x must have shape [S,D], got [3]"),
+    (
+        dispatch_with(gates=ones(2, 4)),
+        "moe_dispatch: gates must have shape [S,E] = [3, 4], got [2, 4]",
+    ),
+    (dispatch_with(gates=ones(3, 1025)), "moe_dispatch: gates must have"),
+    (dispatch_with(k=5), "moe_dispatch: k must be between 1 and 4, got 5"),
+    (dispatch_with(k=0), "moe_dispatch: k must be between 1 and"),
+    (dispatch_with(capacity=-1), "moe_dispatch: capacity must be between 0 and"),
+    (dispatch_with(bias=ones(3)), "moe_dispatch: bias must have shape [E] = [4], got [3]"),
+    (dispatch_with(bias=ones(4).requires_grad_()), "moe_dispatch: bias has no gradient"),
+    (permute_with(indices([0], [4])), "moe_permute: experts must"),
+    (permute_with(indices([0], [-2])), "moe_permute: experts must"),
+    (permute_with(indices([0])), "moe_permute: experts must have shape [S,k] = [2, 1], got [1, 1]"),
+    (
+        permute_with(indices([0], [0]), 0),
+        "moe_permute: num_experts must be between 1 and 1024, got 0",
+    ),
+    (combine_with(rows=indices([0, 1], [4, -1])), "moe_combine: rows must"),
+    (combine_with(rows=indices(0, 1)), "moe_combine: rows must have shape [S,k], got [2]"),
+    (combine_with(weights=ones(2, 3)), "moe_combine: weights must have the shape of rows"),
+    (batch_norm_with(x=ones(8)), "batch_norm: x must have shape [N,C] to [N,C,D,H,W]"),
+    (batch_norm_with(x=ones(1, 8)), "batch_norm: x must have more than one value for each channel"),
+    (batch_norm_with(channel_axis=3), "batch_norm: channel_axis must be between -3 and 2, got 3"),
+    (batch_norm_with(weight=ones(7)), "batch_norm: weight must have shape [C] = [8], got [7]"),
+    (batch_norm_with(running_var=None), "batch_norm: running_var must be given with running_mean"),
+    (
+        batch_norm_with(running_mean=None, running_var=None, training=False),
+        "batch_norm: running_mean must be given in evaluation",
+    ),
+    (batch_norm_with(momentum=1.5), "batch_norm: momentum must be between 0 and 1, got 1.5"),
+    (batch_norm_with(eps=-1.0), "batch_norm: eps must not be negative, got -1"),
+    (
+        batch_norm_with(running_var=Q[0, 0, 0]),
+        "batch_norm: running_mean is written, so it must not share memory with running_var",
+    ),
+    (
+        batch_norm_with(running_var=ones(1).expand(8)),
+        "batch_norm: running_var is written, so it must not overlap itself",
+    ),
+    (
+        batch_norm_with(running_var=ones(8).requires_grad_()),
+        "batch_norm: running_var is written in place",
+    ),
+    (nms_with(scores=ones(3, 5)), "multiclass_nms: scores must have shape [N,C,M], got [3, 5]"),
+    (
+        nms_with(boxes=ones(2, 6, 4)),
+        "multiclass_nms: boxes must have shape [N,M,4] = [2, 5, 4], got [2, 6, 4]",
+    ),
+    (nms_with(background=3), "multiclass_nms: background must be between 0 and 2, got 3"),
+    (nms_with(pre_top_k=-1), "multiclass_nms: pre_top_k must be"),
+    (nms_with(max_detections=-1), "multiclass_nms: max_detections must be between 0 and"),
+    (nms_with(iou_threshold=float("nan")), "multiclass_nms: iou_threshold must be finite, got nan"),
+    (nms_with(eta=-1.0), "multiclass_nms: eta must not be negative, got -1"),
+    (nms_with(scores=ones(2, 3, 5).requires_grad_()), "multiclass_nms: scores has no gradient"),
 ]
 
 BAD_TYPES = [
@@ -130,6 +218,16 @@ BAD_TYPES = [
     (rope_with(rotary_dim=4.0), "rope: rotary_dim must be an int, got 4.0"),
     (rope_with(interleaved="yes"), "rope: interleaved must be a bool, got 'yes'"),
     (rope_with(base="big"), "rope: base must be a number, got 'big'"),
+    (dispatch_with(k=2.0), "moe_dispatch: k must be an int, got 2.0"),
+    (dispatch_with(gates=None), "moe_dispatch: gates must be a tensor, got None"),
+    (dispatch_with(gates=[[1.0]]), "moe_dispatch: gates must be a torch tensor like x, got list"),
+    (dispatch_with(gates=ones(3, 4).long()), "moe_dispatch: gates must be float32"),
+    (permute_with(ones(2, 1)), "moe_permute: experts must be int32 or int64, got float32"),
+    (combine_with(rows=ones(2, 2)), "moe_combine: rows must be int32 or int64, got float32"),
+    (batch_norm_with(x=ones(4, 8).int()), "batch_norm: x must be float32"),
+    (batch_norm_with(channel_axis=None), "batch_norm: channel_axis must be an int, got None"),
+    (nms_with(boxes=ones(2, 5, 4).int()), "multiclass_nms: boxes must be float32"),
+    (nms_with(score_threshold=None), "multiclass_nms: score_threshold must be a number, got None"),
 ]
 
 

@@ -11,6 +11,9 @@ INDEXED = [
     ("wkv-packed", "cu_seqlens"),
     ("wkv-padded", "valid"),
     ("rope-positions, halves", "positions"),
+    ("moe_permute-dropless", "experts"),
+    ("moe_permute-capacity", "experts"),
+    ("moe_combine-weighted", "rows"),
 ]
 
 

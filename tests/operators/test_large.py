@@ -26,6 +26,28 @@ def test_three_rows_at_a_stride_of_2_to_the_30(device):
     assert torch.equal(pk.rope(spread, inplace=True), pk.rope(x))
 
 
+def test_moe_batch_norm_and_nms_at_a_stride_of_2_to_the_30(device):
+    x = torch.rand(3, 40, 40, dtype=torch.bfloat16, device=device)
+    rows = torch.tensor([[2, 0], [-1, 1]], device=device)
+
+    def results(x):
+        x = x.detach().requires_grad_()
+        ys = [
+            pk.moe_dispatch(x[:, 0], x[:, 1], 2).y,
+            pk.moe_combine(x[:, 0], None, rows),
+            *(pk.batch_norm(x, None, None, training=True, channel_axis=axis) for axis in range(3)),
+        ]
+        grads = [torch.autograd.grad(y, x, y.detach().sin())[0] for y in ys[2:]]
+        x = x.detach()
+        return (
+            *ys,
+            *grads,
+            *pk.multiclass_nms(x[..., :4], x, score_threshold=0.5, iou_threshold=0.5),
+        )
+
+    torch.testing.assert_close(results(far_apart(x, device)), results(x))
+
+
 @pytest.mark.large
 def test_rope_on_more_than_2_to_the_31_elements(gpu):
     x = torch.randn(262_208, 64, 128, dtype=torch.bfloat16, device=gpu)
@@ -49,3 +71,34 @@ def test_wkv_on_more_than_2_to_the_31_elements(gpu, packed):
         return y.view_as(k)[-1].clone(), state[-1].clone(), grad[-1].clone()
 
     torch.testing.assert_close(last_row(k), last_row(k[-1:]), rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("capacity", [None, 37_450])
+def test_moe_on_more_than_2_to_the_31_elements(gpu, capacity):
+    x = torch.randn(37_450, 7168, dtype=torch.bfloat16, device=gpu)
+    gates = torch.randn(len(x), 9, device=gpu)
+
+    def last_tokens(x, gates):
+        inputs = [t.detach().requires_grad_() for t in (x, gates)]
+        y, weights, rows, _, _ = pk.moe_dispatch(*inputs, 8, capacity=capacity and len(x))
+        out = pk.moe_combine(y, weights, rows)
+        return [t[-70:].clone() for t in (out, *torch.autograd.grad(out, inputs, x))]
+
+    torch.testing.assert_close(
+        last_tokens(x, gates), last_tokens(x[-70:], gates[-70:]), rtol=0, atol=0
+    )
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_batch_norm_on_more_than_2_to_the_31_elements(gpu, axis):
+    x = torch.randn(1030, 1032, 2048, dtype=torch.float16, device=gpu)
+
+    def last_channels(x):
+        x = x.detach().requires_grad_()
+        y = pk.batch_norm(x, None, None, training=True, channel_axis=axis)
+        (grad,) = torch.autograd.grad(y, x, x.detach().abs())
+        return [t.narrow(axis, -8, 8).clone() for t in (y, grad)]
+
+    torch.testing.assert_close(last_channels(x), last_channels(x.narrow(axis, -8, 8).contiguous()))

@@ -7,7 +7,7 @@ from transformers.models.gptj.modeling_gptj import rotate_every_two
 from transformers.models.llama.modeling_llama import rotate_half
 from transformers.models.rwkv.modeling_rwkv import rwkv_linear_attention_cpu
 
-from helpers.common import EVERYWHERE, case_named
+from helpers.common import DIFFERENTIABLE, case_named
 from polykern import reference
 from polykern._check.compare import expected, relative_error
 
@@ -30,7 +30,7 @@ def test_rope_matches_transformers(interleaved, rotate):
     np.testing.assert_allclose(got, x * cos[:, None] + rotate(x) * sin[:, None], atol=1e-14)
 
 
-@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_match_finite_differences(case):
     arguments, _, output_grads, grads = expected(case, "float64")
 

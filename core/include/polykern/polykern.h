@@ -1,6 +1,9 @@
 #pragma once
 
 #include "polykern/info.h"
+#include "polykern/ops/batch_norm.h"
+#include "polykern/ops/moe.h"
+#include "polykern/ops/nms.h"
 #include "polykern/ops/rope.h"
 #include "polykern/ops/wkv.h"
 
@@ -10,6 +13,8 @@ template <class... Ops>
 struct OperatorList {};
 
 /// Every operator. The bindings expose what is listed here.
-using Operators = OperatorList<Wkv, WkvBackward, Rope>;
+using Operators =
+    OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute, MoeCombine,
+                 MoeCombineBackward, BatchNorm, BatchNormBackward, MulticlassNms>;
 
 }  // namespace polykern

@@ -177,6 +177,17 @@ POLYKERN_INLINE void store(T* to, int64_t stride, int count, Vec<T> value) {
   scatter(to, stride, count, value);
 }
 
+/// Copies `count` elements as they are.
+template <class T>
+POLYKERN_INLINE void copy(const T* from, int64_t from_stride, T* to, int64_t to_stride,
+                          int64_t count) {
+  if (from_stride == 1 && to_stride == 1) {
+    std::memcpy(to, from, count * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+  }
+}
+
 /// Calls `body` with a value of the type that stores the floating `dtype`.
 template <class Body>
 POLYKERN_INLINE auto with_float_type(DType dtype, const Body& body) {
@@ -192,17 +203,54 @@ POLYKERN_INLINE auto with_float_type(DType dtype, const Body& body) {
   }
 }
 
+/// One element of a tensor of any floating dtype.
+template <int Rank>
+POLYKERN_INLINE double load_one(const Strided<Rank>& tensor, int64_t offset) {
+  return with_float_type(tensor.dtype, [&]<class T>(T) -> double {
+    const T element = static_cast<const T*>(tensor.data)[offset];
+    if constexpr (sizeof(T) == 2) {
+      return widen<T>(HalfWords{element.bits})[0];
+    } else {
+      return element;
+    }
+  });
+}
+
+template <int Rank>
+POLYKERN_INLINE void store_one(const Strided<Rank>& tensor, int64_t offset, double value) {
+  with_float_type(tensor.dtype, [&]<class T>(T) {
+    T& element = static_cast<T*>(tensor.data)[offset];
+    if constexpr (sizeof(T) == 2) {
+      element.bits = narrow<T>(splat<Vec<T>>(value))[0];
+    } else {
+      element = value;
+    }
+  });
+}
+
+/// Single elements of any floating dtype, for code that serves the CPU and the GPU alike.
+struct Access {
+  template <int Rank>
+  POLYKERN_INLINE static double read(const Strided<Rank>& tensor, int64_t offset) {
+    return load_one(tensor, offset);
+  }
+  template <int Rank>
+  POLYKERN_INLINE static void write(const Strided<Rank>& tensor, int64_t offset, double value) {
+    store_one(tensor, offset, value);
+  }
+};
+
 /// `count` elements along the last axis of a tensor of any floating dtype, from `offset` on.
 template <class R, int Rank>
 Vec<R> load_any(const Strided<Rank>& tensor, int64_t offset, int count) {
   const int64_t stride = tensor.inner_stride();
   return with_float_type(tensor.dtype, [&]<class T>(T) {
-    const T* from = static_cast<const T*>(tensor.data) + offset;
     if constexpr (std::is_same_v<Real<T>, R>) {
-      return load(from, stride, count);
+      return load(static_cast<const T*>(tensor.data) + offset, stride, count);
     } else {
       Vec<R> value{};
-      for (int lane = 0; lane < count; ++lane) value[lane] = load(from + lane * stride, 1, 1)[0];
+      for (int lane = 0; lane < count; ++lane)
+        value[lane] = load_one(tensor, offset + lane * stride);
       return value;
     }
   });
@@ -212,15 +260,36 @@ template <class V, int Rank>
 void store_any(const Strided<Rank>& tensor, int64_t offset, int count, V value) {
   const int64_t stride = tensor.inner_stride();
   with_float_type(tensor.dtype, [&]<class T>(T) {
-    T* to = static_cast<T*>(tensor.data) + offset;
     if constexpr (std::is_same_v<Vec<T>, V>) {
-      store(to, stride, count, value);
+      store(static_cast<T*>(tensor.data) + offset, stride, count, value);
     } else {
       for (int lane = 0; lane < count; ++lane) {
-        store(to + lane * stride, 1, 1, splat<Vec<T>>(value[lane]));
+        store_one(tensor, offset + lane * stride, value[lane]);
       }
     }
   });
+}
+
+template <class V>
+POLYKERN_INLINE LaneOf<V> sum_of_lanes(V value) {
+  LaneOf<V> sum = 0;
+  for (size_t lane = 0; lane < sizeof(V) / sizeof(sum); ++lane) sum += value[lane];
+  return sum;
+}
+
+/// One bit for each lane in which a comparison held.
+template <class Bits>
+POLYKERN_INLINE uint32_t lane_mask(Bits held) {
+  constexpr bool single = sizeof(held[0]) == 4;
+#if defined(__AVX512F__)
+  return single ? _mm512_movepi32_mask(__m512i(held)) : _mm512_movepi64_mask(__m512i(held));
+#elif defined(__AVX2__)
+  return single ? _mm256_movemask_ps(__m256(held)) : _mm256_movemask_pd(__m256d(held));
+#else
+  uint32_t mask = 0;
+  for (int lane = 0; lane < (single ? 4 : 2); ++lane) mask |= held[lane] & 1 << lane;
+  return mask;
+#endif
 }
 
 /// How many lanes a vector fills when `remaining` elements are left.

@@ -26,4 +26,29 @@ struct Divisor {
   }
 };
 
+/// For numbers that are usually, but not always, below 2^31.
+struct WideDivisor {
+  int64_t value;
+  Divisor narrow;
+
+  WideDivisor() = default;
+  explicit WideDivisor(int64_t divisor)
+      : value(divisor > 1 ? divisor : 1), narrow(divisor > INT32_MAX ? 1 : divisor) {}
+
+  __device__ __forceinline__ int64_t split_off(int64_t& number) const {
+    if ((number | value) <= INT32_MAX) {
+      uint32_t low = number;
+      const uint32_t remainder = narrow.split_off(low);
+      number = low;
+      return remainder;
+    }
+    const int64_t whole = number;
+    number = wide_quotient(whole, value);
+    return whole - number * value;
+  }
+
+ private:
+  __device__ __noinline__ static int64_t wide_quotient(uint64_t a, uint64_t b) { return a / b; }
+};
+
 }  // namespace polykern::gpu

@@ -53,6 +53,18 @@ __device__ __forceinline__ void store_any(const Strided<Rank>& tensor, int64_t o
   }
 }
 
+/// Single elements of any floating dtype, for code that serves the CPU and the GPU alike.
+struct Access {
+  template <int Rank>
+  __device__ static float read(const Strided<Rank>& tensor, int64_t offset) {
+    return load_any(tensor, offset);
+  }
+  template <int Rank>
+  __device__ static void write(const Strided<Rank>& tensor, int64_t offset, float value) {
+    store_any(tensor, offset, value);
+  }
+};
+
 template <int Bytes>
 struct WordOf;
 template <>
@@ -100,6 +112,27 @@ struct Pack {
   }
 };
 
+/// The most elements, up to 16 bytes, that packs along the last axis of every view can hold, if
+/// their number must also divide `length`.
+template <int Rank>
+int widest_pack(std::initializer_list<Strided<Rank>> views, int64_t length) {
+  const int64_t bytes = size_of(views.begin()->dtype);
+  int64_t multiples = 16 / bytes | length;
+  for (const Strided<Rank>& view : views) {
+    if (!view) continue;
+    if (view.inner_stride() != 1) return 1;
+    multiples |= reinterpret_cast<uintptr_t>(view.data) / bytes;
+    for (int axis = 0; axis + 1 < Rank; ++axis) multiples |= view.strides[axis];
+  }
+  return multiples & -multiples;
+}
+
+/// An integer that sorts as the number does, with -0 equal to 0. It is at least 2.
+__device__ __forceinline__ uint32_t sort_key(float number) {
+  const uint32_t bits = __float_as_uint(number + 0.0f);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 /// Calls `body` with `width` as a constant. It is a power of two up to `Widest`.
 template <int Widest, class Body>
 void with_pack_width(int width, const Body& body) {
@@ -107,6 +140,14 @@ void with_pack_width(int width, const Body& body) {
     if (width < Widest) return with_pack_width<Widest / 2>(width, body);
   }
   body(std::integral_constant<int, Widest>{});
+}
+
+/// Calls `body` with a value of the type that stores `dtype`, and with `width` as a constant.
+template <class Body>
+void with_float_pack(DType dtype, int width, const Body& body) {
+  with_float_type(dtype, [&]<class T>(T) {
+    with_pack_width<16 / sizeof(T)>(width, [&](auto constant) { body(T{}, constant); });
+  });
 }
 
 }  // namespace polykern::gpu

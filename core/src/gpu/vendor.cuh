@@ -23,6 +23,28 @@ using BFloat16 = __nv_bfloat16;
 
 constexpr int kWaveSize = 32;
 
+// Every lane of the wave must call these together.
+
+/// One bit for each lane.
+using LaneMask = uint32_t;
+
+__device__ __forceinline__ LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
+__device__ __forceinline__ LaneMask lanes_sharing(int value) {
+  return __match_any_sync(~0u, value);
+}
+__device__ __forceinline__ uint32_t wave_max(uint32_t value) {
+  return __reduce_max_sync(~0u, value);
+}
+__device__ __forceinline__ void sync_wave() { __syncwarp(); }
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int lane_bits) {
+  return __shfl_xor_sync(~0u, value, lane_bits);
+}
+
+__device__ __forceinline__ int count_lanes(LaneMask lanes) { return __popc(lanes); }
+__device__ __forceinline__ int lowest_lane(LaneMask lanes) { return __ffs(lanes) - 1; }
+
 __device__ __forceinline__ float to_float(float value) { return value; }
 __device__ __forceinline__ float to_float(Float16 value) { return __half2float(value); }
 __device__ __forceinline__ float to_float(BFloat16 value) { return __bfloat162float(value); }

@@ -130,6 +130,19 @@ void Checks::like(const TensorView& view, const TensorView& model) const {
   same_dtype(view, model);
 }
 
+void Checks::dense(const TensorView& view, DType expected, std::initializer_list<int64_t> sizes,
+                   const char* meaning) const {
+  shape(view, sizes, meaning);
+  dtype(view, expected);
+  contiguous(view);
+}
+
+void Checks::between(const void* argument, int64_t value, int64_t least, int64_t most) const {
+  if (value < least || value > most) {
+    fail(argument, "must be between ", least, " and ", most, ", got ", value);
+  }
+}
+
 void Checks::together(const TensorView& a, const TensorView& b) const {
   if (a && !b) fail(&b, "must be given with ", name_of(&a), ", got None");
   if (b && !a) fail(&a, "must be given with ", name_of(&b), ", got None");

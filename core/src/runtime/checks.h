@@ -45,6 +45,11 @@ class Checks {
   void same_shape(const TensorView& view, const TensorView& model) const;
   void same_dtype(const TensorView& view, const TensorView& model) const;
   void like(const TensorView& view, const TensorView& model) const;
+  /// A contiguous tensor of this shape and dtype.
+  void dense(const TensorView& view, DType expected, std::initializer_list<int64_t> sizes,
+             const char* meaning) const;
+  /// `argument` is the member that holds `value`.
+  void between(const void* argument, int64_t value, int64_t least, int64_t most) const;
   /// Both are there, or neither is.
   void together(const TensorView& a, const TensorView& b) const;
 

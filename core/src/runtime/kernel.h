@@ -3,6 +3,8 @@
 //   template <> void check(const Op&, Checks&);
 //   template <> Kernels<Op> kernels();   // fastest first
 //   template class Plan<Op>;
+//
+// POLYKERN_PLAN stands for the last two in the usual case.
 #pragma once
 
 #include <span>
@@ -52,6 +54,16 @@ Kernels<Op> kernels();
 #else
 #define POLYKERN_GPU_KERNEL(name, decline, function)
 #endif
+
+/// Finishes an operator that has one GPU kernel and one CPU kernel, both of which take everything.
+#define POLYKERN_PLAN(Op, gpu_name, gpu_function, cpu_function)                                 \
+  template <>                                                                                   \
+  Kernels<Op> kernels() {                                                                       \
+    static constexpr Kernel<Op> table[] = {POLYKERN_GPU_KERNEL(gpu_name, nullptr, gpu_function) \
+                                               POLYKERN_CPU_KERNELS(cpu_function)};             \
+    return table;                                                                               \
+  }                                                                                             \
+  template class Plan<Op>
 
 template <class Op>
 bool suits_device(const Kernel<Op>& kernel, const Context& context) {

@@ -41,7 +41,8 @@ struct Strided {
   DType dtype;
 
   Strided() = default;
-  POLYKERN_INLINE Strided(const TensorView& view) : data(view.data), dtype(view.dtype) {
+  POLYKERN_INLINE Strided(const TensorView& view)
+      : data(view.elements() ? view.data : nullptr), dtype(view.dtype) {
     for (int axis = 0; axis < Rank; ++axis) {
       // Axes of size 1 broadcast.
       strides[axis] = view.size(axis - Rank) == 1 ? 0 : view.stride(axis - Rank);

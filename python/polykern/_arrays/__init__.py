@@ -25,5 +25,8 @@ class ArrayShim(Shim):
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return self.library.empty(shape, dtype)
 
+    def laid_out_like(self, tensor: Tensor) -> Tensor:
+        return self.library.empty_like(tensor, self.dtype(tensor))
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)

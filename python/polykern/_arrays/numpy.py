@@ -4,7 +4,7 @@ import numpy as np
 
 from polykern import _native
 from polykern._arrays import ArrayShim
-from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 
 # Older versions refuse to export read-only arrays.
 _EXPORTS_READ_ONLY = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
@@ -24,6 +24,12 @@ class NumpyShim(ArrayShim):
                     "writeable, aligned and in native byte order, got an array that is not"
                 )
         return super().launch(op, inputs, attrs)
+
+    def to_host(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor)
+
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        return array
 
     def export(self, tensor: Tensor) -> object:
         if tensor.dtype.name == "bfloat16":  # From ml_dtypes, which DLPack knows nothing of.

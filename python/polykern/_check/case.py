@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from polykern.reference._types import Array
+from polykern._operator import Array
 
 Arguments = dict[str, Any]
 Named = dict[str, Any]
+
+DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,8 @@ class Family:
     # The inputs and outputs that have the dtype under test. Other floats are float32 or float64.
     main: Sequence[str]
     differentiable: Sequence[str]
+    # Floating outputs that carry no gradient.
+    constant: Sequence[str] = ()
     # Splits an output into the parts to compare, where several forms of it are equally right.
     parts: Callable[[str, Array], Named] = lambda name, output: {name: output}
 
@@ -40,7 +44,7 @@ class Case:
     everywhere: bool = False
     # Outputs that no gradient comes back through.
     unused: Sequence[str] = ()
-    dtypes: Sequence[str] = ("float32", "float16", "bfloat16", "float64")
+    dtypes: Sequence[str] = DTYPES
 
     def __str__(self) -> str:
         return f"{self.family.name}-{self.name}"

@@ -10,17 +10,18 @@ import numpy as np
 
 from polykern._check.case import Arguments, Case, Named
 from polykern._check.drivers import Driver
-from polykern._operator import accumulator
-from polykern.reference._types import Array
+from polykern._operator import Array, accumulator
 
 # Relative L2 errors, for each output and each gradient on its own.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
 def relative_error(got: Array, expected: Array) -> float:
-    """The absolute error where everything expected is 0. Infinite for NaN or a wrong shape."""
+    """Absolute where all that is expected is 0. Infinite for NaN, a wrong shape or integer."""
     if got.shape != expected.shape or not np.isfinite(got).all():
         return float("inf")
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, expected) else float("inf")
     return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1.0))
 
 
@@ -57,7 +58,7 @@ def expected(case: Case, dtype: str) -> Expected:
         name: rounded(random.normal(size=x.shape), dtype_of(case, name, x, dtype))
         * (name not in case.unused)
         for name, x in outputs.items()
-        if x.dtype.kind == "f"
+        if x.dtype.kind == "f" and name not in case.family.constant
     }
     grads = case.family.reference_grads(output_grads, **arguments)
     return Expected(arguments, outputs, output_grads, grads)

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from polykern import _native
-from polykern._operator import Tensor
-from polykern.reference._types import Array
+from polykern._operator import Array, Tensor
 
 
 class Driver(ABC):

@@ -80,5 +80,7 @@ class _Bystander:
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, self.dtype(tensor), tensor)
 
+    laid_out_like = like
+
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return flow.empty((0,) * len(shape), dtype=getattr(flow, dtype))

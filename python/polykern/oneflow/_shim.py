@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import oneflow as flow
 from oneflow._oneflow_internal import eager, lazy_mode
 from oneflow._oneflow_internal.autograd import AutogradFunctionBase
 
-from polykern._operator import Attrs, GradientError, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, GradientError, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
 from polykern.oneflow._global import GlobalLaunch
@@ -77,6 +78,15 @@ class OneFlowShim(Shim):
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return flow.empty(tuple(shape), dtype=getattr(flow, dtype), device=beside.device)
+
+    def to_host(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor.detach().numpy())
+
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        if beside.is_global:
+            whole = [flow.sbp.broadcast] * len(beside.sbp)
+            return flow.tensor(array, placement=beside.placement, sbp=whole)
+        return flow.tensor(array, device=beside.device)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(flow, dtype))

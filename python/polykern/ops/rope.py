@@ -114,6 +114,6 @@ ROPE_IN_PLACE = Operator(
     aliases=dict(zip(_OUTPUTS, _NAMES, strict=True)),
 )
 
-OPERATORS = (ROPE, ROPE_BACKWARD, ROPE_IN_PLACE)
+OPERATORS = (ROPE, ROPE_IN_PLACE)
 
 declare_autocast("rope", float16="autocast", bfloat16="autocast")

@@ -186,6 +186,6 @@ WKV_GRADS_INTO = Operator(
     constants=_GIVEN_W,
 )
 
-OPERATORS = (WKV, WKV_BACKWARD, WKV_INTO, WKV_CHECKPOINTS, WKV_GRADS_INTO)
+OPERATORS = (WKV, WKV_INTO, WKV_CHECKPOINTS, WKV_GRADS_INTO)
 
 declare_autocast("wkv", float16="autocast", bfloat16="autocast")

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core
 
-from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
 from polykern.paddle._static import call_in_graph, dtype_name
@@ -84,6 +85,16 @@ class PaddleShim(Shim):
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return paddle.empty(list(shape), dtype, device=beside.place)
+
+    def to_host(self, tensor: Tensor) -> Array:
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError(
+                "polykern: a result whose shape depends on the data can't be made under to_static"
+            )
+        return np.asarray(tensor.numpy())
+
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        return paddle.to_tensor(array, place=beside.place)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)

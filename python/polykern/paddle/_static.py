@@ -53,6 +53,8 @@ class _LayoutAllocator:
     def like(self, tensor: _Layout) -> _Layout:
         return tensor
 
+    laid_out_like = like
+
     def empty(self, shape: Sequence[int], dtype: str, beside: _Layout) -> _Layout:
         return _Layout(shape, dtype)
 
@@ -149,9 +151,9 @@ def _append_with_gradient(
         if result is None:
             continue
         result.stop_gradient = i not in tape.tracked_outputs
+        results[i] = _remake_if_empty(result)
         if _is_empty(result) and not result.stop_gradient:
-            tie = sum(inputs[j].sum().astype(result.dtype) for j in tape.tracked_inputs)
-            results[i] = _remake_if_empty(result) + tie
+            results[i] += sum(inputs[j].sum().astype(result.dtype) for j in tape.tracked_inputs)
     return tuple(results)
 
 

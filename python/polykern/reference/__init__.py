@@ -1,6 +1,28 @@
 """What each operator computes, in float64 NumPy. These are specifications, slow and unchecked."""
 
+from polykern.reference._batch_norm import batch_norm, batch_norm_grads
+from polykern.reference._moe import (
+    moe_combine,
+    moe_combine_grads,
+    moe_dispatch,
+    moe_dispatch_grads,
+    moe_permute,
+)
+from polykern.reference._nms import multiclass_nms
 from polykern.reference._rope import rope, rope_grads
 from polykern.reference._wkv import wkv, wkv_grads
 
-__all__ = ["rope", "rope_grads", "wkv", "wkv_grads"]
+__all__ = [
+    "batch_norm",
+    "batch_norm_grads",
+    "moe_combine",
+    "moe_combine_grads",
+    "moe_dispatch",
+    "moe_dispatch_grads",
+    "moe_permute",
+    "multiclass_nms",
+    "rope",
+    "rope_grads",
+    "wkv",
+    "wkv_grads",
+]

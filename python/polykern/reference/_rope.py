@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from polykern.reference._types import Array
+from polykern._operator import Array
 
 
 def _rotation(

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from polykern.reference._types import Array
+from polykern._operator import Array
 
 _EMPTY = np.array([[0.0], [0.0], [-1e38]])
 

@@ -25,21 +25,29 @@ def register(shim: TorchShim) -> None:
         _register(shim, op)
 
 
+def _defaults(op: Operator) -> tuple[object, ...]:
+    return (None,) * len(op.inputs) + tuple(attr.default for attr in op.attrs)
+
+
 def _schema(op: Operator) -> str:
-    last_required = max(i for i, spec in enumerate(op.inputs) if not spec.optional)
-    arguments = []
-    for i, spec in enumerate(op.inputs):
-        alias = f"(a{i}!)" if spec.written else ""
-        default = "=None" if i > last_required else ""
-        arguments.append(f"Tensor{alias}{'?' * spec.optional} {spec.name}{default}")
-    arguments += [f"{_ATTR_TYPES[attr.type]} {attr.name}={attr.default}" for attr in op.attrs]
+    # Defaults may only follow the last argument that has none.
+    required = [not spec.optional for spec in op.inputs] + [a.default is ... for a in op.attrs]
+    last_required = max(i for i, needed in enumerate(required) if needed)
+    declared = [
+        f"Tensor{f'(a{i}!)' * spec.written}{'?' * spec.optional} {spec.name}"
+        for i, spec in enumerate(op.inputs)
+    ] + [f"{_ATTR_TYPES[attr.type]} {attr.name}" for attr in op.attrs]
+    arguments = [
+        f"{argument}={default}" if i > last_required else argument
+        for i, (argument, default) in enumerate(zip(declared, _defaults(op), strict=True))
+    ]
     return f"{op.name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(op.outputs))})"
 
 
 def _register(shim: TorchShim, op: Operator) -> None:
     _library.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.polykern, op.name).default
-    defaults = (None,) * len(op.inputs) + tuple(attr.default for attr in op.attrs)
+    defaults = _defaults(op)
 
     def split(arguments: tuple[Any, ...]) -> tuple[Tensors, Attrs]:
         # The dispatcher drops trailing arguments that equal their defaults.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
@@ -20,7 +21,7 @@ from torch._C import (
 from torch.autograd import _profiler_enabled, forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern.torch._autograd import differentiate
 
@@ -85,8 +86,17 @@ class TorchShim(Shim):
     def like(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
+    def laid_out_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor)
+
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return beside.new_empty(shape, dtype=_DTYPES[dtype])
+
+    def to_host(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor.detach().cpu().numpy())
+
+    def from_host(self, array: Array, beside: Tensor) -> Tensor:
+        return torch.tensor(array, device=beside.device)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(_DTYPES[dtype])

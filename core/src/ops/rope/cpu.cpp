@@ -123,11 +123,7 @@ POLYKERN_INLINE void copy_unrotated(const Call& call, const T* in, int64_t in_st
                                     int64_t out_stride) {
   const int64_t first = 2 * call.pairs;
   if (first == call.width || in == out) return;
-  if (in_stride == 1 && out_stride == 1) {
-    std::memcpy(out + first, in + first, (call.width - first) * sizeof(T));
-  } else {
-    for (int64_t i = first; i < call.width; ++i) out[i * out_stride] = in[i * in_stride];
-  }
+  copy(in + first * in_stride, in_stride, out + first * out_stride, out_stride, call.width - first);
 }
 
 template <class T, bool Interleaved>

@@ -215,19 +215,9 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-/// The most elements that every pack of the call can hold, up to 16 bytes.
 int widest_pack(const Call& call) {
-  const int64_t bytes = size_of(call.tensors[0].in.dtype);
-  int64_t multiples = 16 / bytes | call.pairs | call.width;
-  for (const Call::Tensor& tensor : call.tensors) {
-    if (tensor.heads == 0) continue;
-    for (const Strided<4>& view : {tensor.in, tensor.out}) {
-      if (view.inner_stride() != 1) return 1;
-      multiples |= reinterpret_cast<uintptr_t>(view.data) / bytes;
-      multiples |= view.strides[0] | view.strides[1] | view.strides[2];
-    }
-  }
-  return multiples & -multiples;
+  const auto& [q, k, v] = call.tensors;
+  return gpu::widest_pack({q.in, q.out, k.in, k.out, v.in, v.out}, call.pairs | call.width);
 }
 
 template <class T, int Width>
@@ -271,9 +261,8 @@ void launch(const Call& call, const Context& context) {
 }
 
 void run(const Call& call, int width, const Context& context) {
-  gpu::with_float_type(call.tensors[0].in.dtype, [&]<class T>(T) {
-    gpu::with_pack_width<16 / sizeof(T)>(
-        width, [&](auto constant) { launch<T, decltype(constant)::value>(call, context); });
+  gpu::with_float_pack(call.tensors[0].in.dtype, width, [&]<class T, class Width>(T, Width) {
+    launch<T, Width::value>(call, context);
   });
 }
 

@@ -33,9 +33,8 @@ class WkvChecks {
   }
 
   void checkpoints(const TensorView& view) const {
-    checks_.shape(view, {rows_, length_ / kWkvCheckpointSteps, 4, channels_}, "[B,T/64,4,C]");
-    checks_.dtype(view, accumulator_);
-    checks_.contiguous(view);
+    checks_.dense(view, accumulator_, {rows_, length_ / kWkvCheckpointSteps, 4, channels_},
+                  "[B,T/64,4,C]");
   }
 
   void parameter_grad(const TensorView& view, bool by_row) const {
@@ -74,23 +73,7 @@ void check(const WkvBackward& op, Checks& checks) {
   sizes.parameter_grad(op.grad_time_first, by_row);
 }
 
-template <>
-Kernels<Wkv> kernels() {
-  static constexpr Kernel<Wkv> table[] = {
-      POLYKERN_GPU_KERNEL("gpu_scan", nullptr, wkv::forward_gpu)  //
-      POLYKERN_CPU_KERNELS(wkv::forward_cpu)};
-  return table;
-}
-
-template <>
-Kernels<WkvBackward> kernels() {
-  static constexpr Kernel<WkvBackward> table[] = {
-      POLYKERN_GPU_KERNEL("gpu_scan", nullptr, wkv::backward_gpu)  //
-      POLYKERN_CPU_KERNELS(wkv::backward_cpu)};
-  return table;
-}
-
-template class Plan<Wkv>;
-template class Plan<WkvBackward>;
+POLYKERN_PLAN(Wkv, "gpu_scan", wkv::forward_gpu, wkv::forward_cpu);
+POLYKERN_PLAN(WkvBackward, "gpu_scan", wkv::backward_gpu, wkv::backward_cpu);
 
 }  // namespace polykern

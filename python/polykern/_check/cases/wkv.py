@@ -8,7 +8,7 @@ import numpy as np
 import polykern as pk
 from polykern import reference
 from polykern._check.case import Arguments, Case, Family, Named
-from polykern.reference._types import Array
+from polykern._operator import Array
 
 _INPUTS = ("time_decay", "time_first", "k", "v", "state")
 

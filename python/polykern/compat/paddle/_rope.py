@@ -1,25 +1,20 @@
-"""Drop-ins for Paddle's fused operators."""
-
 from __future__ import annotations
 
-from polykern._dispatch import call as _call
-from polykern._operator import Tensor, Tensors
-from polykern._operator import wrong_shape as _wrong_shape
-from polykern._shim import type_name as _type_name
-from polykern.ops import rope as _rope
-
-__all__ = ["fused_rotary_position_embedding"]
+from polykern._dispatch import call
+from polykern._operator import Tensor, Tensors, wrong_shape
+from polykern._shim import type_name
+from polykern.ops import rope
 
 
 def _rope_table(name: str, table: Tensor) -> Tensor:
     function = "fused_rotary_position_embedding"
     if not hasattr(table, "shape"):
-        raise TypeError(f"{function}: {name} must be a tensor, got {_type_name(table)}")
+        raise TypeError(f"{function}: {name} must be a tensor, got {type_name(table)}")
     shape = table.shape
     if len(shape) == 4 and shape[0] == 1 and shape[2] == 1:
         return table[0, :, 0]
     if len(shape) != 2:
-        raise _wrong_shape(function, name, "[L,R] or [1,L,1,R]", table)
+        raise wrong_shape(function, name, "[L,R] or [1,L,1,R]", table)
     return table
 
 
@@ -57,4 +52,4 @@ def fused_rotary_position_embedding(
         # Under to_static, a width of -1 is not known yet, and is then taken to be the head's.
         rotary_dim = cos.shape[1] if cos.shape[1] >= 0 else None
     attrs = (use_neox_rotary_style, rotary_emb_base, rotary_dim, time_major)
-    return _call(_rope.ROPE, (q, k, v, cos, sin, position_ids), attrs)
+    return call(rope.ROPE, (q, k, v, cos, sin, position_ids), attrs)

@@ -1,0 +1,47 @@
+// Sums over the lanes of a wave and the threads of a block, for blocks with one axis.
+#pragma once
+
+#include "gpu/vendor.cuh"
+
+namespace polykern::gpu {
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWaveSize; }
+__device__ __forceinline__ int wave_index() { return threadIdx.x / kWaveSize; }
+__device__ __forceinline__ LaneMask lower_lanes() { return (LaneMask{1} << lane_index()) - 1; }
+
+/// Among a grid's threads.
+__device__ __forceinline__ int64_t thread_index() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+/// Over each aligned group of `lanes`, a power of two. Every lane gets the same bits.
+template <class T>
+__device__ __forceinline__ T wave_sum(T value, int lanes = kWaveSize) {
+  for (int bit = lanes / 2; bit > 0; bit /= 2) value += shuffle_xor(value, bit);
+  return value;
+}
+
+/// The sum of `value` over the block's lower threads. Every thread must call it.
+__device__ inline int sum_before(int value) {
+  __shared__ int wave_totals[1024 / kWaveSize];
+  int before = 0;
+  for (int bit = 1; bit < kWaveSize; bit *= 2) {
+    const int other = shuffle_xor(value, bit);
+    if (lane_index() & bit) before += other;
+    value += other;
+  }
+  if (lane_index() == 0) wave_totals[wave_index()] = value;
+  __syncthreads();
+  before += wave_sum(lane_index() < wave_index() ? wave_totals[lane_index()] : 0);
+  __syncthreads();
+  return before;
+}
+
+/// The least power of two that covers `count`, but at most `most`.
+inline int lanes_for(int64_t count, int most) {
+  int lanes = 1;
+  while (lanes < most && lanes < count) lanes *= 2;
+  return lanes;
+}
+
+}  // namespace polykern::gpu

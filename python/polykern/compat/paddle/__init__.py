@@ -1,0 +1,14 @@
+"""Drop-ins for Paddle's fused operators."""
+
+from polykern.compat.paddle._batch_norm import batch_norm
+from polykern.compat.paddle._moe import moe_combine, moe_gate_dispatch
+from polykern.compat.paddle._nms import multiclass_nms3
+from polykern.compat.paddle._rope import fused_rotary_position_embedding
+
+__all__ = [
+    "batch_norm",
+    "fused_rotary_position_embedding",
+    "moe_combine",
+    "moe_gate_dispatch",
+    "multiclass_nms3",
+]

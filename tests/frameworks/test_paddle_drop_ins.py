@@ -1,0 +1,167 @@
+"""The drop-ins against Paddle's own operators."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.incubate.nn.functional.moe_gate_dispatch import math_moe_gate_dispatch
+
+from helpers.nms import random_paddle_call
+from polykern.compat.paddle import batch_norm, moe_combine, moe_gate_dispatch, multiclass_nms3
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    for a, b in zip(got, expected, strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), tolerance, tolerance, strict=True)
+
+
+def tracked(*shape):
+    tensor = paddle.randn(shape)
+    tensor.stop_gradient = False
+    return tensor
+
+
+class PlainGradients(paddle.autograd.PyLayer):
+    """Works the gradients out from the five outputs."""
+
+    @staticmethod
+    def forward(ctx, x, gates, options):
+        outputs = moe_gate_dispatch(x.detach(), gates.detach(), *options)
+        ctx.routing, ctx.shape = [output.detach() for output in outputs[1:]], gates.shape
+        return outputs[:2]
+
+    @staticmethod
+    def backward(ctx, grad_y, grad_weights):
+        weights, scatter_index, _, expert_id = ctx.routing
+        counted = (weights > 0).astype("float32")
+        rows = paddle.gather(grad_y, scatter_index.T.flatten()).reshape([*weights.shape, -1])
+        grad_gates = paddle.put_along_axis(
+            paddle.zeros(ctx.shape), expert_id.astype("int64"), grad_weights * counted, 1
+        )
+        return (rows * counted.unsqueeze(2)).sum(1), grad_gates
+
+
+@pytest.mark.parametrize("use_pad", [True, False])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("size", [(4, 4, 2, 2, 2), (8192, 64, 128, 4, 512)], ids=str)
+def test_moe_gate_dispatch_has_the_gradients_of_a_plain_layer(size, with_bias, use_pad):
+    tokens, experts, width, k, capacity = size
+    paddle.seed(tokens)
+    x, gates = tracked(tokens, width), tracked(tokens, experts)
+    options = (paddle.randn([experts]) if with_bias else None, k, capacity, use_pad)
+    got, expected = (
+        moe_gate_dispatch(x, gates, *options)[:2],
+        PlainGradients.apply(x, gates, options),
+    )
+    grads = [paddle.randn(output.shape) for output in got]
+    assert_close(*(paddle.grad(list(y), [x, gates], grads) for y in (got, expected)))
+
+
+def test_moe_gate_dispatch_matches_paddles_python_version():
+    paddle.seed(0)
+    x, gates = paddle.randn([40, 8]), paddle.nn.functional.softmax(paddle.randn([40, 6]))
+    got = moe_gate_dispatch(x, gates, None, 2, 40, True)
+    expected = math_moe_gate_dispatch(x, gates, None, 2, 40, True)
+    assert_close(
+        [a.astype(b.dtype).reshape(b.shape) for a, b in zip(got, expected, strict=True)],
+        expected,
+        0,
+    )
+
+
+def test_moe_combine_matches_a_plain_gather():
+    paddle.seed(0)
+    y, weights = tracked(70, 12), tracked(30, 2)
+    index = paddle.randperm(70, "int32")[:60].reshape([30, 2])
+    expected = (paddle.gather(y, index.flatten()).reshape([30, 2, 12]) * weights.unsqueeze(2)).sum(
+        1
+    )
+    grad = paddle.randn([30, 12])
+    assert_close(
+        *(
+            [out, *paddle.grad(out, [y, weights], grad)]
+            for out in (moe_combine(y, weights, index), expected)
+        )
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_multiclass_nms3_returns_exactly_what_paddle_does(dtype):
+    rows = 0
+    for seed in range(600):
+        arrays, attributes = random_paddle_call(seed, dtype)
+        tensors = [x if x is None else paddle.to_tensor(x) for x in arrays]
+        expected = paddle._C_ops.multiclass_nms3(*tensors, *attributes)
+        assert_close(multiclass_nms3(*tensors, *attributes), expected, 0)
+        rows += expected[0].shape[0]
+    assert rows > 5000
+
+
+def statistics(channels):
+    random = np.random.default_rng(0)
+    return [
+        paddle.to_tensor(random.uniform(0.5, 2, channels), "float32", stop_gradient=i < 2)
+        for i in range(4)
+    ]
+
+
+@pytest.mark.parametrize("miopen", ["0", "1"])
+@pytest.mark.parametrize("use_global_stats", [None, True, False])
+@pytest.mark.parametrize(
+    ("data_format", "shape"),
+    [
+        ("NC", [9, 6]),
+        ("NCL", [4, 6, 11]),
+        ("NCHW", [4, 6, 5, 7]),
+        ("NCDHW", [2, 6, 3, 4, 5]),
+        ("NLC", [4, 11, 6]),
+        ("NHWC", [4, 5, 7, 6]),
+        ("NDHWC", [2, 3, 4, 5, 6]),
+    ],
+)
+def test_batch_norm_follows_paddle_over_steps(
+    data_format, shape, use_global_stats, miopen, monkeypatch
+):
+    monkeypatch.setenv("FLAGS_batch_norm_use_miopen", miopen)
+    paddle.seed(0)
+    states = {batch_norm: statistics(6), paddle.nn.functional.batch_norm: statistics(6)}
+    for step in range(5):
+        x, grad, results = tracked(*shape) * (step + 1) + step, paddle.randn(shape), []
+        for function, state in states.items():
+            y = function(x, *state, step < 4, 0.8, 1e-3, data_format, use_global_stats)
+            # Paddle's own backward pass takes training=False to mean the running statistics.
+            grads = (
+                paddle.grad(y, [x, *state[2:]], grad)
+                if step < 4 or use_global_stats is not False
+                else []
+            )
+            results.append([y, *grads, *state[:2]])
+        assert_close(*results, 1e-4)
+
+
+def test_batch_norm_passes_one_value_a_channel_through_as_paddle_does():
+    x, results = paddle.randn([1, 6, 1, 1]), []
+    for function in (batch_norm, paddle.nn.functional.batch_norm):
+        state = statistics(6)
+        results.append([function(x, *state, training=True), *state])
+    assert_close(*results)
+
+
+def test_batch_norm_keeps_the_layout_of_a_transposed_view():
+    x = paddle.randn([3, 5, 7, 6]).transpose([0, 3, 1, 2])
+    y = batch_norm(x, *statistics(6), training=True)
+    assert y.strides == x.strides
+    assert_close([y], [paddle.nn.functional.batch_norm(x, *statistics(6), training=True)])
+
+
+def test_running_statistics_move_under_to_static():
+    def step(x, mean, variance, weight, bias):
+        return batch_norm(x, mean, variance, weight, bias, training=True)
+
+    states = {step: statistics(6), paddle.jit.to_static(step, full_graph=True): statistics(6)}
+    for _ in range(3):
+        x = tracked(4, 6, 5, 7)
+        results = []
+        for function, state in states.items():
+            y = function(x, *state)
+            results.append([y, *paddle.grad(y.sin().sum(), [x, *state[2:]]), *state[:2]])
+        assert_close(*results)
