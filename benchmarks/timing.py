@@ -16,8 +16,13 @@ def time_runs(runs: Sequence[Run], device: str) -> list[float]:
         return _time_on_cpu(runs)
     from triton.testing import do_bench
 
-    # A short call is bound by the host, whose speed drifts, so here too the runs take turns.
-    turns = [[do_bench(run, return_mode="median") * 1e-3 for run in runs] for _ in range(5)]
+    def median(run: Run) -> float:
+        return float(do_bench(run, warmup=5, rep=30, return_mode="median")) * 1e-3
+
+    # A training step wakes torch's backward thread once, not once for each operator.
+    with torch.autograd.set_multithreading_enabled(False):
+        # A short call is bound by the host, whose speed drifts, so here too the runs take turns.
+        turns = [[median(run) for run in runs] for _ in range(5)]
     return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
 
 

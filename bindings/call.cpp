@@ -121,7 +121,9 @@ void* Call::workspace(size_t bytes) {
   if (bytes == 0) return nullptr;
   const nb::object memory = shim_.attr("empty")(nb::make_tuple(bytes), "uint8", first_tensor_);
   kept_alive_.push_back(memory);
-  return view_of(memory).data;
+  const TensorView view = view_of(memory);
+  prefer_huge_pages(view);
+  return view.data;
 }
 
 }  // namespace polykern::bindings

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "huge_pages.h"
 #include "polykern/plan.h"
 
 namespace polykern::bindings {
@@ -22,6 +23,7 @@ class Call {
   template <class Field>
   void read(nb::handle value, Field& field) {
     if (!value.is_none()) convert(value, field);
+    if constexpr (requires { requires Field::written; }) prefer_huge_pages(field);
     ++index_;
   }
 
