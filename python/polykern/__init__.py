@@ -5,8 +5,10 @@ and returns the same kind on the same device.
 """
 
 from polykern import _native, amp
+from polykern._audit import GateReport, kda_gate_report, record_kda_gates
 from polykern._kernel_choice import explain, use_kernel
 from polykern.ops.batch_norm import batch_norm
+from polykern.ops.kda import kda, kda_decode
 from polykern.ops.moe import moe_combine, moe_dispatch, moe_permute
 from polykern.ops.nms import multiclass_nms
 from polykern.ops.rope import rope
@@ -14,13 +16,18 @@ from polykern.ops.wkv import wkv
 
 __version__: str = _native.version
 __all__ = [
+    "GateReport",
     "amp",
     "batch_norm",
     "explain",
+    "kda",
+    "kda_decode",
+    "kda_gate_report",
     "moe_combine",
     "moe_dispatch",
     "moe_permute",
     "multiclass_nms",
+    "record_kda_gates",
     "rope",
     "use_kernel",
     "wkv",

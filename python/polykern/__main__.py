@@ -1,4 +1,4 @@
-"""The command line: `python -m polykern info` and `python -m polykern check`."""
+"""The command line: `python -m polykern info`, `check` and `audit`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import sys
 from importlib import metadata
 from importlib.util import find_spec
 
-from polykern import __version__, _native
+import numpy as np
+
+from polykern import __version__, _audit, _native
 from polykern._check.drivers import DRIVERS
 from polykern._check.report import check
+from polykern._operator import Array
+from polykern.ops.kda import GATES
 
 
 def _installed_version(library: str, distributions: dict[str, list[str]]) -> str:
@@ -36,6 +40,36 @@ def _print_info() -> None:
         print(f"{label:<13}{value}")
 
 
+def _read_gates(path: str, gate: str) -> Array:
+    try:
+        with open(path, "rb") as file:
+            gates: Array = np.lib.format.read_array(file)
+    except OSError as error:
+        raise ValueError(f"can't read {path}: {error.strerror}") from None
+    except Exception as error:  # A damaged header can raise nearly anything.
+        raise ValueError(f"{path} must be one array saved by numpy.save: {error}") from None
+    if gates.dtype.kind != "f":
+        raise ValueError(f"{path} must hold float16, float32 or float64, got {gates.dtype}")
+    if np.isnan(gates).any():
+        raise ValueError(f"{path} must hold numbers, got NaN")
+    if gate == "log" and (gates > 0).any():
+        raise ValueError(
+            f"{path} must hold log decays, which are at most 0, got {gates.max():g}. "
+            "For raw gates, add --gate softplus or --gate sigmoid."
+        )
+    return gates
+
+
+def _print_audit(options: argparse.Namespace) -> None:
+    sizes, bound = options.chunk_sizes, options.lower_bound
+    _audit.check_options(sizes, bound)
+    if options.gates is None:
+        print(_audit.table(sizes, bound))
+    else:
+        gates = _read_gates(options.gates, options.gate)
+        print(_audit.kda_gate_report(gates, sizes, gate=options.gate, lower_bound=bound))
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m polykern")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -47,10 +81,22 @@ def _main() -> int:
         choices=list(DRIVERS),
         help="check only this one; may be repeated (default: all that are installed)",
     )
+    audit = commands.add_parser("audit", help="say which KDA gates overflow other chunked kernels")
+    audit.add_argument(
+        "gates",
+        nargs="?",
+        metavar="GATES.npy",
+        help="g, as [B,T,HV,K] or [B,T,HV] (default: print only the limits)",
+    )
+    audit.add_argument("--lower-bound", type=float, help="the least g that the model's gate gives")
+    audit.add_argument("--gate", choices=GATES, default="log", help="the formula for raw gates")
+    audit.add_argument(
+        "--chunk-sizes", type=int, nargs="+", default=_audit.CHUNK_SIZES, metavar="SIZE"
+    )
     options = parser.parse_args()
-    if options.command == "info":
+    if options.command != "check":
         try:
-            _print_info()
+            _print_info() if options.command == "info" else _print_audit(options)
         except ValueError as error:
             parser.error(str(error))
         return 0

@@ -29,17 +29,17 @@ def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
 
     shim = _shims.get(type(inputs[op.lead]))
     if shim is None:
-        shim = find_shim(op, inputs[op.lead])
+        shim = find_shim(op.function, op.inputs[op.lead].name, inputs[op.lead])
     return shim.call(op, inputs, attrs)
 
 
-def find_shim(op: Operator, tensor: object) -> Shim:
+def find_shim(function: str, argument: str, tensor: object) -> Shim:
     # Paddle's to_static rewrites this at a first call, and trips over returns inside a loop.
     libraries = [base.__module__.partition(".")[0] for base in type(tensor).__mro__]
     shims = [import_module(_SHIM_MODULES[name]).shim for name in libraries if name in _SHIM_MODULES]
     if not shims or not isinstance(tensor, shims[0].tensor_types):
         raise TypeError(
-            f"{op.function}: {op.inputs[op.lead].name} must be a torch, Paddle or OneFlow tensor "
+            f"{function}: {argument} must be a torch, Paddle or OneFlow tensor "
             f"or a NumPy or CuPy array, got {type_name(tensor)}"
         )
     _shims[type(tensor)] = shims[0]

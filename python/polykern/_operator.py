@@ -55,7 +55,7 @@ class Output:
 @dataclass(frozen=True)
 class Attr:
     name: str
-    type: Literal["bool", "float", "int", "int?"]
+    type: Literal["bool", "float", "float?", "int", "int?"]
     default: object = ...  # Required if left out.
 
 

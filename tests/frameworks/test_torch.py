@@ -9,6 +9,7 @@ import polykern.torch
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import TorchDriver
+from polykern.compat.fla import chunk_kda
 from polykern.compat.paddle import fused_rotary_position_embedding
 from polykern.compat.rwkv import RUN_CUDA
 from polykern.ops import OPERATORS
@@ -102,6 +103,28 @@ def test_compiles_once_for_dynamic_lengths(device):
             torch.autograd.grad(sum(x.sin().sum() for x in y), inputs) for y in (got, expected)
         ]
         torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+def test_compiles_kda_its_drop_in_and_decoding_for_dynamic_lengths(device):
+    def step(x, A_log, pool):
+        q, k, v, g = x.transpose(2, 3)
+        beta = g[..., 0].sigmoid()
+        options = {"l2norm": True, "gate": "sigmoid", "A_log": A_log, "lower_bound": -5.0}
+        out, state = pk.kda(q, k, v, g, beta, output_final_state=True, **options)
+        again, _ = chunk_kda(q, k, out, -g.abs(), beta, 0.5, state, use_qk_l2norm_in_kernel=True)
+        with torch.no_grad():
+            return again, pk.kda_decode(q, k, v, g, beta, pool, **options)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    A_log = torch.randn(1, 1, 3, 1, device=device, requires_grad=True)
+    pools = {f: torch.zeros(2, 3, 8, 8, device=device) for f in (step, compiled)}
+    for length in (128, 196, 257):
+        x, results = torch.randn(4, 2, 3, length, 8, device=device, requires_grad=True), []
+        for function, pool in pools.items():
+            with torch.compiler.set_stance("default" if length == 128 else "fail_on_recompile"):
+                outputs = function(x, A_log, pool)
+            results.append([*outputs, pool, *torch.autograd.grad(outputs[0].sum(), (x, A_log))])
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_compiles_packed_batches_drop_ins_and_writes_in_place(device):

@@ -6,7 +6,7 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.case import Case
-from polykern._check.cases import batch_norm, moe, nms, rope, wkv
+from polykern._check.cases import batch_norm, kda, moe, nms, rope, wkv
 from polykern._check.drivers import TorchDriver
 
 # Large enough to be split between threads and between blocks.
@@ -19,6 +19,8 @@ BUSY = [
     Case(batch_norm.BATCH_NORM, "busy planes", batch_norm.inputs(64, 10, 30, 31)),
     Case(batch_norm.BATCH_NORM, "busy rows", batch_norm.inputs(64, 300, 40, channel_axis=-1)),
     Case(nms.NMS, "busy", nms.inputs(2, 20, 3000, levels=64, score_threshold=0.9)),
+    Case(kda.KDA, "batch of 64", kda.inputs(64, 70, heads=(1, 2), sizes=(16, 16), gate="softplus")),
+    Case(kda.KDA, "one long head", kda.inputs(1, 1500, heads=(1, 1), sizes=(16, 136))),
 ]
 
 
@@ -74,8 +76,9 @@ def test_a_forked_child_runs_after_its_parent_used_threads(library, cpu):
 
 
 @pytest.mark.parametrize("case", BUSY, ids=str)
-def test_repeats_beside_a_busy_stream_give_the_same_bits(case, gpu):
-    arguments = arguments_of(case, TorchDriver(gpu), needs_grad=True)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_repeats_beside_a_busy_stream_give_the_same_bits(case, dtype, gpu):
+    arguments = arguments_of(case, TorchDriver(gpu), dtype, needs_grad=True)
     expected = outputs_and_grads(case, arguments)
     busy, noise = torch.cuda.Stream(), torch.randn(2048, 2048, device=gpu)
     for _ in range(20):
@@ -106,8 +109,9 @@ def test_work_is_queued_on_the_current_stream(case, gpu):
 
 @pytest.mark.parametrize("case", [*EVERYWHERE, *BUSY], ids=str)
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_graph_replays_after_its_inputs_and_indices_change(case, gpu):
-    arguments = arguments_of(case, TorchDriver(gpu), needs_grad=True)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
+    arguments = arguments_of(case, TorchDriver(gpu), dtype, needs_grad=True)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = outputs_and_grads(case, arguments)
@@ -115,7 +119,8 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, gpu):
         for tensor in filter(torch.is_tensor, arguments.values()):
             if tensor.is_floating_point():
                 tensor.detach().mul_(0.9)
-            elif tensor is arguments.get("rows"):  # They must stay distinct.
+            elif any(tensor is arguments.get(name) for name in ("rows", "state_indices")):
+                # They must stay distinct.
                 tensor.sub_(1).clamp_(min=-1)
             else:
                 tensor.floor_divide_(2)

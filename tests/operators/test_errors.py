@@ -65,7 +65,41 @@ def nms_with(**changes):
     return lambda: pk.multiclass_nms(**valid | changes)
 
 
+def kda_with(function=pk.kda, **changes):
+    valid = {"q": Q, "k": Q, "v": ones(2, 5, 6, 4), "g": -ones(2, 5, 6, 8), "beta": ones(2, 5, 6)}
+    return lambda: function(**valid | changes)
+
+
+def decode_with(**changes):
+    return kda_with(pk.kda_decode, **{"state": ones(2, 6, 8, 4)} | changes)
+
+
 BAD_VALUES = [
+    (kda_with(q=Q[0]), "kda: q must have shape [B,T,H,K], or [total,H,K] with cu_seqlens, got"),
+    (kda_with(k=Q[:, 1:]), "kda: k must have the shape of q, [2, 5, 3, 8], got [2, 4, 3, 8]"),
+    (kda_with(v=ones(2, 5, 4, 4)), "kda: v must have a multiple of q's 3 heads, got 4"),
+    (kda_with(v=ones(2, 6, 6, 4)), "kda: v must have shape [B,T,HV,V] = [2, 5, 6, 4], got"),
+    (kda_with(v=ones(6), output_final_state=True), "kda: v must have shape [B,T,HV,V]"),
+    (kda_with(v=ones(2, 5, 6, 257)), "kda: v must have a head size of at most 256, got 257"),
+    (kda_with(g=Q), "kda: g must have shape [B,T,HV,K] = [2, 5, 6, 8], got [2, 5, 3, 8]"),
+    (kda_with(g=ones(2, 5)), "kda: g must have shape [B,T,HV,K] or [B,T,HV], got [2, 5]"),
+    (kda_with(beta=ones(2, 5, 3)), "kda: beta must have shape [B,T,HV] = [2, 5, 6], got"),
+    (kda_with(gate="tanh"), "kda: gate must be one of ('log', 'softplus', 'sigmoid'), got 'tanh'"),
+    (kda_with(A_log=ones(6)), "kda: A_log must be None when gate is 'log', got a tensor"),
+    (kda_with(gate="softplus", A_log=ones(3, 1)), "kda: A_log must have shape [HV] = [6], got [3]"),
+    (kda_with(gate="softplus", dt_bias=ones(6)), "kda: dt_bias must have shape [HV*K] = [48]"),
+    (kda_with(gate="sigmoid"), "kda: lower_bound must be given when gate is 'sigmoid', got None"),
+    (kda_with(gate="sigmoid", lower_bound=5), "kda: lower_bound must be finite and at most 0"),
+    (kda_with(lower_bound=-5), "kda: lower_bound must be None unless gate is 'sigmoid', got -5"),
+    (kda_with(scale=float("nan")), "kda: scale must be finite, got nan"),
+    (kda_with(initial_state=ones(2, 6, 4, 8)), "kda: initial_state must have shape [N,HV,K,V]"),
+    (kda_with(cu_seqlens=indices(0, 5)), "kda: q must be one packed row when cu_seqlens is given"),
+    (decode_with(state=ones(3, 6, 8, 4)), "kda_decode: state must have shape [N,HV,K,V] = [2, 6"),
+    (decode_with(state_indices=indices(0, 2)), "kda_decode: state_indices must be -1 or one of"),
+    (decode_with(state_indices=indices(1, 1)), "kda_decode: state_indices must be distinct"),
+    (decode_with(state_indices=indices(1)), "kda_decode: state_indices must have shape [N] = [2]"),
+    (decode_with(state=ones(6, 8, 4).expand(2, 6, 8, 4)), "kda_decode: state is written"),
+    (decode_with(v=ones(2, 5, 6, 4).requires_grad_()), "kda_decode: v has no gradient"),
     (
         wkv_with(k=ones(5, 4)),
         "wkv: k must have shape [B,T,C], or [total,C] with cu_seqlens, got [5, 4]",
@@ -193,6 +227,11 @@ BAD_VALUES = [
 ]
 
 BAD_TYPES = [
+    (kda_with(v=ones(2, 5, 6, 4).half()), "kda: v must be float32 like q, got float16"),
+    (kda_with(beta=None), "kda: beta must be a tensor, got None"),
+    (kda_with(A_log=[0.0], gate="softplus"), "kda: A_log must be a torch tensor like q, got list"),
+    (kda_with(scale="big"), "kda: scale must be a number, got 'big'"),
+    (decode_with(state=ones(2, 6, 8, 4).half()), "kda_decode: state must be float32, got float16"),
     (
         wkv_with(k=[1.0]),
         "wkv: k must be a torch, Paddle or OneFlow tensor or a NumPy or CuPy array, got list",

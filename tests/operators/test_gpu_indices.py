@@ -14,15 +14,22 @@ INDEXED = [
     ("moe_permute-dropless", "experts"),
     ("moe_permute-capacity", "experts"),
     ("moe_combine-weighted", "rows"),
+    ("kda-packed", "cu_seqlens"),
+    ("kda-packed spans", "cu_seqlens"),
+    ("kda-padded spans", "valid"),
+    ("kda_decode-packed", "cu_seqlens"),
+    ("kda_decode-pool", "state_indices"),
+    ("kda_decode-prefill", "state_indices"),
 ]
 
 
 @pytest.mark.parametrize(("name", "argument"), INDEXED)
 @pytest.mark.parametrize("limit", [2000, 2**31, 2**62])
-def test_bad_indices_stay_inside_the_tensors(name, argument, limit, gpu, memory):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bad_indices_stay_inside_the_tensors(name, argument, limit, dtype, gpu, memory):
     torch.manual_seed(limit % 1000)
     case = case_named(name)
-    arguments = arguments_of(case, GuardedDriver(gpu, memory), needs_grad=True)
+    arguments = arguments_of(case, GuardedDriver(gpu, memory), dtype, needs_grad=True)
     arguments[argument] = torch.randint(-limit // 4, limit, arguments[argument].shape, device=gpu)
     outputs = [x for x in case.family.run(**arguments).values() if x.requires_grad]
     torch.autograd.backward(outputs, [torch.ones_like(x) for x in outputs])

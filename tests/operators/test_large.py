@@ -102,3 +102,43 @@ def test_batch_norm_on_more_than_2_to_the_31_elements(gpu, axis):
         return [t.narrow(axis, -8, 8).clone() for t in (y, grad)]
 
     torch.testing.assert_close(last_channels(x), last_channels(x.narrow(axis, -8, 8).contiguous()))
+
+
+def kda_and_grads(q, g, **options):
+    inputs = [x.detach().requires_grad_() for x in (q, g)]
+    q, g = inputs
+    gates = {"gate": "sigmoid", "lower_bound": -1, "beta_sigmoid": True}
+    out, state = pk.kda(
+        q, g, q, g, g[..., 0], l2norm=True, output_final_state=True, **gates, **options
+    )
+    return out, state, *torch.autograd.grad(out, inputs, g.detach())
+
+
+def test_kda_at_a_stride_of_2_to_the_30(device):
+    x = torch.randn(3, 3, 3, 32, dtype=torch.bfloat16, device=device)
+    spread = far_apart(x, device)
+    for axis in range(3):
+        near, far = (t.transpose(0, axis) for t in (x, spread))
+        results = [kda_and_grads(t[..., :16], t[..., 16:]) for t in (near, far)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.large
+def test_kda_on_more_than_2_to_the_31_elements(gpu):
+    tokens = torch.randn(262_208, 64, 128, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+
+    def last_sequence(x):
+        offsets = torch.tensor([0, len(x) - 70, len(x)], device=gpu)
+        inputs = (x, x, x, -x[..., 1].abs(), x[..., 0].sigmoid() / 2)
+        out = pk.kda(*inputs, l2norm=True, cu_seqlens=offsets).out
+        return [t[-70:].clone() for t in (out, *torch.autograd.grad(out, x, x.detach()))]
+
+    torch.testing.assert_close(last_sequence(tokens), last_sequence(tokens[-70:]), rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("length", [1, 20])
+def test_kda_on_2050_sequences_of_32_heads(gpu, length):
+    q, g = torch.randn(2, 2050, length, 32, 64, dtype=torch.bfloat16, device=gpu)
+    last = [x[-2:] for x in kda_and_grads(q, g)]
+    torch.testing.assert_close(last, list(kda_and_grads(q[-2:], g[-2:])), rtol=0, atol=0)

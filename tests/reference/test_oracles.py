@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from transformers.models.gptj.modeling_gptj import rotate_every_two
+from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_delta_attention
 from transformers.models.llama.modeling_llama import rotate_half
 from transformers.models.rwkv.modeling_rwkv import rwkv_linear_attention_cpu
 
@@ -18,6 +19,17 @@ def test_wkv_matches_transformers():
     *inputs, state = tensors.values()
     y, state = rwkv_linear_attention_cpu(*inputs, list(state.unbind(1)), return_state=True)
     for got, wanted in zip(reference.wkv(**arguments), (y, torch.stack(state, 1)), strict=True):
+        assert relative_error(got, wanted.double().numpy()) < 1e-5
+
+
+def test_kda_matches_transformers():
+    arguments = expected(case_named("kda-gates of 0 and -5.0"), "float32").arguments
+    tensors = [
+        torch.tensor(arguments[name]).float()
+        for name in ("q", "k", "v", "g", "beta", "initial_state")
+    ]
+    theirs = recurrent_kimi_delta_attention(*tensors, True, use_qk_l2norm_in_kernel=True)
+    for got, wanted in zip(reference.kda(**arguments), theirs, strict=True):
         assert relative_error(got, wanted.double().numpy()) < 1e-5
 
 

@@ -2,6 +2,7 @@
 
 #include "polykern/info.h"
 #include "polykern/ops/batch_norm.h"
+#include "polykern/ops/kda.h"
 #include "polykern/ops/moe.h"
 #include "polykern/ops/nms.h"
 #include "polykern/ops/rope.h"
@@ -13,8 +14,8 @@ template <class... Ops>
 struct OperatorList {};
 
 /// Every operator. The bindings expose what is listed here.
-using Operators =
-    OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute, MoeCombine,
-                 MoeCombineBackward, BatchNorm, BatchNormBackward, MulticlassNms>;
+using Operators = OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute,
+                               MoeCombine, MoeCombineBackward, BatchNorm, BatchNormBackward,
+                               MulticlassNms, Kda, KdaDecode, KdaBackward>;
 
 }  // namespace polykern

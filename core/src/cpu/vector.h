@@ -272,9 +272,13 @@ void store_any(const Strided<Rank>& tensor, int64_t offset, int count, V value) 
 
 template <class V>
 POLYKERN_INLINE LaneOf<V> sum_of_lanes(V value) {
-  LaneOf<V> sum = 0;
-  for (size_t lane = 0; lane < sizeof(V) / sizeof(sum); ++lane) sum += value[lane];
-  return sum;
+  if constexpr (sizeof(V) == 2 * sizeof(LaneOf<V>)) {
+    return value[0] + value[1];
+  } else {
+    typename VectorOf<LaneOf<V>, sizeof(V) / sizeof(LaneOf<V>) / 2>::type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return sum_of_lanes(halves[0] + halves[1]);
+  }
 }
 
 /// One bit for each lane in which a comparison held.

@@ -14,6 +14,8 @@ void throw_on_failure(Status status, const char* doing) {
 
 namespace {
 
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+
 int current_device() {
   int device;
   throw_on_failure(POLYKERN_GPU_API(GetDevice)(&device), "asking for the current device");
@@ -52,6 +54,12 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) {
     throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
+  }
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    throw_on_failure(
+        POLYKERN_GPU_API(FuncSetAttribute)(
+            kernel, POLYKERN_GPU_API(FuncAttributeMaxDynamicSharedMemorySize), grid.shared_bytes),
+        "asking for more shared memory");
   }
   throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads,
                                                   arguments, grid.shared_bytes, stream_of(context)),

@@ -1,4 +1,4 @@
-// The one header that names the GPU vendor. Portable kernels use only what is defined here.
+// With vendor_matrix.cuh, all that names the GPU vendor. Portable kernels use only these two.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -42,6 +42,11 @@ __device__ __forceinline__ T shuffle_xor(T value, int lane_bits) {
   return __shfl_xor_sync(~0u, value, lane_bits);
 }
 
+template <class T>
+__device__ __forceinline__ T shuffle(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
 __device__ __forceinline__ int count_lanes(LaneMask lanes) { return __popc(lanes); }
 __device__ __forceinline__ int lowest_lane(LaneMask lanes) { return __ffs(lanes) - 1; }
 
@@ -83,6 +88,36 @@ __device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
 __device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+/// The block's `Grid::shared_bytes`.
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_words[];
+  return reinterpret_cast<T*>(dynamic_shared_words);
+}
+
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/// Starts to copy 16 bytes to shared memory, or zeros if they are not `present`.
+__device__ __forceinline__ void start_copy(void* shared, const void* global, bool present = true) {
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+/// Makes a group of the copies that this thread has started since the last group.
+__device__ __forceinline__ void group_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Until all of this thread's groups but the newest `Pending` have arrived.
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 }  // namespace polykern::gpu

@@ -21,6 +21,33 @@ __device__ __forceinline__ T wave_sum(T value, int lanes = kWaveSize) {
   return value;
 }
 
+/// Sums 32 values over 32 lanes in 31 shuffles, so that lane i ends with the sum of value i.
+class SumsByLane {
+ public:
+  /// Takes the values in order. `index` must be a constant once loops are unrolled.
+  __device__ __forceinline__ void push(int index, float value) {
+    bool placed = false;
+#pragma unroll
+    for (int level = 0; level <= kLevels; ++level) {
+      if (placed) continue;
+      if (index >> level & 1) {
+        const bool upper = threadIdx.x >> level & 1;
+        const float kept = upper ? value : pending_[level], given = upper ? pending_[level] : value;
+        value = kept + shuffle_xor(given, 1 << level);
+      } else {
+        pending_[level] = value;
+        placed = true;
+      }
+    }
+  }
+
+  __device__ __forceinline__ float sum() const { return pending_[kLevels]; }
+
+ private:
+  static constexpr int kLevels = 5;
+  float pending_[kLevels + 1];
+};
+
 /// The sum of `value` over the block's lower threads. Every thread must call it.
 __device__ inline int sum_before(int value) {
   __shared__ int wave_totals[1024 / kWaveSize];

@@ -1,6 +1,7 @@
 """What each operator computes, in float64 NumPy. These are specifications, slow and unchecked."""
 
 from polykern.reference._batch_norm import batch_norm, batch_norm_grads
+from polykern.reference._kda import kda, kda_decode, kda_grads
 from polykern.reference._moe import (
     moe_combine,
     moe_combine_grads,
@@ -15,6 +16,9 @@ from polykern.reference._wkv import wkv, wkv_grads
 __all__ = [
     "batch_norm",
     "batch_norm_grads",
+    "kda",
+    "kda_decode",
+    "kda_grads",
     "moe_combine",
     "moe_combine_grads",
     "moe_dispatch",

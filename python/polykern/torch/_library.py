@@ -13,7 +13,13 @@ from polykern.ops import OPERATORS
 from polykern.torch._autograd import differentiate
 from polykern.torch._shim import TorchShim, from_torch, to_torch
 
-_ATTR_TYPES = {"bool": "bool", "float": "float", "int": "SymInt", "int?": "SymInt?"}
+_ATTR_TYPES = {
+    "bool": "bool",
+    "float": "float",
+    "float?": "float?",
+    "int": "SymInt",
+    "int?": "SymInt?",
+}
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
 # The definitions last as long as this object does.

@@ -29,7 +29,7 @@ def multiclass_nms3(
     Takes boxes `[N,M,4]` with scores `[N,C,M]`, or boxes `[M,C,4]` with scores `[M,C]` and each
     image's number of boxes in `rois_num`.
     """
-    shim = find_shim(NMS_EXACT, scores)
+    shim = find_shim(NMS_EXACT.function, "scores", scores)
     shim.check_types(NMS_EXACT, (bboxes, scores))
     if len(scores.shape) not in (2, 3):
         raise wrong_shape(_NAME, "scores", "[N,C,M] or [M,C]", scores)

@@ -1,0 +1,198 @@
+// What the chunked GPU kernels share. docs/kda_design.md derives them.
+//
+// A chunk is 16 tokens. With w = beta * k, and the decays multiplied in, it becomes five matrices:
+//
+//   Q[i] = q[i] decayed from the chunk's start    M[i][j] = q[i] . w[j], decayed from j to i >= j
+//   K[i] = k[i] decayed from the chunk's start    L[i][j] = k[i] . w[j], decayed from j to i > j
+//   W[j] = w[j] decayed to the chunk's end        D = the whole chunk's decay
+//
+//   R = (I + L)^-1 (V - K S)       O = Q S + M R        S <- D S + W^T R
+//   U = (I + L)^-T (W G + M^T dO)  dV = U               G <- D G + Q^T dO - K^T U
+//
+// where G is the gradient of S. The operand type T is float16, scaled as units.cuh says, or float.
+#pragma once
+
+#include "gpu/launch.cuh"
+#include "gpu/tile.cuh"
+#include "ops/kda/math.cuh"
+#include "ops/kda/slots.cuh"
+#include "ops/kda/units.cuh"
+
+namespace polykern::kda {
+
+using namespace gpu;
+
+constexpr int kChunk = kTile;
+/// The backward pass keeps S and G at both ends of each stretch of this many chunks.
+constexpr int kStretchChunks = 4;
+constexpr int kStretch = kChunk * kStretchChunks;
+/// Keys and values are padded to whole slabs of this many channels.
+constexpr int kSlab = 64;
+constexpr int kSlabTiles = kSlab / kTile;
+constexpr int kSlabThreads = kSlabTiles * kTileLanes;
+
+template <class T>
+constexpr bool kScaled = std::is_same_v<T, Float16>;
+
+enum Operand { kQuery, kMinusKey, kWrite, kOperands };
+enum Mix { kSolve, kScores, kMixes };  // (I + L)^-1 - I and M, or the gradients of L and M.
+enum Direction { kForward, kReverse, kDirections };
+
+/// One chunk of one head. The backward pass overwrites each part with its gradient.
+template <class T>
+struct alignas(128) Record {
+  struct Slab {
+    union {
+      T operands[kOperands][kChunk][kSlab];
+      T operand_grads[kOperands][kSlab][kChunk];  // Of Q, K and W, over `grad_factors`.
+    };
+    float decay[kSlab];
+  };
+
+  union {
+    T mixes[kMixes][kChunk][kChunk];
+    float mix_grads[kMixes][kChunk][kChunk];  // Transposed.
+  };
+  float norm_factors[kChunk][2];  // Of q and k.
+  float betas[kChunk];
+  float grad_factors[kOperands][kKdaMaxHeadSize / kTile];
+
+  /// The slabs follow in memory.
+  __device__ __forceinline__ Slab& slab(int index) {
+    return reinterpret_cast<Slab*>(this + 1)[index];
+  }
+  POLYKERN_INLINE static int bytes(int size) {
+    return sizeof(Record) + size / kSlab * sizeof(Slab);
+  }
+};
+
+/// One run of the kernels, over a range of value heads.
+struct Round : Inputs {
+  Strided<4> out = {}, final_state = {};
+  Gradients grads = {};
+  bool backward = false;
+
+  int padded_keys, padded_values;
+  int first_head, round_heads;
+  Slots chunks, stretches;
+  Spans spans;
+
+  Survey* surveys = nullptr;  // [sequence, value head]
+  /// If set, only the marked [sequence, query head] are computed. `any_marked` says if there are
+  /// any.
+  const uint8_t* marks = nullptr;
+  const int* any_marked = nullptr;
+
+  char* records;           // [chunk slot, head]
+  void* residuals;         // [chunk slot, head, R or U, token, value]
+  void* checkpoints;       // [stretch slot, head, S or G, key / 16, value, key % 16]
+  float* summaries;        // [boundary, head, direction, value and then key, key]
+  float2* parameter_sums;  // [stretch slot, value head, key]: of dt_bias and A_log
+
+  explicit Round(const Inputs& in) : Inputs(in) {}
+
+  POLYKERN_INLINE int directions() const { return backward ? 2 : 1; }
+
+  __device__ __forceinline__ bool wants(int64_t sequence, int head) const {
+    return !marks || marks[sequence * heads + head / group];
+  }
+
+  __device__ __forceinline__ Survey& survey(int64_t sequence, int head) const {
+    return surveys[sequence * value_heads + head];
+  }
+
+  template <class T>
+  __device__ __forceinline__ Units units(int64_t sequence, int head) const {
+    if constexpr (kScaled<T>) return Units(*this, survey(sequence, head));
+    return {};
+  }
+
+  __device__ __forceinline__ int64_t entry(int64_t slot, int head) const {
+    return slot * round_heads + (head - first_head);
+  }
+
+  template <class T>
+  __device__ __forceinline__ Record<T>& record(int64_t slot, int head) const {
+    return *reinterpret_cast<Record<T>*>(records +
+                                         entry(slot, head) * Record<T>::bytes(padded_keys));
+  }
+
+  template <class T>
+  __device__ __forceinline__ T* residual(int64_t slot, int head, int direction) const {
+    return static_cast<T*>(residuals) +
+           (entry(slot, head) * kDirections + direction) * (kChunk * padded_values);
+  }
+
+  template <class T>
+  __device__ __forceinline__ T* checkpoint(int64_t slot, int head, int direction) const {
+    return static_cast<T*>(checkpoints) +
+           (entry(slot, head) * kDirections + direction) * (padded_keys * padded_values);
+  }
+
+  __device__ __forceinline__ float* summary(int64_t boundary, int head, int direction) const {
+    return summaries + (entry(boundary, head) * directions() + direction) *
+                           ((padded_values + padded_keys) * padded_keys);
+  }
+};
+
+/// A kernel's parameters: the round, and how many items of work its blocks share.
+struct Job : Round {
+  uint32_t items;
+  bool summarising;
+};
+
+/// Marked work is rare, so a small grid looks for it. Otherwise each item has its own block.
+inline void launch_job(const Context& context, void (*kernel)(Job), const Round& round,
+                       int64_t items, int threads, size_t shared_bytes = 0,
+                       bool summarising = false) {
+  // An odd number, so that one head's items spread over all the blocks.
+  const int64_t blocks =
+      round.marks ? lesser<int64_t>(items, 4 * multiprocessor_count() + 1) : items;
+  launch(context, kernel, {blocks, dim3(threads), shared_bytes},
+         Job{round, static_cast<uint32_t>(items), summarising});
+}
+
+template <class T, class Body>
+__device__ __forceinline__ void for_each_item(const Job& job, const Body& body) {
+  if constexpr (kScaled<T>) {
+    body(blockIdx.x);
+  } else if (!job.marks || *job.any_marked) {
+    for (uint32_t item = blockIdx.x; item < job.items; item += gridDim.x) {
+      body(item);
+      __syncthreads();
+    }
+  }
+}
+
+/// Returns `number % count`, and leaves the quotient in `number`.
+__device__ __forceinline__ int split_off(uint32_t& number, uint32_t count) {
+  const uint32_t whole = number;
+  number /= count;
+  return whole - number * count;
+}
+
+/// Calls `body` with the padded key size as a constant.
+template <class Body>
+void with_key_size(const Round& round, const Body& body) {
+  if (round.padded_keys == 64) return body(std::integral_constant<int, 64>{});
+  if (round.padded_keys == 128) return body(std::integral_constant<int, 128>{});
+  body(std::integral_constant<int, 256>{});
+}
+
+// The stages, in the order in which they run. Each is in the file of its name.
+
+void survey(const Context& context, const Round& round);
+template <class T>
+void prepare(const Context& context, const Round& round);
+template <class T>
+void scan(const Context& context, const Round& round, bool summarising);
+void compose(const Context& context, const Round& round);
+template <class T>
+void contract(const Context& context, const Round& round);
+template <class T>
+void finish(const Context& context, const Round& round);
+/// In gpu_survey.cu. Marks the heads on which float16 operands fell short.
+void judge(const Context& context, const Round& round, uint8_t* marks, int* any_marked);
+void sum_parameters(const Context& context, const Round& round);
+
+}  // namespace polykern::kda

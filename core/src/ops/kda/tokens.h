@@ -1,0 +1,158 @@
+// Reads a few tokens of one head for the CPU kernels, with the norms and gates applied.
+#pragma once
+
+#include "cpu/math.h"
+#include "ops/kda/formulas.h"
+#include "ops/kda/kernels.h"
+#include "runtime/parallel.h"
+
+namespace polykern::kda {
+namespace {
+
+using namespace cpu;
+
+template <class Real>
+struct VectorMath {
+  using R = Real;
+  using V = Vec<R>;
+  POLYKERN_INLINE static V exp(V x) { return cpu::exp(x); }
+  POLYKERN_INLINE static V abs(V x) { return x < 0 ? -x : x; }
+  POLYKERN_INLINE static V reciprocal(V x) { return R(1) / x; }
+};
+
+/// Calls `body` with a value of the type that arithmetic is done in.
+template <class Body>
+POLYKERN_INLINE void with_real_type(const Inputs& in, const Body& body) {
+  in.q.dtype == DType::float64 ? body(double{}) : body(float{});
+}
+
+/// Calls `body(worker, task)` for each task. No two run at once with the same worker.
+template <class Body>
+POLYKERN_INLINE void for_each_task(const Context& context, int workers, int64_t tasks,
+                                   const Body& body) {
+  int64_t next = 0;
+  parallel_for(context, workers, workers, [&](int64_t worker) {
+    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
+      body(worker, task);
+    }
+  });
+}
+
+POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
+  const int64_t steps = in.sequences.rows * in.sequences.length + in.sequences.count;
+  return threads_for(context, steps * in.value_heads * in.key_size * in.value_size / 4);
+}
+
+/// Zeroes the heads of a [rows, length, heads, size] tensor at the steps that are padding.
+[[maybe_unused]] void zero_padding(const Context& context, const Inputs& in,
+                                   const Strided<4>& tensor, int heads, int size) {
+  if (!in.may_have_padding() || !tensor) return;
+  const int64_t length = in.sequences.length;
+  parallel_ranges(context, in.sequences.rows * length, heads, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      if (!in.is_padding(token / length, token % length)) continue;
+      for (int head = 0; head < heads; ++head) {
+        const int64_t offset = tensor.offset(token / length, token % length, head, 0);
+        for (int i = 0; i < size; i += kLanes<float>) {
+          store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<float>(size - i),
+                    Vec<float>{});
+        }
+      }
+    }
+  });
+}
+
+/// Fills whole vectors, with zeros past `size`.
+template <class R, int Rank>
+void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {
+  for (int i = 0; i < size; i += kLanes<R>) {
+    store(to + i, load_any<R>(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i)));
+  }
+}
+
+template <class R, int Rank>
+void write_row(const Strided<Rank>& tensor, int64_t offset, int size, const R* from) {
+  for (int i = 0; i < size; i += kLanes<R>) {
+    store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i), load(from + i));
+  }
+}
+
+template <class R>
+POLYKERN_INLINE R dot(const R* a, const R* b, int size) {
+  Vec<R> sum{};
+  for (int i = 0; i < size; i += kLanes<R>) sum += load(a + i) * load(b + i);
+  return sum_of_lanes(sum);
+}
+
+/// Rows are a little over the largest head, so that they don't all share a few cache sets.
+template <class R>
+using Row = R[kKdaMaxHeadSize + 64 / sizeof(R)];
+
+template <class R>
+struct alignas(64) Token {
+  Row<R> q, k, decay, v;
+  R q_factor, k_factor;  // What the L2 norm multiplied them by.
+  R beta, beta_slope;
+};
+
+template <class R>
+class TokenReader {
+  using V = Vec<R>;
+  using Math = Formulas<VectorMath<R>>;
+
+ public:
+  TokenReader(const Inputs& in, int64_t sequence, int head)
+      : steps(in.span(sequence)), row(in.sequences.row_of(sequence)), in_(in), head_(head) {
+    if (in.log_rate) rate_ = __builtin_exp(load_one(in.log_rate, in.log_rate.offset(head)));
+    if (in.gate_bias) read_row(in.gate_bias, in.gate_bias.offset(head, 0), in.key_size, bias_);
+  }
+
+  void read(int64_t step, Token<R>& token) const {
+    token.q_factor = read_normalised(in_.q, step, token.q);
+    token.k_factor = read_normalised(in_.k, step, token.k);
+    read_row(in_.v, in_.v.offset(row, step, head_, 0), in_.value_size, token.v);
+    for_each_gate(step, in_.key_size, [&](int i, const auto& gated) {
+      store(token.decay + i, Math::lasting_decay(gated.log_decay, step - steps.begin));
+    });
+
+    R beta = load_one(in_.beta, in_.beta.offset(row, step, head_)), slope = 1;
+    if (in_.beta_sigmoid) {
+      const auto share = Math::sigmoid(splat<V>(beta));
+      beta = share.value[0], slope = share.slope[0];
+    }
+    token.beta = beta * in_.beta_scale;
+    token.beta_slope = slope * in_.beta_scale;
+  }
+
+  /// Calls `body(channel, gated)` for each vector of the first `channels`.
+  template <class Body>
+  POLYKERN_INLINE void for_each_gate(int64_t step, int channels, const Body& body) const {
+    with_gate(in_.gate, [&](auto gate) {
+      for (int i = 0; i < channels; i += kLanes<R>) {
+        const V g =
+            load_any<R>(in_.g, in_.g.offset(row, step, head_, i), lanes_for<R>(channels - i));
+        body(i, Math::template gate<gate()>(g + load(bias_ + i), rate_, in_.lower_bound));
+      }
+    });
+  }
+
+  const Span steps;
+  const int64_t row;
+
+ private:
+  R read_normalised(const Strided<4>& tensor, int64_t step, R* to) const {
+    read_row(tensor, tensor.offset(row, step, head_ / in_.group, 0), in_.key_size, to);
+    if (!in_.l2norm) return 1;
+    const R factor = 1 / __builtin_sqrt(dot(to, to, in_.key_size) + kNormEpsilon);
+    for (int i = 0; i < in_.key_size; i += kLanes<R>) store(to + i, load(to + i) * factor);
+    return factor;
+  }
+
+  const Inputs& in_;
+  int head_;
+  R rate_ = 1;
+  Row<R> bias_ = {};
+};
+
+}  // namespace
+}  // namespace polykern::kda

@@ -1,0 +1,179 @@
+"""Drop-ins for flash-linear-attention's delta rules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polykern._dispatch import find_shim as _find_shim
+from polykern._operator import Tensor
+from polykern.ops import kda as _kda
+
+__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_kda"]
+
+# These only tune fla's kernels, so any value gives the result that was asked for.
+_HINTS = ("chunk_size", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs")
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns `(o, final_state)`, with o in q's dtype. Any gate is safe without `safe_gate`."""
+    return _run(
+        "chunk_kda",
+        (q, k, v, g, beta, initial_state, cu_seqlens),
+        (A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
+        (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        (output_final_state, state_v_first),
+        {
+            "return_intermediate_states": return_intermediate_states,
+            "cp_context": cp_context,
+            **kwargs,
+        },
+        dtype_of=q,
+    )
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns `(o, final_state)`, with o in v's dtype. Unlike fla's, it has gradients."""
+    if len(getattr(beta, "shape", ())) == 4:
+        raise NotImplementedError(
+            f"fused_recurrent_kda: beta must have shape [B,T,HV], got {list(beta.shape)}"
+        )
+    return _run(
+        "fused_recurrent_kda",
+        (q, k, v, g, beta, initial_state, cu_seqlens),
+        (A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
+        (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        (output_final_state, state_v_first),
+        kwargs,
+        dtype_of=v,
+    )
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_kda` with one gate a head: g is `[B,T,HV]`, and A_log and dt_bias are `[HV]`."""
+    return _run(
+        "chunk_gated_delta_rule",
+        (q, k, v, g, beta, initial_state, cu_seqlens),
+        (A_log, dt_bias, None) if use_gate_in_kernel else None,
+        (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        (output_final_state, state_v_first),
+        kwargs,
+        dtype_of=q,
+    )
+
+
+def _run(
+    function: str,
+    tensors: tuple[Tensor, ...],
+    gate_options: tuple[Tensor, Tensor, float | None] | None,
+    options: tuple[float | None, bool, bool, bool],
+    state_options: tuple[bool, bool],
+    others: dict[str, Any],
+    dtype_of: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v, g, beta, state, cu_seqlens = tensors
+    scale, l2norm, beta_sigmoid, doubled = options
+    output_final_state, state_v_first = state_options
+    A_log, dt_bias, lower_bound = gate_options or (None, None, None)
+    for name, value in others.items():
+        if name == "transpose_state_layout":
+            state_v_first = state_v_first or value
+        elif name not in _HINTS and value is not None and value is not False:
+            raise NotImplementedError(f"{function}: {name} is not supported")
+    if doubled and not beta_sigmoid:
+        raise ValueError(f"{function}: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    gate = "log" if gate_options is None else "softplus" if lower_bound is None else "sigmoid"
+    if gate == "softplus" and A_log is None:
+        raise ValueError(f"{function}: A_log must be given with use_gate_in_kernel, got None")
+
+    # fla takes q, k, v and states in any mix of dtypes.
+    mixed = len({getattr(x, "dtype", None) for x in (q, k, v)}) > 1
+    if mixed:
+        q, k, v = (_cast(function, name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+    if "16" in str(getattr(state, "dtype", "")):
+        state = _cast(function, "initial_state", state)
+    out, final_state = _kda.run(
+        (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state, None),
+        (
+            scale,
+            l2norm,
+            _kda.GATES.index(gate),
+            lower_bound,
+            beta_sigmoid,
+            1.0 + doubled,
+            state_v_first,
+        ),
+        output_final_state,
+    )
+    if mixed:
+        shim = _find_shim(function, "q", out)
+        out = shim.cast(out, shim.dtype(dtype_of))
+    return out, final_state
+
+
+def _cast(function: str, name: str, tensor: Tensor) -> Tensor:
+    shim = _find_shim(function, name, tensor)
+    return shim.cast(tensor, "float32") if "float16" in shim.dtype(tensor) else tensor

@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+import polykern as pk
+from helpers.common import arguments_of, case_named
+from polykern._check.case import Case
+from polykern._check.cases import kda
+from polykern._check.compare import measure
+from polykern._check.drivers import TorchDriver
+
+TOKENS = ("q", "k", "v", "g", "beta")
+
+
+def steps(arguments, begin, end):
+    return arguments | {name: arguments[name][:, begin:end] for name in TOKENS}
+
+
+@pytest.mark.parametrize("name", ["strong", "weak", "spans", "leaning keys", "twenty keys in turn"])
+def test_bfloat16_outputs_are_within_6e_3(name, driver):
+    assert measure(case_named(f"kda-{name}"), "bfloat16", driver)["out"] <= 6e-3
+
+
+def test_two_halves_chained_equal_one_call(driver):
+    arguments = arguments_of("kda-softplus", driver, needs_grad=True)
+    inputs = [arguments[name] for name in kda.KDA.differentiable]
+    whole = pk.kda(**arguments, output_final_state=True)
+    first, state = pk.kda(**steps(arguments, 0, 21), output_final_state=True)
+    rest = steps(arguments, 21, None) | {"initial_state": state}
+    second, state = pk.kda(**rest, output_final_state=True)
+
+    def with_grads(out, state):
+        return out, state, *torch.autograd.grad(out.sin().sum() + state.sin().sum(), inputs)
+
+    torch.testing.assert_close(
+        with_grads(torch.cat([first, second], 1), state), with_grads(*whole), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_prefill_and_decoding_equal_one_call(driver):
+    arguments = arguments_of("kda-softplus", driver)
+    out, final_state = pk.kda(**arguments, output_final_state=True)
+    rows = torch.tensor([3, 1], device=driver.device)
+    pool = torch.full((5, *final_state.shape[1:]), torch.nan, device=driver.device)
+    pool[rows] = arguments.pop("initial_state")
+    pieces = [
+        pk.kda_decode(**steps(arguments, begin, end), state=pool, state_indices=rows)
+        for begin, end in ((0, 40), (40, 41), (41, 42), (42, 50))
+    ]
+    torch.testing.assert_close((torch.cat(pieces, 1), pool[rows]), (out, final_state))
+    assert pool[::2].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_empty_sequence_hands_back_its_state_exactly(dtype, driver):
+    arguments = arguments_of("kda-packed", driver, dtype)
+    final_state = pk.kda(**arguments, output_final_state=True).final_state
+    empty = arguments["cu_seqlens"].diff() == 0
+    assert empty.any() and torch.equal(final_state[empty], arguments["initial_state"][empty])
+
+
+def test_there_is_no_final_state_unless_asked_for(driver):
+    assert pk.kda(**arguments_of("kda-plain", driver)).final_state is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gate_that_is_broadcast_equals_a_copy_of_it(dtype, driver):
+    arguments = arguments_of("kda-a gate a head", driver, dtype, needs_grad=True)
+    g = arguments.pop("g")[..., None].expand(-1, -1, -1, 32)
+    outs = [pk.kda(**arguments, g=x).out for x in (g, g.contiguous())]
+    grads = [torch.autograd.grad(out.sum(), g)[0] for out in outs]
+    torch.testing.assert_close((outs[0], grads[0]), (outs[1], grads[1]), rtol=0, atol=0)
+
+
+def test_a_gate_of_minus_infinity_forgets_any_state(driver):
+    arguments = arguments_of("kda-plain", driver, "bfloat16")
+    arguments["g"][:, 0] = -torch.inf
+    after_huge = pk.kda(**arguments | {"initial_state": arguments["initial_state"] * 1e30}).out
+    after_none = pk.kda(**arguments | {"initial_state": None}).out
+    assert (after_huge - after_none).float().norm() < 6e-3 * after_none.float().norm()
+
+
+@pytest.mark.parametrize("name", ["q", "v"])
+def test_faint_tokens_before_loud_ones_keep_their_precision(name, driver):
+    arguments = arguments_of("kda-plain", driver, "bfloat16") | {"initial_state": None}
+    arguments[name][:, :32] *= 2**-30
+    got = pk.kda(**arguments).out[:, :32].float()
+    alone = pk.kda(**steps(arguments, 0, 32)).out.float()
+    assert (got - alone).norm() < 6e-3 * alone.norm()
+
+
+def test_nan_in_one_sequence_leaves_the_others_alone(driver):
+    arguments = arguments_of("kda-plain", driver, "bfloat16")
+    clean = pk.kda(**arguments).out
+    arguments["v"][0, 50] = torch.nan
+    out = pk.kda(**arguments).out
+    assert out[0, 50:].isnan().all() and out[0, :48].isfinite().all()
+    assert torch.equal(out[1], clean[1])
+
+
+def test_only_the_heads_that_need_it_are_redone_in_float32(gpu):
+    arguments = arguments_of("kda-one head repeats its key", TorchDriver(gpu), "bfloat16")
+    with pk.use_kernel("gpu_portable"):
+        in_float32 = pk.kda(**arguments).out
+    out = pk.kda(**arguments).out
+    assert [torch.equal(out[:, :, h], in_float32[:, :, h]) for h in range(3)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_forward_and_backward_take_under_16_times_the_memory_of_q(gpu):
+    shape = (1, 8192, 16)
+    q, k, v, g, grad = torch.randn(5, *shape, 128, dtype=torch.bfloat16, device=gpu)
+    inputs = [x.requires_grad_() for x in (q, k, v, g, torch.rand(shape, device=gpu))]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = pk.kda(*inputs, l2norm=True, gate="softplus", A_log=q[0, 0, :, 0].detach()).out
+    torch.autograd.grad(out, inputs, grad)
+    assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
+
+
+def test_gradcheck(cpu):
+    case = Case(kda.KDA, "tiny", kda.inputs(2, 5, heads=(1, 2), sizes=(3, 2), gate="sigmoid"))
+    arguments = arguments_of(case, TorchDriver(), "float64", needs_grad=True)
+    names = kda.KDA.differentiable
+
+    def run(*tensors):
+        return pk.kda(**arguments | dict(zip(names, tensors, strict=True)), output_final_state=True)
+
+    assert torch.autograd.gradcheck(run, [arguments[name] for name in names])
