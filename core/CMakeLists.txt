@@ -15,7 +15,7 @@ target_compile_definitions(polykern_settings INTERFACE
   POLYKERN_VERSION="${PROJECT_VERSION}" POLYKERN_GPU=$<BOOL:${POLYKERN_HAS_CUDA}>)
 target_compile_options(polykern_settings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
-  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -lineinfo>)
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
 
 add_library(polykern_core STATIC ${host_sources})
 add_library(polykern::core ALIAS polykern_core)

@@ -20,7 +20,7 @@ BUSY = [
     Case(batch_norm.BATCH_NORM, "busy rows", batch_norm.inputs(64, 300, 40, channel_axis=-1)),
     Case(nms.NMS, "busy", nms.inputs(2, 20, 3000, levels=64, score_threshold=0.9)),
     Case(kda.KDA, "batch of 64", kda.inputs(64, 70, heads=(1, 2), sizes=(16, 16), gate="softplus")),
-    Case(kda.KDA, "one long head", kda.inputs(1, 1500, heads=(1, 1), sizes=(16, 136))),
+    Case(kda.KDA, "one long head", kda.inputs(1, 1600, heads=(1, 1), sizes=(16, 136))),
 ]
 
 

@@ -36,6 +36,25 @@ struct AnyFloat {
   }
 };
 
+/// Like AnyFloat, at the price of a second load. It has no branch, so that even loads of several
+/// tensors with other code between them never wait for each other.
+struct SplitFloat {
+  uint32_t low = 0, high = 0;
+
+  SplitFloat() = default;
+  template <int Rank>
+  __device__ __forceinline__ SplitFloat(const Strided<Rank>& tensor, int64_t offset) {
+    const int wide = tensor.dtype == DType::float32;
+    const uint16_t* halves = static_cast<const uint16_t*>(tensor.data) + offset * (1 + wide);
+    low = halves[0], high = halves[wide];
+  }
+
+  __device__ __forceinline__ float value(DType dtype) const {
+    if (dtype == DType::float16) return __half2float(__ushort_as_half(high));
+    return __uint_as_float(high << 16 | (dtype == DType::float32 ? low : 0));
+  }
+};
+
 template <int Rank>
 __device__ __forceinline__ float load_any(const Strided<Rank>& tensor, int64_t offset) {
   return AnyFloat(tensor, offset).value(tensor.dtype);

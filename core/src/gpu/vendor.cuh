@@ -1,4 +1,4 @@
-// With vendor_matrix.cuh, all that names the GPU vendor. Portable kernels use only these two.
+// Only the vendor*.cuh headers name the GPU vendor. Kernels use what these define.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -93,15 +93,21 @@ __device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
 /// The block's `Grid::shared_bytes`.
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_words[];
+  extern __shared__ __align__(1024) uint4 dynamic_shared_words[];
   return reinterpret_cast<T*>(dynamic_shared_words);
+}
+
+/// For data that nothing will read while it is still in the cache.
+template <class Word>
+__device__ __forceinline__ void store_streaming(Word* to, Word value) {
+  __stcs(to, value);
 }
 
 __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-/// Starts to copy 16 bytes to shared memory, or zeros if they are not `present`.
+/// Starts to copy 16 bytes to shared memory, or zeros, reading nothing, if they are not `present`.
 __device__ __forceinline__ void start_copy(void* shared, const void* global, bool present = true) {
   const uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),

@@ -21,7 +21,9 @@ __device__ __forceinline__ T wave_sum(T value, int lanes = kWaveSize) {
   return value;
 }
 
-/// Sums 32 values over 32 lanes in 31 shuffles, so that lane i ends with the sum of value i.
+/// Sums 16 or 32 values over 32 lanes, at one shuffle a value. Lane i ends with the sum of value
+/// i % Count.
+template <int Count = 32>
 class SumsByLane {
  public:
   /// Takes the values in order. `index` must be a constant once loops are unrolled.
@@ -41,10 +43,12 @@ class SumsByLane {
     }
   }
 
-  __device__ __forceinline__ float sum() const { return pending_[kLevels]; }
+  __device__ __forceinline__ float sum() const {
+    return Count == 32 ? pending_[kLevels] : pending_[kLevels] + shuffle_xor(pending_[kLevels], 16);
+  }
 
  private:
-  static constexpr int kLevels = 5;
+  static constexpr int kLevels = Count == 32 ? 5 : 4;
   float pending_[kLevels + 1];
 };
 

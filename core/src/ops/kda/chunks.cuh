@@ -13,58 +13,22 @@
 #pragma once
 
 #include "gpu/launch.cuh"
-#include "gpu/tile.cuh"
 #include "ops/kda/math.cuh"
+#include "ops/kda/record.cuh"
 #include "ops/kda/slots.cuh"
 #include "ops/kda/units.cuh"
 
 namespace polykern::kda {
 
-using namespace gpu;
-
-constexpr int kChunk = kTile;
 /// The backward pass keeps S and G at both ends of each stretch of this many chunks.
 constexpr int kStretchChunks = 4;
 constexpr int kStretch = kChunk * kStretchChunks;
-/// Keys and values are padded to whole slabs of this many channels.
-constexpr int kSlab = 64;
-constexpr int kSlabTiles = kSlab / kTile;
 constexpr int kSlabThreads = kSlabTiles * kTileLanes;
 
 template <class T>
 constexpr bool kScaled = std::is_same_v<T, Float16>;
 
-enum Operand { kQuery, kMinusKey, kWrite, kOperands };
-enum Mix { kSolve, kScores, kMixes };  // (I + L)^-1 - I and M, or the gradients of L and M.
 enum Direction { kForward, kReverse, kDirections };
-
-/// One chunk of one head. The backward pass overwrites each part with its gradient.
-template <class T>
-struct alignas(128) Record {
-  struct Slab {
-    union {
-      T operands[kOperands][kChunk][kSlab];
-      T operand_grads[kOperands][kSlab][kChunk];  // Of Q, K and W, over `grad_factors`.
-    };
-    float decay[kSlab];
-  };
-
-  union {
-    T mixes[kMixes][kChunk][kChunk];
-    float mix_grads[kMixes][kChunk][kChunk];  // Transposed.
-  };
-  float norm_factors[kChunk][2];  // Of q and k.
-  float betas[kChunk];
-  float grad_factors[kOperands][kKdaMaxHeadSize / kTile];
-
-  /// The slabs follow in memory.
-  __device__ __forceinline__ Slab& slab(int index) {
-    return reinterpret_cast<Slab*>(this + 1)[index];
-  }
-  POLYKERN_INLINE static int bytes(int size) {
-    return sizeof(Record) + size / kSlab * sizeof(Slab);
-  }
-};
 
 /// One run of the kernels, over a range of value heads.
 struct Round : Inputs {
@@ -78,14 +42,13 @@ struct Round : Inputs {
   Spans spans;
 
   Survey* surveys = nullptr;  // [sequence, value head]
-  /// If set, only the marked [sequence, query head] are computed. `any_marked` says if there are
-  /// any.
+  /// If set, only the marked [sequence, query head] are computed.
   const uint8_t* marks = nullptr;
   const int* any_marked = nullptr;
 
   char* records;           // [chunk slot, head]
-  void* residuals;         // [chunk slot, head, R or U, token, value]
-  void* checkpoints;       // [stretch slot, head, S or G, key / 16, value, key % 16]
+  void* residuals;         // [chunk slot, head, value tile, R or U], transposed
+  void* checkpoints;       // [stretch slot, head, key tile, value tile, S or G], transposed
   float* summaries;        // [boundary, head, direction, value and then key, key]
   float2* parameter_sums;  // [stretch slot, value head, key]: of dt_bias and A_log
 
@@ -118,20 +81,22 @@ struct Round : Inputs {
   }
 
   template <class T>
-  __device__ __forceinline__ T* residual(int64_t slot, int head, int direction) const {
-    return static_cast<T*>(residuals) +
-           (entry(slot, head) * kDirections + direction) * (kChunk * padded_values);
+  __device__ __forceinline__ StoredTile<T>* residual(int64_t slot, int head, int value_tile) const {
+    const int64_t tile = entry(slot, head) * (padded_values / kTile) + value_tile;
+    return static_cast<StoredTile<T>*>(residuals) + tile * kDirections;
   }
 
   template <class T>
-  __device__ __forceinline__ T* checkpoint(int64_t slot, int head, int direction) const {
-    return static_cast<T*>(checkpoints) +
-           (entry(slot, head) * kDirections + direction) * (padded_keys * padded_values);
+  __device__ __forceinline__ StoredTile<T>* checkpoint(int64_t slot, int head, int key_tile,
+                                                       int value_tile) const {
+    const int64_t row = entry(slot, head) * (padded_keys / kTile) + key_tile;
+    return static_cast<StoredTile<T>*>(checkpoints) +
+           (row * (padded_values / kTile) + value_tile) * kDirections;
   }
 
-  __device__ __forceinline__ float* summary(int64_t boundary, int head, int direction) const {
-    return summaries + (entry(boundary, head) * directions() + direction) *
-                           ((padded_values + padded_keys) * padded_keys);
+  __device__ __forceinline__ FloatRows summary(int64_t boundary, int head, int direction) const {
+    const int64_t index = entry(boundary, head) * directions() + direction;
+    return {summaries + index * ((padded_values + padded_keys) * padded_keys), padded_keys};
   }
 };
 
@@ -169,6 +134,27 @@ __device__ __forceinline__ int split_off(uint32_t& number, uint32_t count) {
   const uint32_t whole = number;
   number /= count;
   return whole - number * count;
+}
+
+/// Starts to copy part of v or dO, from `corner` on, with zeros past its `tokens` and `columns`.
+/// Beside float16 operands it keeps its own dtype.
+template <class T, int Rows, int Columns>
+__device__ __forceinline__ void start_token_copy(Padded<T, Rows, Columns>& to,
+                                                 const Strided<4>& from, int64_t corner, int tokens,
+                                                 int columns) {
+  for_each_piece<T, Rows, Columns, kSlabThreads>([&](int token, int column) {
+    const int64_t offset = corner + token * from.strides[1];
+    if constexpr (kScaled<T>) {
+      const bool present = token < tokens && column < columns;
+      start_copy(to.at(token, column), static_cast<const T*>(from.data) + offset + column, present);
+    } else {
+#pragma unroll
+      for (int c = column; c < column + 4; ++c) {
+        *to.at(token, c) =
+            token < tokens && c < columns ? load_any(from, offset + c * from.inner_stride()) : 0;
+      }
+    }
+  });
 }
 
 /// Calls `body` with the padded key size as a constant.

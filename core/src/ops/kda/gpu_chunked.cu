@@ -15,13 +15,14 @@ Round round_of(const Round& whole, int first_head, int end_head, Workspace& work
   round.first_head = first_head * round.group;
   const int heads = round.round_heads = (end_head - first_head) * round.group;
   const int64_t keys = round.padded_keys, values = round.padded_values;
-  round.spans = Spans(round.sequences, heads, multiprocessor_count());
+  round.spans = Spans(round.sequences, heads * round.directions(), multiprocessor_count());
   round.records = workspace.take<char>(round.chunks.count * heads * Record<T>::bytes(keys));
   round.summaries = workspace.take<float>(round.spans.boundaries * heads * round.directions() *
                                           (values + keys) * keys);
   const int kept = round.backward ? heads * kDirections : 0;
-  round.residuals = workspace.take<T>(round.chunks.count * kept * kChunk * values);
-  round.checkpoints = workspace.take<T>(round.stretches.count * kept * keys * values);
+  round.residuals = workspace.take<StoredTile<T>>(round.chunks.count * kept * (values / kTile));
+  round.checkpoints = workspace.take<StoredTile<T>>(round.stretches.count * kept * (keys / kTile) *
+                                                    (values / kTile));
   return round;
 }
 
@@ -48,7 +49,7 @@ void align_inputs(const Context& context, Round& round, Workspace& workspace) {
   align(round.k, round.heads, round.key_size);
   align(round.v, round.value_heads, round.value_size);
   align(round.grads.out, round.value_heads, round.value_size);
-  if (round.g.inner_stride() != 0) align(round.g, round.value_heads, round.key_size);
+  if (!round.gate_per_head) align(round.g, round.value_heads, round.key_size);
 }
 
 void run_on_tensor_cores(const Context& context, Round whole, Workspace& workspace) {
@@ -59,7 +60,8 @@ void run_on_tensor_cores(const Context& context, Round whole, Workspace& workspa
   int* any_marked = reinterpret_cast<int*>(whole.surveys + surveys);
   uint8_t* marks = workspace.take<uint8_t>(whole.sequences.count * whole.heads);
 
-  // The rounds share their memory. In float32, the backward pass fits half the heads at a time.
+  // The rounds share their memory. In float32, the backward pass fits a third of the heads at a
+  // time.
   const Workspace shared = workspace;
   const auto in_shared = [&]<class T>(T, int first_head, int end_head) {
     Workspace own = shared;
@@ -77,7 +79,7 @@ void run_on_tensor_cores(const Context& context, Round whole, Workspace& workspa
 
   whole.marks = marks;
   whole.any_marked = any_marked;
-  const int parts = whole.directions();
+  const int parts = whole.backward ? 3 : 1;
   for (int part = 0; part < parts; ++part) {
     const Round again =
         in_shared(float{}, whole.heads * part / parts, whole.heads * (part + 1) / parts);

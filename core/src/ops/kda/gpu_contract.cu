@@ -3,263 +3,267 @@
 //   dQ = dO S^T    dK = -U S^T    dW = R G^T    dD = sum(S * G)    dM = dO R^T    dL = -U R^T
 //
 // With R and U known, key channels are independent. A block takes a slab of them for one stretch,
-// and each 32 lanes 16 channels. For each 16 values in turn, those lanes replay S forward and G
-// backward from their checkpoints.
+// and each team 16 channels. For each 16 values in turn, the team replays S forward and G backward
+// from their checkpoints. Each team also fetches one chunk's share, and sums its dM or dL.
 #include "gpu/wave.cuh"
 #include "ops/kda/chunks.cuh"
 
 namespace polykern::kda {
 namespace {
 
-template <class T>
-struct alignas(16) BlockMemory {
-  /// The values that are here at once.
-  static constexpr int kValues = kScaled<T> ? kSlab : kTile;
+static_assert(kStretchChunks == kSlabTiles);
 
-  PaddedRow<T, kSlab> operands[kOperands][kStretch];
-  PaddedRow<T, kValues> residuals[kDirections][kStretch], grad_out[kStretch];
-  PaddedRow<T, kSlab> checkpoints[kDirections][kValues];
-  float decay[kStretchChunks][kSlab];
+template <class T>
+struct BlockMemory {
+  static constexpr int kStageTiles = kScaled<T> ? 2 : 1, kStageValues = kStageTiles * kTile;
+
+  /// Nothing needs G before the first chunk or S after the last, so those chunks' Q and K, and W,
+  /// are left out.
+  Panel<T> operands[kStretchChunks * kOperands - kOperands];
+  float decays[kStretchChunks][kSlab];
+  float4 mix_grads[kMixes][2][kSlabThreads];
+  struct Stage {
+    StoredTile<T> residuals[kStretchChunks][kStageTiles][kDirections];
+    StoredTile<T> checkpoints[kSlabTiles][kStageTiles][kDirections];
+    Padded<T, kStretch, kStageValues> grad_out;
+  } stages[2];
+
+  __device__ __forceinline__ Panel<T>& operand(int chunk, int which) {
+    return operands[chunk * kOperands + which - kWrite];
+  }
 };
 
 template <class T>
 class Contraction {
-  static constexpr int kValues = BlockMemory<T>::kValues;
+  using Memory = BlockMemory<T>;
+  using Stage = typename Memory::Stage;
+  static constexpr int kValues = Memory::kStageValues;
 
  public:
   __device__ __forceinline__ Contraction(const Job& job, const Piece& stretch, uint32_t slot,
                                          int head, int slab)
       : job_(job),
-        stretch_(stretch),
-        slot_(slot),
-        first_chunk_(job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks),
-        head_(head),
+        tokens_(stretch.tokens),
         slab_(slab),
         channel_(tile_team() * kTile),
-        memory_(*dynamic_shared<BlockMemory<T>>()) {}
+        survey_index_(stretch.sequence * job.value_heads + head),
+        corner_(job.grads.out.offset(stretch.row, stretch.begin, head, 0)),
+        memory_(*dynamic_shared<Memory>()) {
+    const int64_t first = job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks;
+    records_ = reinterpret_cast<char*>(&job.record<T>(first, head));
+    residuals_ = job.residual<T>(first + (has_chunk(tile_team()) ? tile_team() : 0), head, 0);
+    checkpoints_ = job.checkpoint<T>(slot, head, slab * kSlabTiles + tile_team(), 0);
+  }
 
   __device__ __forceinline__ void run() {
-    fetch_records();
+    fetch_record(tile_team());
+    fetch_values(0);
+    const float grad_out_factor = Units::inverse(units().grad_out);
     // Once at least, so that the records' copies have arrived before they are overwritten.
-    for (int first = 0; first == 0 || first < job_.value_size; first += kValues) {
-      if (first > 0) __syncthreads();
-      fetch_values(first);
-      group_copies();
-      wait_for_copies<0>();
-      __syncthreads();
 #pragma unroll 1
-      for (int value = 0; value < kValues; value += kTile) add_values(value);
-      if (slab_ == 0 && has_chunk(tile_team())) add_mix_grads(tile_team(), first > 0);
+    for (int first = 0; first == 0 || first < job_.value_size; first += kValues) {
+      Stage& stage = memory_.stages[first / kValues % 2];
+      wait_for_copies<0>();
+      if constexpr (kScaled<T>) convert_grad_out(stage, grad_out_factor);
+      __syncthreads();
+      if (first + kValues < job_.value_size) fetch_values(first + kValues);
+#pragma unroll 1
+      for (int tile = 0; tile < Memory::kStageTiles; ++tile) add_values(stage, tile);
+#pragma unroll
+      for (int mix = 0; mix < kMixes; ++mix) {
+        if (owns(mix)) add_mix_grad(stage, mix, first > 0);
+      }
     }
     write();
   }
 
  private:
-  __device__ __forceinline__ bool has_chunk(int chunk) const {
-    return chunk * kChunk < stretch_.tokens;
-  }
-  __device__ __forceinline__ int64_t slot_of(int chunk) const {
-    return first_chunk_ + (has_chunk(chunk) ? chunk : 0);
+  __device__ __forceinline__ bool has_chunk(int chunk) const { return chunk * kChunk < tokens_; }
+  __device__ __forceinline__ bool owns(int mix) const {
+    return slab_ == (job_.padded_keys > kSlab ? mix : 0);
   }
   __device__ __forceinline__ Record<T>& record(int chunk) const {
-    return job_.record<T>(slot_of(chunk), head_);
+    const int64_t pitch = int64_t{job_.round_heads} * Record<T>::bytes(job_.padded_keys);
+    return *reinterpret_cast<Record<T>*>(records_ + chunk * pitch);
   }
-  __device__ __forceinline__ Units units() const { return job_.units<T>(stretch_.sequence, head_); }
+  __device__ __forceinline__ Panel<T>& panel(Record<T>& record, int which) const {
+    return record.panels(job_.padded_keys)[slab_ * kOperands + which];
+  }
+  __device__ __forceinline__ Units units() const {
+    if constexpr (kScaled<T>) return Units(job_, job_.surveys[survey_index_]);
+    return {};
+  }
 
-  /// Chunks past the sequence's end change nothing: they are zeros with a decay of 1.
-  __device__ __forceinline__ void fetch_records() const {
+  /// A chunk past the sequence's end changes nothing: it is zeros with a decay of 1.
+  __device__ __forceinline__ void fetch_record(int chunk) const {
+    Record<T>& from = record(has_chunk(chunk) ? chunk : 0);
 #pragma unroll
-    for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-      auto& slab = record(chunk).slab(slab_);
-#pragma unroll
-      for (int operand = 0; operand < kOperands; ++operand) {
-        // Nothing needs S after the last chunk, or G before the first.
-        if (chunk == (operand == kWrite ? kStretchChunks - 1 : 0)) continue;
-        start_matrix_copy<kChunk, kSlab, kSlabThreads>(memory_.operands[operand] + chunk * kChunk,
-                                                       0, slab.operands[operand][0], kSlab,
-                                                       has_chunk(chunk));
-      }
+    for (int which = 0; which < kOperands; ++which) {
+      if (chunk == (which == kWrite ? kStretchChunks - 1 : 0)) continue;
+      start_team_copy(&memory_.operand(chunk, which), &panel(from, which), sizeof(Panel<T>),
+                      has_chunk(chunk));
     }
-    const int chunk = threadIdx.x / (kSlab / 4), key = threadIdx.x % (kSlab / 4) * 4;
-    if (chunk >= kStretchChunks) return;
-    if (has_chunk(chunk))
-      return start_copy(memory_.decay[chunk] + key, record(chunk).slab(slab_).decay + key);
-    *reinterpret_cast<float4*>(memory_.decay[chunk] + key) = {1, 1, 1, 1};
+    float* decays = memory_.decays[chunk];
+    if (has_chunk(chunk)) {
+      start_team_copy(decays, from.decays() + slab_ * kSlab, kSlab * sizeof(float));
+    } else {
+      decays[tile_lane()] = decays[tile_lane() + kTileLanes] = 1;
+    }
   }
 
   __device__ __forceinline__ void fetch_values(int first) const {
-#pragma unroll
-    for (int way = 0; way < kDirections; ++way) {
-#pragma unroll
-      for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-        start_matrix_copy<kChunk, kValues, kSlabThreads>(
-            memory_.residuals[way] + chunk * kChunk, 0,
-            job_.residual<T>(slot_of(chunk), head_, way) + first, job_.padded_values,
-            has_chunk(chunk));
-      }
-#pragma unroll
-      for (int tile = 0; tile < kSlabTiles; ++tile) {
-        const int row = (slab_ * kSlabTiles + tile) * job_.padded_values + first;
-        start_matrix_copy<kValues, kTile, kSlabThreads>(
-            memory_.checkpoints[way], tile * kTile,
-            job_.checkpoint<T>(slot_, head_, way) + row * kTile, kTile);
-      }
-    }
-    fetch_grad_out(first);
+    Stage& stage = memory_.stages[first / kValues % 2];
+    const int team = tile_team(), offset = first / kTile * kDirections;
+    start_team_copy(stage.residuals[team], residuals_ + offset, sizeof stage.residuals[0],
+                    has_chunk(team));
+    start_team_copy(stage.checkpoints[team], checkpoints_ + offset, sizeof stage.checkpoints[0]);
+    const Strided<4>& grad = job_.grads.out;
+    start_token_copy<T, kStretch, kValues>(stage.grad_out, grad,
+                                           corner_ + first * grad.inner_stride(), tokens_,
+                                           job_.value_size - first);
+    group_copies();
   }
 
-  __device__ __forceinline__ void fetch_grad_out(int first) const {
-    const Strided<4>& grad = job_.grads.out;
-    const int64_t corner = grad.offset(stretch_.row, stretch_.begin, head_, first);
-    const int columns = job_.value_size - first;
-    const auto for_each = [&](const auto& body) {
-      for_each_piece<T, kStretch, kValues, kSlabThreads>([&](int token, int column) {
-        body(&memory_.grad_out[token][column], corner + token * grad.strides[1], column,
-             token < stretch_.tokens);
-      });
-    };
-    if constexpr (kScaled<T>) {
-      for_each([&](T* to, int64_t offset, int column, bool inside) {
-        const bool present = inside && column < columns;
-        start_copy(to, static_cast<const T*>(grad.data) + (present ? offset + column : 0), present);
-      });
-      group_copies();
-      const float factor = 1 / units().grad_out;
-      wait_for_copies<0>();
-      for_each([&](T* at, int64_t, int, bool) {
-        Tile<T> piece;
-        Pack<T, 8> pack = Pack<T, 8>::load(at);
-        memcpy(&piece, &pack, sizeof pack);
-        const bool coarse = grad.dtype == DType::bfloat16;
-        piece = Tile<T>::of((coarse ? piece.template sums<BFloat16>() : piece.sums()) * factor);
-        memcpy(&pack, &piece, sizeof pack);
-        pack.store(at);
-      });
-    } else {
-      for_each([&](T* to, int64_t offset, int column, bool inside) {
-#pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          const bool present = inside && column + c < columns;
-          to[c] = present ? load_any(grad, offset + (column + c) * grad.strides[3]) : 0;
-        }
-      });
-    }
+  /// Each thread takes the pieces that it fetched.
+  __device__ __forceinline__ void convert_grad_out(Stage& stage, float factor) const {
+    for_each_piece<T, kStretch, kValues, kSlabThreads>([&](int token, int column) {
+      uint4& piece = *reinterpret_cast<uint4*>(stage.grad_out.at(token, column));
+      const Tile<T> raw = {{piece.x, piece.y, piece.z, piece.w}};
+      const bool coarse = job_.q.dtype == DType::bfloat16;
+      const auto [words] =
+          Tile<T>::of((coarse ? raw.template sums<BFloat16>() : raw.sums()) * factor);
+      piece = {words[0], words[1], words[2], words[3]};
+    });
   }
 
   __device__ __forceinline__ void decay(Sums& state, int chunk) const {
+    const float* decays = memory_.decays[chunk] + channel_ + decay_place(tile_row(0));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) state.x[i] *= memory_.decay[chunk][channel_ + tile_row(i)];
+    for (int i = 0; i < 8; ++i) state.x[i] *= decays[i & 2];
   }
 
-  __device__ __forceinline__ void add_outer(Sums& state, int chunk, Operand operand,
-                                            const PaddedRow<T, kValues>* values, int value) const {
-    const Left<T> keys(
-        load_tile<Read::transposed>(memory_.operands[operand], chunk * kChunk, channel_));
-    add_product<Read::plain>(state, keys, values, chunk * kChunk, value);
+  __device__ __forceinline__ Left<T> transposed(int chunk, Operand which) const {
+    return Left<T>(
+        Tile<T>::template load<Read::transposed>(memory_.operand(chunk, which), 0, channel_));
   }
 
-  __device__ __forceinline__ void add_values(int value) {
-    const auto& [residuals, grad_values] = memory_.residuals;
-    Tile<T> states[kStretchChunks];
-    Sums state = load_tile<Read::transposed>(memory_.checkpoints[kForward], value, channel_).sums();
+  /// Residuals and checkpoints lie transposed, with a row for each value.
+  __device__ __forceinline__ void add_values(Stage& stage, int tile) {
+    const int value = tile * kTile;
+    const auto checkpoint = [&](Direction way) {
+      return Tile<T>::template load<Read::transposed>(stage.checkpoints[tile_team()][tile][way]);
+    };
+    Tile<T> states[kStretchChunks] = {checkpoint(kForward)};
+    Sums state = states[0].sums();
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-      const Left<T> left(states[chunk] = Tile<T>::of(state));
-      add_product<Read::transposed>(grads_[chunk][kQuery], left, memory_.grad_out, chunk * kChunk,
+      auto& residuals = stage.residuals[chunk][tile];
+      const Left<T> left(states[chunk]);
+      add_product<Read::transposed>(grads_[chunk][kQuery], left, stage.grad_out, chunk * kChunk,
                                     value);
-      add_product<Read::transposed>(grads_[chunk][kMinusKey], left, grad_values, chunk * kChunk,
-                                    value);
+      add_product<Read::plain>(grads_[chunk][kMinusKey], left, residuals[kReverse]);
       if (chunk + 1 == kStretchChunks) break;
       decay(state, chunk);
-      add_outer(state, chunk, kWrite, residuals, value);
+      add_product<Read::transposed>(state, transposed(chunk, kWrite), residuals[kForward]);
+      states[chunk + 1] = Tile<T>::of(state);
     }
 
-    Sums grad = load_tile<Read::transposed>(memory_.checkpoints[kReverse], value, channel_).sums();
+    Tile<T> rounded = checkpoint(kReverse);
+    Sums grad = rounded.sums();
 #pragma unroll
     for (int chunk = kStretchChunks - 1; chunk >= 0; --chunk) {
-      add_product<Read::transposed>(grads_[chunk][kWrite], Left<T>(Tile<T>::of(grad)), residuals,
-                                    chunk * kChunk, value);
-      const Sums before = states[chunk].sums();
+      auto& residuals = stage.residuals[chunk][tile];
+      add_product<Read::plain>(grads_[chunk][kWrite], Left<T>(rounded), residuals[kForward]);
+      const Sums before = chunk + 1 == kStretchChunks ? state : states[chunk].sums();
 #pragma unroll
       for (int i = 0; i < 8; ++i) decay_grads_[chunk][i / 2 % 2] += before.x[i] * grad.x[i];
       if (chunk == 0) break;
       decay(grad, chunk);
-      add_outer(grad, chunk, kQuery, memory_.grad_out, value);
-      add_outer(grad, chunk, kMinusKey, grad_values, value);
+      add_product<Read::plain>(grad, transposed(chunk, kQuery), stage.grad_out, chunk * kChunk,
+                               value);
+      add_product<Read::transposed>(grad, transposed(chunk, kMinusKey), residuals[kReverse]);
+      rounded = Tile<T>::of(grad);
     }
   }
 
-  /// These are summed in their record, since the registers are all taken.
-  __device__ __forceinline__ void add_mix_grads(int chunk, bool add) const {
-    const Units unit = units();
-#pragma unroll 1
-    for (int mix = 0; mix < kMixes; ++mix) {
-      float* to = record(chunk).mix_grads[mix][0];
-      const Sums earlier = add ? Sums::load<Read::plain>(to, kChunk) : Sums{};
-      const auto* right = mix == kSolve ? memory_.residuals[kReverse] : memory_.grad_out;
-      Sums sums = {};
+  /// These sums wait in shared memory, since the registers are all taken.
+  __device__ __forceinline__ Sums mix_grad(int mix) const {
+    const float4 a = memory_.mix_grads[mix][0][threadIdx.x],
+                 b = memory_.mix_grads[mix][1][threadIdx.x];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  __device__ __forceinline__ void add_mix_grad(Stage& stage, int mix, bool add) const {
+    Sums sums = add ? mix_grad(mix) : Sums{};
 #pragma unroll
-      for (int value = 0; value < kValues; value += kTile) {
-        const Left<T> left(
-            load_tile<Read::plain>(memory_.residuals[kForward], chunk * kChunk, value));
-        add_product<Read::transposed>(sums, left, right, chunk * kChunk, value);
+    for (int tile = 0; tile < Memory::kStageTiles; ++tile) {
+      auto& residuals = stage.residuals[tile_team()][tile];
+      const Left<T> left(Tile<T>::template load<Read::transposed>(residuals[kForward]));
+      if (mix == kSolve) {
+        add_product<Read::plain>(sums, left, residuals[kReverse]);
+      } else {
+        add_product<Read::transposed>(sums, left, stage.grad_out, tile_team() * kChunk,
+                                      tile * kTile);
       }
-      const float factor =
-          unit.value * (mix == kSolve ? -unit.grad_value() : unit.grad_out * float(job_.scale));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums.x[i] = sums.x[i] * factor + earlier.x[i];
-      sums.store<Read::plain>(to, kChunk);
     }
+    const float* x = sums.x;
+    memory_.mix_grads[mix][0][threadIdx.x] = {x[0], x[1], x[2], x[3]};
+    memory_.mix_grads[mix][1][threadIdx.x] = {x[4], x[5], x[6], x[7]};
   }
 
   __device__ __forceinline__ void write() const {
     const Units unit = units();
-    const float factors[kOperands] = {unit.state() * (unit.grad_out * float(job_.scale)),
-                                      -unit.state() * unit.grad_value(),
+    // By dO and by U.
+    const float by_query = unit.grad_out * float(job_.scale), by_key = -unit.grad_value();
+    const float factors[kOperands] = {unit.state() * by_query, unit.state() * by_key,
                                       unit.value * unit.grad_state()};
     float zero_if_finite = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
       if (!has_chunk(chunk)) break;
-      auto& slab = record(chunk).slab(slab_);
+      Record<T>& to = record(chunk);
 #pragma unroll
-      for (int operand = 0; operand < kOperands; ++operand) {
-        const Sums& grad = grads_[chunk][operand];
-        const float own_unit = unit_for(grad), factor = factors[operand] * own_unit;
+      for (int which = 0; which < kOperands; ++which) {
+        const Sums& grad = grads_[chunk][which];
+        const float own_unit = unit_for(grad), factor = factors[which] * own_unit;
         Tile<T>::of(kScaled<T> ? grad * fast_reciprocal(own_unit) : grad)
-            .template store<Read::plain>(slab.operand_grads[operand][channel_], kChunk);
-        if (tile_lane() == 0) {
-          record(chunk).grad_factors[operand][slab_ * kSlabTiles + tile_team()] = factor;
-        }
+            .store(grad_tile<T>(panel(to, which), tile_team()));
+        if (tile_lane() == 0) to.grad_factors[which][slab_ * kSlabTiles + tile_team()] = factor;
         zero_if_finite += factor * 0;
       }
+      float* decays = to.decays() + slab_ * kSlab + channel_;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float sum = wave_sum(decay_grads_[chunk][half], 4) * unit.state() * unit.grad_state();
-        if (tile_lane() % 4 == 0) slab.decay[channel_ + tile_row(2 * half)] = sum;
+        if (tile_lane() % 4 == 0) decays[decay_place(tile_row(2 * half))] = sum;
         zero_if_finite += sum * 0;
       }
     }
-    if (kScaled<T> && zero_if_finite != 0) {
-      atomicMax(&job_.survey(stretch_.sequence, head_).out_of_range, 1u);
+#pragma unroll
+    for (int mix = 0; mix < kMixes; ++mix) {
+      if (!owns(mix) || !has_chunk(tile_team())) continue;
+      (mix_grad(mix) * (unit.value * (mix == kSolve ? by_key : by_query)))
+          .store(FloatRows{record(tile_team()).mix_grads[mix][0], kChunk});
     }
+    if (kScaled<T> && zero_if_finite != 0) atomicMax(&job_.surveys[survey_index_].out_of_range, 1u);
   }
 
-  /// Puts a tile's largest element near the top of float16's range. Infinite if one is not finite.
+  /// Puts a tile's largest element near the top of float16's range. It passes over NaN, which the
+  /// scan has reported.
   __device__ __forceinline__ static float unit_for(const Sums& tile) {
     if constexpr (!kScaled<T>) return 1;
-    uint32_t largest = __float_as_uint(0x1p-60f);
+    float largest = 0x1p-60f;
 #pragma unroll
-    for (const float element : tile.x) largest = greater(largest, magnitude_bits(element));
-    return __uint_as_float(wave_max(largest) & kInfinityBits) * 0x1p-14f;
+    for (const float element : tile.x) largest = fmaxf(largest, fabsf(element));
+    return __uint_as_float(wave_max(__float_as_uint(largest)) & kInfinityBits) * 0x1p-14f;
   }
 
   const Job& job_;
-  const Piece stretch_;
-  const uint32_t slot_;
-  const int64_t first_chunk_;
-  const int head_, slab_, channel_;
-  BlockMemory<T>& memory_;
+  const int tokens_, slab_, channel_;
+  const int64_t survey_index_, corner_;
+  Memory& memory_;
+  char* records_;
+  const StoredTile<T>*residuals_, *checkpoints_;
   Sums grads_[kStretchChunks][kOperands] = {};  // Transposed.
   float decay_grads_[kStretchChunks][2] = {};
 };

@@ -1,270 +1,31 @@
-// Takes the records' gradients back to q, k, g and beta: gpu_prepare.cu in reverse, in float32. A
-// block takes one stretch of one query head, chunk by chunk and value head by value head, with a
-// thread for each channel. Each write is followed forward through the decays and its gradient
-// back. A gate's gradient is thus a sum of terms that all hold its decay, and nothing cancels.
+// Takes the records' gradients back to q, k, g and beta, in float32. A block takes one stretch of
+// one query head, chunk by chunk and value head by value head, with a thread for each channel.
+//
+// Fetching instructions limits this kernel, so the gates are in loops that are not unrolled.
 #include "gpu/wave.cuh"
-#include "ops/kda/staged_tokens.cuh"
+#include "ops/kda/decay_gradients.cuh"
 
 namespace polykern::kda {
 namespace {
 
-/// Sums over channels, for each token. Lane 2t + i holds the i-th of a pair.
-enum Pair {
-  kAlongNorms,   // q . dq and k . dk
-  kBetaAndGate,  // k . dw, and the gradient of the log decay
-  kPairs
-};
-
-template <class T, int Keys>
-struct Stage {
-  static constexpr int kCount = kScaled<T> && Keys <= 128 ? 2 : 1;
-
-  Record<T> record;  // Without its slabs.
-  // Each comes in as an input, and goes out as that input's gradient.
-  StagedTokens<T, Keys, sizeof(T)> q, k;
-  StagedTokens<T, Keys, sizeof(float)> g;
-
-  __device__ __forceinline__ void fetch(const Job& job, const Piece& chunk, int head,
-                                        Record<T>& from) {
-    for (int i = threadIdx.x; i < sizeof record / 16; i += Keys) {
-      start_copy(reinterpret_cast<uint4*>(&record) + i, reinterpret_cast<uint4*>(&from) + i);
-    }
-    auto& slab = from.slab(threadIdx.x / kSlab);
-#pragma unroll
-    for (auto& grads : slab.operand_grads) prefetch(grads[threadIdx.x % kSlab]);
-    prefetch(slab.decay + threadIdx.x % kSlab);
-    q.fetch(job.q, chunk, head / job.group, job.key_size);
-    k.fetch(job.k, chunk, head / job.group, job.key_size);
-    g.fetch(job.g, chunk, head, job.key_size);
-    group_copies();
-  }
-};
-
 template <class T, int Keys>
 struct BlockMemory {
-  Stage<T, Keys> stages[Stage<T, Keys>::kCount];
-  float sums[Keys / kTileLanes][kPairs][kTileLanes];
+  static constexpr int kStages = kScaled<T> && Keys <= 128 ? 2 : 1;
+
+  struct Stage {
+    Record<T> record;  // Without what follows it.
+    // Each comes in as an input, and goes out as that input's gradient.
+    StagedTokens<T, Keys, sizeof(T)> q, k;
+    StagedTokens<T, Keys, sizeof(float)> g;
+  } stages[kStages];
+  /// For the gates' loops. With float32 operands, q's place serves instead.
+  float spare[kScaled<T> ? kChunk * Keys : 4];
+  /// Each team's sums over channels: q . dq and k . dk in turn, then k . dw, then dg.
+  float sums[Keys / kTileLanes][4 * kChunk];
   float2 group_sums[kChunk][Keys];  // Of dq and dk. Only there if value heads share them.
 };
 
-template <class T, int Keys>
-class ChunkGradients {
-  static constexpr int kWidth = 16 / sizeof(T);
-
- public:
-  /// Starts the loads that bypass the stage.
-  __device__ __forceinline__ ChunkGradients(const Job& job, const Piece& chunk, int head,
-                                            Record<T>& record, Stage<T, Keys>& stage)
-      : job_(job),
-        chunk_(chunk),
-        head_(head),
-        channel_(threadIdx.x),
-        memory_(*dynamic_shared<BlockMemory<T, Keys>>()),
-        stage_(stage) {
-    auto& slab = record.slab(channel_ / kSlab);
-#pragma unroll
-    for (int i = 0; i < kOperands * kChunk; i += kWidth) {
-      grads_[i / kChunk][i % kChunk / kWidth] =
-          Pack<T, kWidth>::load(&slab.operand_grads[i / kChunk][channel_ % kSlab][i % kChunk]);
-    }
-    by_decay_ = slab.decay[channel_ % kSlab];
-    rate_ = read_rate(job, head);
-    bias_ = read_gate_bias(job, head, job.gate_per_head ? 0 : channel_);
-  }
-
-  /// Returns this thread's terms of the gradients of dt_bias and A_log.
-  __device__ __forceinline__ float2 run() {
-    load();
-    follow_state();
-    SumsByLane sums[kPairs];
-#pragma unroll
-    for (int j = 0; j < kChunk; ++j) {
-      const float by_write = follow_write(j);
-      sums[kAlongNorms].push(2 * j, q_[j] * dq_[j]);
-      sums[kAlongNorms].push(2 * j + 1, k_[j] * dk_[j]);
-      sums[kBetaAndGate].push(2 * j, k_[j] * by_write);
-      sums[kBetaAndGate].push(2 * j + 1, dg_[j]);
-    }
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      memory_.sums[tile_team()][pair][tile_lane()] = sums[pair].sum();
-    }
-    float2 parameters = job_.gate_per_head ? float2{} : pass_gate();
-    __syncthreads();
-    if (tile_team() == 0) write_per_head(total(kBetaAndGate), parameters);
-    pass_norms();
-    write();
-    return parameters;
-  }
-
- private:
-  __device__ __forceinline__ void fill_past_end(Column& column, float value) const {
-    if (chunk_.tokens == kChunk) return;
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) column[t] = t < chunk_.tokens ? column[t] : value;
-  }
-
-  __device__ __forceinline__ void load() {
-    stage_.g.read(job_.g, decay_);
-    with_gate(job_.gate, [&](auto gate) {
-#pragma unroll
-      for (float& x : decay_) x = ScalarMath::exp(gated<gate()>(x).log_decay);
-    });
-    fill_past_end(decay_, 1);
-    stage_.q.read(job_.q, q_);
-    stage_.k.read(job_.k, k_);
-#pragma unroll
-    for (int t = 0; t < kChunk; t += kWidth) {
-      grads_[kQuery][t / kWidth].unpack(dq_ + t);
-      grads_[kMinusKey][t / kWidth].unpack(dk_ + t);
-      grads_[kWrite][t / kWidth].unpack(by_written_ + t);
-    }
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      q_[t] *= stage_.record.norm_factors[t][0];
-      k_[t] *= stage_.record.norm_factors[t][1];
-      dq_[t] *= grad_factor(kQuery);
-      dk_[t] *= grad_factor(kMinusKey);
-    }
-  }
-
-  __device__ __forceinline__ float grad_factor(Operand operand) const {
-    return stage_.record.grad_factors[operand][channel_ / kTile];
-  }
-
-  template <KdaGate Gate>
-  __device__ __forceinline__ Math::Gated gated(float raw) const {
-    return Math::gate<Gate>(raw + bias_, rate_, job_.lower_bound);
-  }
-
-  /// The state that the chunk starts from counts as a write of 1 before its first token.
-  __device__ __forceinline__ void follow_state() {
-    Column decayed;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) decayed[i] = i ? decayed[i - 1] * decay_[i] : decay_[i];
-    float pull = by_decay_;
-#pragma unroll
-    for (int i = kChunk - 1; i >= 0; --i) {
-      pull += dq_[i] * q_[i] + dk_[i] * k_[i];
-      dg_[i] = pull * decayed[i];
-      dq_[i] *= decayed[i];
-      dk_[i] *= decayed[i];
-      pull *= decay_[i];
-    }
-  }
-
-  /// Completes token j's gradients, and returns that of its write.
-  __device__ __forceinline__ float follow_write(int j) {
-    const float* by_score = stage_.record.mix_grads[kScores][j];
-    const float* by_overlap = stage_.record.mix_grads[kSolve][j];
-    const float beta = stage_.record.betas[j];
-    Column decayed, pulls;
-    decayed[j] = k_[j] * beta;
-    dq_[j] += by_score[j] * decayed[j];
-    pulls[j] = by_score[j] * q_[j];
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (i <= j) continue;
-      decayed[i] = decayed[i - 1] * decay_[i];
-      dq_[i] += by_score[i] * decayed[i];
-      dk_[i] += by_overlap[i] * decayed[i];
-      pulls[i] = by_score[i] * q_[i] + by_overlap[i] * k_[i];
-    }
-    float pull = by_written_[j] * grad_factor(kWrite) + pulls[kChunk - 1];
-#pragma unroll
-    for (int i = kChunk - 1; i > 0; --i) {
-      if (i <= j) continue;
-      dg_[i] += pull * decayed[i];
-      pull = pull * decay_[i] + pulls[i - 1];
-    }
-    dk_[j] += pull * beta;
-    return pull;
-  }
-
-  __device__ __forceinline__ float2 pass_gate() {
-    float2 parameters = {};
-    if (job_.gate == kKdaGateLog) return parameters;
-    Column raw;
-    stage_.g.read(job_.g, raw);
-    fill_past_end(dg_, 0);
-    with_gate(job_.gate, [&](auto gate) {
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        const Math::Gated at = gated<gate()>(raw[t]);
-        parameters.y += dg_[t] * at.by_log_rate;
-        parameters.x += dg_[t] *= at.by_input;
-      }
-    });
-    return parameters;
-  }
-
-  __device__ __forceinline__ float total(Pair pair) const {
-    float sum = 0;
-#pragma unroll
-    for (const auto& of_team : memory_.sums) sum += of_team[pair][tile_lane()];
-    return sum;
-  }
-
-  __device__ __forceinline__ void write_per_head(float sum, float2& parameters) const {
-    if (tile_lane() / 2 >= chunk_.tokens) return;
-    const int64_t step = chunk_.begin + tile_lane() / 2;
-    const Gradients& to = job_.grads;
-    if (tile_lane() % 2 == 0) {
-      const float slope = activate_beta(job_, read_beta(job_, chunk_.row, step, head_)).slope;
-      store_any(to.beta, to.beta.offset(chunk_.row, step, head_, 0), sum * slope);
-    } else if (job_.gate_per_head) {
-      with_gate(job_.gate, [&](auto gate) {
-        const auto at = gated<gate()>(load_any(job_.g, job_.g.offset(chunk_.row, step, head_, 0)));
-        parameters = {sum * at.by_input, sum * at.by_log_rate};
-      });
-      store_any(to.g, to.g.offset(chunk_.row, step, head_, 0), parameters.x);
-    }
-  }
-
-  __device__ __forceinline__ void pass_norms() {
-    if (!job_.l2norm) return;
-    const float along = total(kAlongNorms);
-    const int first_lane = lane_index() - tile_lane();
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      const float* factors = stage_.record.norm_factors[t];
-      dq_[t] = (dq_[t] - q_[t] * shuffle(along, first_lane + 2 * t)) * factors[0];
-      dk_[t] = (dk_[t] - k_[t] * shuffle(along, first_lane + 2 * t + 1)) * factors[1];
-    }
-  }
-
-  __device__ __forceinline__ void write() {
-    const Gradients& to = job_.grads;
-    const int member = job_.group > 1 ? head_ % job_.group : 0;
-    if (job_.group > 1) {
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        float2& sum = memory_.group_sums[t][channel_];
-        if (member > 0) dq_[t] += sum.x, dk_[t] += sum.y;
-        sum = {dq_[t], dk_[t]};
-      }
-    }
-    stage_.q.write(to.q, dq_);
-    stage_.k.write(to.k, dk_);
-    if (!job_.gate_per_head) stage_.g.write(to.g, dg_);
-    __syncthreads();
-    if (!job_.gate_per_head) stage_.g.flush(to.g, chunk_, head_, job_.key_size);
-    if (member + 1 < job_.group) return;
-    stage_.q.flush(to.q, chunk_, head_ / job_.group, job_.key_size);
-    stage_.k.flush(to.k, chunk_, head_ / job_.group, job_.key_size);
-  }
-
-  const Job& job_;
-  const Piece chunk_;
-  const int head_, channel_;
-  BlockMemory<T, Keys>& memory_;
-  Stage<T, Keys>& stage_;
-  Pack<T, kWidth> grads_[kOperands][kChunk / kWidth];
-  Column q_, k_, decay_, dq_, dk_, dg_, by_written_;
-  float by_decay_, rate_, bias_;
-};
-
-/// A chunk of a stretch, and one of the value heads that share a query head.
+/// A chunk of the stretch, and one of the value heads that share the query head.
 struct Turn {
   int chunk, member;
 
@@ -274,43 +35,283 @@ struct Turn {
 };
 
 template <class T, int Keys>
-__device__ __forceinline__ void finish_stretch(const Job& job, const Piece& stretch, uint32_t slot,
-                                               int first_head) {
-  constexpr int kStages = Stage<T, Keys>::kCount;
-  auto& stages = dynamic_shared<BlockMemory<T, Keys>>()->stages;
-  const int64_t first_chunk =
-      job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks;
-  const auto chunk_of = [&](Turn turn) {
-    Piece chunk = stretch;
-    chunk.begin += turn.chunk * kChunk;
-    chunk.tokens = lesser(stretch.tokens - turn.chunk * kChunk, kChunk);
-    return chunk;
-  };
-  const auto record_of = [&](Turn turn) -> Record<T>& {
-    return job.record<T>(first_chunk + turn.chunk, first_head + turn.member);
-  };
-  const auto fetch = [&](Turn turn, int stage) {
-    if (chunk_of(turn).tokens <= 0) return;
-    stages[stage].fetch(job, chunk_of(turn), first_head + turn.member, record_of(turn));
+class Finish {
+  using Memory = BlockMemory<T, Keys>;
+  using Stage = typename Memory::Stage;
+  static constexpr int kStages = Memory::kStages, kWidth = 16 / sizeof(T);
+
+  /// This thread's channel of the record's gradients, which bypass the stage.
+  struct RecordGrads {
+    Pack<T, kWidth> operands[kOperands][kChunk / kWidth];
+    float decay;
   };
 
-  if constexpr (kStages > 1) fetch({}, 0);
-  int stage = 0;
-#pragma unroll 1
-  for (Turn turn = {}; chunk_of(turn).tokens > 0; turn = turn.next(job.group)) {
-    const int head = first_head + turn.member;
-    if constexpr (kStages == 1) {
-      __syncthreads();
-      fetch(turn, 0);
+ public:
+  __device__ __forceinline__ Finish(const Job& job, const Piece& stretch, uint32_t slot,
+                                    int query_head)
+      : job_(job),
+        stretch_(stretch),
+        slot_(slot),
+        first_head_(query_head * job.group),
+        memory_(*dynamic_shared<Memory>()) {
+    const int64_t first_chunk =
+        job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks;
+    records_ = reinterpret_cast<char*>(&job.record<T>(first_chunk, first_head_));
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) {
+      corners_[i] =
+          tensor(i).offset(stretch.row, stretch.begin, i % 3 == kG ? first_head_ : query_head, 0);
     }
-    ChunkGradients<T, Keys> gradients(job, chunk_of(turn), head, record_of(turn), stages[stage]);
-    wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ void run() {
+    if constexpr (kStages > 1) fetch({}, memory_.stages[0]);
+    int current = 0;
+#pragma unroll 1
+    for (Turn turn = {}; tokens(turn) > 0; turn = turn.next(job_.group)) {
+      Stage& stage = memory_.stages[current];
+      if constexpr (kStages == 1) {
+        __syncthreads();
+        fetch(turn, stage);
+      }
+      const RecordGrads grads = load_grads(turn);
+      if (turn.chunk == 0 || job_.group > 1) {
+        const GateParameters<1> gate(job_, head(turn), threadIdx.x);
+        rate_ = gate.rate(job_), bias_ = gate.bias(job_);
+      }
+      wait_for_copies<0>();
+      __syncthreads();
+      if constexpr (kStages > 1) fetch(turn.next(job_.group), memory_.stages[current ^= 1]);
+      take(turn, stage, grads);
+    }
+  }
+
+ private:
+  enum { kQ, kK, kG, kGradQ, kGradK, kGradG, kTensors };
+
+  __device__ __forceinline__ const Strided<4>& tensor(int i) const {
+    if (i < kGradQ) return i == kQ ? job_.q : i == kK ? job_.k : job_.g;
+    return i == kGradQ ? job_.grads.q : i == kGradK ? job_.grads.k : job_.grads.g;
+  }
+  __device__ __forceinline__ int head(Turn turn) const { return first_head_ + turn.member; }
+  __device__ __forceinline__ int tokens(Turn turn) const {
+    return lesser(stretch_.tokens - turn.chunk * kChunk, kChunk);
+  }
+  __device__ __forceinline__ Window window(int i, Turn turn) const {
+    const int64_t corner =
+        corners_[i] + tensor(i).offset(0, turn.chunk * kChunk, i % 3 == kG ? turn.member : 0, 0);
+    return {tensor(i), corner, tokens(turn), job_.key_size};
+  }
+  __device__ __forceinline__ Record<T>& record(Turn turn) const {
+    const int64_t entry = turn.chunk * job_.round_heads + turn.member;
+    return *reinterpret_cast<Record<T>*>(records_ + entry * Record<T>::bytes(Keys));
+  }
+
+  __device__ __forceinline__ void fetch(Turn turn, Stage& stage) const {
+    if (tokens(turn) <= 0) return;
+    uint4* from = reinterpret_cast<uint4*>(&record(turn)) + threadIdx.x;
+    constexpr int kPieces = sizeof stage.record / 16;
+#pragma unroll
+    for (int i = 0; i < kPieces; i += Keys) {
+      if (i + threadIdx.x < kPieces)
+        start_copy(reinterpret_cast<uint4*>(&stage.record) + threadIdx.x + i, from + i);
+    }
+    constexpr int kSector = 32, kRest = Keys * (sizeof(float) + kOperands * kChunk * sizeof(T));
+    const char* rest = reinterpret_cast<char*>(record(turn).decays()) + threadIdx.x * kSector;
+#pragma unroll
+    for (int i = 0; kStages > 1 && i < kRest; i += Keys * kSector) {
+      if (i + threadIdx.x * kSector < kRest) prefetch(rest + i);
+    }
+    stage.q.fetch(window(kQ, turn));
+    stage.k.fetch(window(kK, turn));
+    stage.g.fetch(window(kG, turn));
+    group_copies();
+  }
+
+  __device__ __forceinline__ RecordGrads load_grads(Turn turn) const {
+    RecordGrads grads;
+    Panel<T>* panels = record(turn).panels(Keys) + threadIdx.x / kSlab * kOperands;
+#pragma unroll
+    for (int i = 0; i < kOperands * kChunk; i += kWidth) {
+      grads.operands[i / kChunk][i % kChunk / kWidth] =
+          Pack<T, kWidth>::load(grad_tile<T>(panels[i / kChunk], threadIdx.x % kSlab / kTile)
+                                    .at(threadIdx.x % kTile, i % kChunk));
+    }
+    grads.decay = record(turn).decays()[decay_place(threadIdx.x)];
+    return grads;
+  }
+
+  __device__ __forceinline__ float& spare(Stage& stage, int token) const {
+    return kScaled<T> ? memory_.spare[token * Keys + threadIdx.x]
+                      : stage.q.template own<float>(token);
+  }
+
+  /// Calls `body(token, gated, its spare's value, its staged gate)` for each token.
+  template <class Body>
+  __device__ __forceinline__ void for_each_gate(Stage& stage, const Body& body) const {
+    constexpr int kTogether = 4;
+    stage.g.with_held_type(job_.g, [&]<class Held>(Held) {
+      with_gate(job_.gate, [&](auto gate) {
+#pragma unroll 1
+        for (int first = 0; first < kChunk; first += kTogether) {
+          // All the loads come first, or each would wait for the store before it.
+          float raw[kTogether], spares[kTogether];
+#pragma unroll
+          for (int t = 0; t < kTogether; ++t) {
+            raw[t] = to_float(stage.g.template own<Held>(first + t));
+            spares[t] = spare(stage, first + t);
+          }
+#pragma unroll
+          for (int t = 0; t < kTogether; ++t) {
+            body(first + t, gated<gate()>(raw[t]), spares[t],
+                 stage.g.template own<Held>(first + t));
+          }
+        }
+      });
+    });
+  }
+
+  template <KdaGate Gate>
+  __device__ __forceinline__ Math::Gated gated(float raw) const {
+    return Math::gate<Gate>(raw + bias_, rate_, job_.lower_bound);
+  }
+
+  __device__ __forceinline__ void take(Turn turn, Stage& stage, const RecordGrads& grads) const {
+    const Record<T>& record = stage.record;
+    DecayGradients chunk;
+    stage.q.read(job_.q, chunk.q);
+    stage.k.read(job_.k, chunk.k);
+    for_each_gate(stage, [&](int t, const Math::Gated& at, float, auto&) {
+      spare(stage, t) = ScalarMath::exp(at.log_decay);
+    });
+#pragma unroll 1
+    for (int t = tokens(turn); t < kChunk; ++t) spare(stage, t) = 1;
+
+    Column by_written;
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      if (t % kWidth == 0) {
+        grads.operands[kQuery][t / kWidth].unpack(chunk.dq + t);
+        grads.operands[kMinusKey][t / kWidth].unpack(chunk.dk + t);
+        grads.operands[kWrite][t / kWidth].unpack(by_written + t);
+      }
+      chunk.decay[t] = spare(stage, t);
+      chunk.q[t] *= record.norm_factors[t][0];
+      chunk.k[t] *= record.norm_factors[t][1];
+      chunk.dq[t] *= record.grad_factors[kQuery][threadIdx.x / kTile];
+      chunk.dk[t] *= record.grad_factors[kMinusKey][threadIdx.x / kTile];
+    }
+
+    chunk.follow_state(grads.decay);
+    SumsByLane<2 * kChunk> along_norms;
+    SumsByLane<kChunk> by_beta;
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      const float by_write = chunk.follow_write(
+          j, record.betas[j][0], by_written[j] * record.grad_factors[kWrite][threadIdx.x / kTile],
+          record.mix_grads[kSolve][j], record.mix_grads[kScores][j]);
+      along_norms.push(2 * j, chunk.q[j] * chunk.dq[j]);
+      along_norms.push(2 * j + 1, chunk.k[j] * chunk.dk[j]);
+      by_beta.push(j, chunk.k[j] * by_write);
+    }
+    float2 parameters = {};
+    float for_head = by_beta.sum();
+    if (job_.gate_per_head) {
+      SumsByLane<kChunk> by_gate;
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) by_gate.push(t, chunk.dg[t]);
+      const float sum = by_gate.sum();
+      if (tile_lane() >= kChunk) for_head = sum;
+    } else {
+      pass_gates(turn, stage, chunk.dg, parameters);
+    }
+    memory_.sums[tile_team()][tile_lane()] = along_norms.sum();
+    memory_.sums[tile_team()][kTileLanes + tile_lane()] = for_head;
     __syncthreads();
-    if constexpr (kStages > 1) fetch(turn.next(job.group), stage ^= 1);
-    const float2 terms = gradients.run();
-    if (!job.parameter_sums) continue;
+
+    if (tile_team() == 0) write_for_head(turn, stage, parameters);
+    if (job_.l2norm) pass_norms(record, chunk);
+    write(turn, stage, chunk);
+    if (job_.parameter_sums) add_parameter_terms(turn, parameters);
+  }
+
+  /// Adds this thread's terms of the gradients of dt_bias and A_log to `parameters`.
+  __device__ __forceinline__ void pass_gates(Turn turn, Stage& stage, const Column& dg,
+                                             float2& parameters) const {
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) spare(stage, t) = dg[t];
+#pragma unroll 1
+    for (int t = tokens(turn); t < kChunk; ++t) spare(stage, t) = 0;
+    for_each_gate(stage, [&](int, const Math::Gated& at, float by_log_decay, auto& staged) {
+      const float by_input = by_log_decay * at.by_input;
+      parameters.x += by_input;
+      parameters.y += by_log_decay * at.by_log_rate;
+      round_into(staged, by_input);
+    });
+  }
+
+  __device__ __forceinline__ float total(int index) const {
+    float sum = 0;
+#pragma unroll
+    for (const auto& of_team : memory_.sums) sum += of_team[index];
+    return sum;
+  }
+
+  /// Half of the lanes write beta's gradient, and half that of a head's one gate.
+  __device__ __forceinline__ void write_for_head(Turn turn, Stage& stage,
+                                                 float2& parameters) const {
+    const int token = tile_lane() % kChunk;
+    if (token >= tokens(turn)) return;
+    const float sum = total(kTileLanes + tile_lane());
+    const auto store = [&](const Strided<4>& to, float value) {
+      const int64_t step = stretch_.begin + turn.chunk * kChunk + token;
+      store_any(to, to.offset(stretch_.row, step, head(turn), 0), value);
+    };
+    if (tile_lane() < kChunk) return store(job_.grads.beta, sum * stage.record.betas[token][1]);
+    if (!job_.gate_per_head) return;
+    float raw;
+    stage.g.with_held_type(
+        job_.g, [&]<class Held>(Held) { raw = to_float(stage.g.template own<Held>(token)); });
+    with_gate(job_.gate, [&](auto gate) {
+      const Math::Gated at = gated<gate()>(raw);
+      parameters = {sum * at.by_input, sum * at.by_log_rate};
+    });
+    store(job_.grads.g, parameters.x);
+  }
+
+  __device__ __forceinline__ void pass_norms(const Record<T>& record, DecayGradients& chunk) const {
+    const float along = total(tile_lane());
+    const int first_lane = lane_index() - tile_lane();
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      const float* factors = record.norm_factors[t];
+      chunk.dq[t] = (chunk.dq[t] - chunk.q[t] * shuffle(along, first_lane + 2 * t)) * factors[0];
+      chunk.dk[t] =
+          (chunk.dk[t] - chunk.k[t] * shuffle(along, first_lane + 2 * t + 1)) * factors[1];
+    }
+  }
+
+  __device__ __forceinline__ void write(Turn turn, Stage& stage, DecayGradients& chunk) const {
+    if (job_.group > 1) {
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) {
+        float2& sum = memory_.group_sums[t][threadIdx.x];
+        if (turn.member > 0) chunk.dq[t] += sum.x, chunk.dk[t] += sum.y;
+        sum = {chunk.dq[t], chunk.dk[t]};
+      }
+    }
+    stage.q.write(job_.grads.q, chunk.dq);
+    stage.k.write(job_.grads.k, chunk.dk);
+    __syncthreads();
+    if (!job_.gate_per_head) stage.g.flush(window(kGradG, turn));
+    if (turn.member + 1 < job_.group) return;
+    stage.q.flush(window(kGradQ, turn));
+    stage.k.flush(window(kGradK, turn));
+  }
+
+  __device__ __forceinline__ void add_parameter_terms(Turn turn, float2 terms) const {
     float2& sums =
-        job.parameter_sums[(int64_t{slot} * job.value_heads + head) * Keys + threadIdx.x];
+        job_.parameter_sums[(int64_t{slot_} * job_.value_heads + head(turn)) * Keys + threadIdx.x];
     if (turn.chunk == 0) {
       sums = terms;
     } else {
@@ -319,16 +320,26 @@ __device__ __forceinline__ void finish_stretch(const Job& job, const Piece& stre
       atomicAdd(&sums.y, terms.y);
     }
   }
-}
+
+  const Job& job_;
+  const Piece stretch_;
+  const uint32_t slot_;
+  const int first_head_;
+  Memory& memory_;
+  char* records_;
+  int64_t corners_[kTensors];
+  float rate_, bias_;
+};
 
 template <class T, int Keys>
 __global__ void __launch_bounds__(Keys, (kScaled<T> ? 384 : 256) / Keys)
     finish_stretches(const POLYKERN_GRID_CONSTANT Job job) {
   for_each_item<T>(job, [&](uint32_t slot) {
-    const int head = job.first_head + split_off(slot, job.round_heads / job.group) * job.group;
+    const int query_head =
+        job.first_head / job.group + split_off(slot, job.round_heads / job.group);
     const Piece stretch = job.stretches.find(job, slot);
-    if (stretch.tokens == 0 || !job.wants(stretch.sequence, head)) return;
-    finish_stretch<T, Keys>(job, stretch, slot, head);
+    if (stretch.tokens == 0 || !job.wants(stretch.sequence, query_head * job.group)) return;
+    Finish<T, Keys>(job, stretch, slot, query_head).run();
   });
 }
 

@@ -1,85 +1,17 @@
-// Turns tokens into the records of chunks.cuh. 32 lanes take one chunk of one head, each lane a few
-// channels of every token. A lane keeps the earlier tokens' writes and decays them step by step,
-// so no factor is ever above 1. Sums over channels give L and M, and then each of 16 lanes solves
-// for one column of (I + L)^-1 by substitution. All of it is float32.
+// Turns tokens into records. A team takes one chunk of one head, each lane a few channels of every
+// token. A lane keeps the earlier tokens' writes and decays them as it goes, so no factor is ever
+// above 1. Sums over channels give L and M, and then each of 16 lanes solves for one column of
+// (I + L)^-1 by substitution. All of it is float32.
+//
+// Tokens go in a loop of four at a time, since unrolled code outgrows the instruction cache.
 #include "gpu/wave.cuh"
-#include "ops/kda/chunks.cuh"
+#include "ops/kda/staged_tokens.cuh"
 
 namespace polykern::kda {
 namespace {
 
 constexpr int kTeams = 4;
-
-/// One lane's channels of a chunk's tokens, zero outside it. `In` is void for any dtype and
-/// strides.
-template <class In, int Width>
-class Columns {
- public:
-  __device__ __forceinline__ void load(const Strided<4>& tensor, const Piece& chunk, int head,
-                                       int channel, int size) {
-    const In* from = tensor.at<In>(chunk.row, chunk.begin, head, channel);
-    const int tokens = channel < size ? chunk.tokens : 0;
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t, from += tensor.strides[1]) {
-      rows_[t] = t < tokens ? Pack<In, Width>::load(from) : Pack<In, Width>{};
-    }
-  }
-
-  __device__ __forceinline__ void get(int token, float* values) const {
-    if constexpr (sizeof(In) == 2) {
-      uint32_t words[Width / 2];
-      memcpy(words, &rows_[token], sizeof words);
-#pragma unroll
-      for (int i = 0; i < Width / 2; ++i) unpack_pair<In>(words[i], values + 2 * i);
-    } else {
-      rows_[token].unpack(values);
-    }
-  }
-
- private:
-  Pack<In, Width> rows_[kChunk];
-};
-
-template <int Width>
-class Columns<void, Width> {
- public:
-  __device__ __forceinline__ void load(const Strided<4>& tensor, const Piece& chunk, int head,
-                                       int channel, int size) {
-    with_stored_type(tensor.dtype, [&]<class In>(In) {
-#pragma unroll
-      for (int c = 0; c < Width; ++c) {
-        const In* from = tensor.at<In>(chunk.row, chunk.begin, head, channel + c);
-        const int tokens = channel + c < size ? chunk.tokens : 0;
-#pragma unroll
-        for (int t = 0; t < kChunk; ++t, from += tensor.strides[1]) {
-          values_[t][c] = to_float(t < tokens ? *from : In{});
-        }
-      }
-    });
-  }
-
-  __device__ __forceinline__ void get(int token, float* values) const {
-#pragma unroll
-    for (int c = 0; c < Width; ++c) values[c] = values_[token][c];
-  }
-
- private:
-  float values_[kChunk][Width];
-};
-
-template <int Width, class T>
-__device__ __forceinline__ void store_rounded(T* to, const float* values) {
-  if constexpr (sizeof(T) == 2) {
-    uint32_t words[Width / 2];
-#pragma unroll
-    for (int i = 0; i < Width / 2; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    Pack<T, Width> pack;
-    memcpy(&pack, words, sizeof words);
-    pack.store(to);
-  } else {
-    Pack<T, Width>::of(values).store(to);
-  }
-}
+constexpr int kStep = 4, kSteps = kChunk / kStep;
 
 template <int Width>
 __device__ __forceinline__ float dot(const float (&a)[Width], const float (&b)[Width]) {
@@ -89,292 +21,333 @@ __device__ __forceinline__ float dot(const float (&a)[Width], const float (&b)[W
   return sum;
 }
 
+template <class T, int Width>
 struct alignas(16) TeamMemory {
-  /// What turns raw q into the operand q, raw k into -k, and raw k into w.
-  struct alignas(16) {
-    float query, minus_key, write;
-  } factors[kChunk];
-  /// The squared norms of the operands q, k and w.
-  float squares[kOperands][kChunk];
-  /// Row i starts at i * i, and holds M[i][0], -L[i][0], M[i][1], and so on up to M[i][i].
-  float mixes[kChunk * kChunk];
-
-  __device__ __forceinline__ float score(int i, int j) const { return mixes[i * i + 2 * j]; }
-  __device__ __forceinline__ float minus_overlap(int i, int j) const {
-    return mixes[i * i + 2 * j + 1];
-  }
+  /// One sweep of channels.
+  StagedTokens<T, Width * kTileLanes, sizeof(T), Width> q, k;
+  StagedTokens<T, Width * kTileLanes, sizeof(float), Width> g;
+  /// What turns raw q, k and k into the operands q, -k and w, before any decay.
+  float factors[kOperands][kChunk];
+  /// One over their squared norms, or 0 for none.
+  float inverse_squares[kOperands][kChunk];
+  /// -L and M. The extra row puts them in different banks.
+  float mixes[kMixes][kChunk + 1][kChunk];
 };
 
+/// `In` is the type in which q and k are staged.
 template <class T, class In, int Width>
 class Preparation {
+  using Memory = TeamMemory<T, Width>;
   static constexpr int kSweep = Width * kTileLanes;
-  using Rows = float[kChunk][Width];
+  using Row = float[Width];
+  using Rows = Row[kStep];
 
  public:
   __device__ __forceinline__ Preparation(const Job& job, const Piece& chunk, uint32_t slot,
-                                         int head, TeamMemory& memory)
+                                         int head, Memory& memory)
       : job_(job),
         chunk_(chunk),
         head_(head),
         record_(job.record<T>(slot, head)),
         memory_(memory) {}
 
-  __device__ __forceinline__ void run() {
-    const int token = tile_lane() / 2;
-    const AnyFloat beta(
-        job_.beta,
-        job_.beta.offset(chunk_.row, chunk_.begin + lesser(token, chunk_.tokens - 1), head_));
-    // The norms must be whole before the first sweep over the channels ends.
+  __device__ __forceinline__ void run() const {
+    const int64_t step = chunk_.begin + lesser(tile_lane() / 2, chunk_.tokens - 1);
+    const SplitFloat beta(job_.beta, job_.beta.offset(chunk_.row, step, head_));
+    const Survey survey = kScaled<T> ? job_.survey(chunk_.sequence, head_) : Survey{};
+    GateParameters<Width> gate(job_, head_, tile_lane() * Width);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i)
+      memory_.mixes[tile_lane() / kChunk][i][tile_lane() % kChunk] = 0;
+    // The norms need every sweep. Taking the first one last leaves it staged.
     float squares = 0;
-    for (int first = kSweep; first < job_.padded_keys; first += kSweep) {
-      load_keys(first + tile_lane() * Width);
+#pragma unroll 1
+    for (int first = job_.padded_keys - kSweep; first >= 0; first -= kSweep) {
+      stage(first, first == 0);
       squares += sum_squares();
     }
+    set_factors(squares, beta.value(job_.beta.dtype), survey);
+    sync_wave();
 #pragma unroll 1
     for (int first = 0; first < job_.padded_keys; first += kSweep) {
       const int channel = first + tile_lane() * Width;
-      Rows decays;
-      load_keys(channel);
-      load_gates(channel, decays);
-      turn_into_decays(channel, decays);
-      if (first == 0) set_factors(squares + sum_squares(), beta.value(job_.beta.dtype));
-      walk(channel, decays, first > 0);
+      if (first > 0) {
+        gate = GateParameters<Width>(job_, head_, channel);
+        stage(first, true);
+      }
+      walk(channel, gate);
     }
     sync_wave();
     solve();
-    if constexpr (kScaled<T>) report_conditioning();
   }
 
  private:
-  __device__ __forceinline__ void load_keys(int channel) {
-    q_.load(job_.q, chunk_, head_ / job_.group, channel, job_.key_size);
-    k_.load(job_.k, chunk_, head_ / job_.group, channel, job_.key_size);
+  __device__ __forceinline__ void stage(int first, bool with_gates) const {
+    const auto window = [&](const Strided<4>& tensor, int head) {
+      return Window{tensor, tensor.offset(chunk_.row, chunk_.begin, head, first), chunk_.tokens,
+                    job_.key_size - first};
+    };
+    const int query_head = job_.group == 1 ? head_ : head_ / job_.group;
+    sync_wave();
+    memory_.q.fetch(window(job_.q, query_head));
+    memory_.k.fetch(window(job_.k, query_head));
+    if (with_gates) memory_.g.fetch(window(job_.g, head_));
+    group_copies();
+    wait_for_copies<0>();
+    sync_wave();
   }
 
-  template <class Stored, int Count>
-  __device__ __forceinline__ void load_gates_as(int channel, Rows& gates) const {
-    Columns<Stored, Count> raw;
-    raw.load(job_.g, chunk_, head_, channel, job_.key_size);
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      raw.get(t, gates[t]);
-#pragma unroll
-      for (int c = Count; c < Width; ++c) gates[t][c] = gates[t][0];
-    }
-  }
-
-  __device__ __forceinline__ void load_gates(int channel, Rows& gates) const {
-    if constexpr (std::is_void_v<In>) {
-      load_gates_as<void, Width>(channel, gates);
-    } else if (job_.g.inner_stride() == 0) {
-      load_gates_as<void, 1>(channel, gates);
-    } else {
-      with_stored_type(job_.g.dtype,
-                       [&]<class Stored>(Stored) { load_gates_as<Stored, Width>(channel, gates); });
-    }
-  }
-
-  __device__ __forceinline__ void turn_into_decays(int channel, Rows& gates) const {
-    const float rate = read_rate(job_, head_), lower_bound = job_.lower_bound;
-    float bias[Width], sums[Width] = {};
-#pragma unroll
-    for (int c = 0; c < Width; ++c) bias[c] = read_gate_bias(job_, head_, channel + c);
-    with_gate(job_.gate, [&](auto gate) {
-#pragma unroll
-      for (int i = 0; i < kChunk * Width; ++i) {
-        float& g = gates[i / Width][i % Width];
-        g = Math::gate<gate()>(g + bias[i % Width], rate, lower_bound).log_decay;
-      }
-    });
-    if (chunk_.tokens < kChunk) {
-#pragma unroll
-      for (int i = 0; i < kChunk * Width; ++i) {
-        if (i / Width >= chunk_.tokens) gates[i / Width][i % Width] = 0;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kChunk * Width; ++i) {
-      float& g = gates[i / Width][i % Width];
-      sums[i % Width] += g;
-      g = ScalarMath::exp(g);
-    }
-#pragma unroll
-    for (int c = 0; c < Width; ++c) sums[c] = Math::lasting_decay(sums[c], chunk_.index);
-    store_rounded<Width>(&record_.slab(channel / kSlab).decay[channel % kSlab], sums);
+  template <class Staged>
+  __device__ __forceinline__ static void read(Staged& staged, int token, Row& to) {
+    load_pairs<Width>(&staged.template own<In>(token), to);
   }
 
   /// Lane 2t gets q[t]'s, and lane 2t + 1 gets k[t]'s.
   __device__ __forceinline__ float sum_squares() const {
-    SumsByLane sums;
+    SumsByLane<> sums;
 #pragma unroll
     for (int i = 0; i < 2 * kChunk; ++i) {
-      float values[Width];
-      (i % 2 ? k_ : q_).get(i / 2, values);
+      Row values;
+      read(i % 2 ? memory_.k : memory_.q, i / 2, values);
       sums.push(i, dot(values, values));
     }
     return sums.sum();
   }
 
-  __device__ __forceinline__ void set_factors(float squares, float raw_beta) const {
-    const Units units = job_.units<T>(chunk_.sequence, head_);
+  __device__ __forceinline__ void set_factors(float squares, float raw_beta,
+                                              const Survey& survey) const {
+    const Units units = kScaled<T> ? Units(job_, survey) : Units();
     const int token = tile_lane() / 2, is_key = tile_lane() % 2;
-    const float norm = norm_factor(job_, squares), beta = activate_beta(job_, raw_beta).value;
+    const float norm = norm_factor(job_, squares);
+    const Math::Sigmoid beta = activate_beta(job_, raw_beta);
     record_.norm_factors[token][is_key] = norm;
-    const auto set = [&](float& to, Operand operand, float factor) {
-      to = factor;
-      memory_.squares[operand][token] = squares * factor * factor;
+    record_.betas[token][is_key] = is_key ? beta.slope : beta.value;
+    const auto set = [&](Operand operand, float factor) {
+      const float square = squares * factor * factor;
+      memory_.factors[operand][token] = factor;
+      memory_.inverse_squares[operand][token] = square > 1e-15f ? fast_reciprocal(square) : 0;
     };
-    auto& factors = memory_.factors[token];
-    if (is_key) {
-      record_.betas[token] = beta;
-      set(factors.minus_key, kMinusKey, -norm * units.write);
-      set(factors.write, kWrite, norm * beta / units.write);
-    } else {
-      set(factors.query, kQuery, norm * float(job_.scale) / units.query);
-    }
+    set(is_key ? kMinusKey : kQuery,
+        norm * (is_key ? -units.write : float(job_.scale) * Units::inverse(units.query)));
+    if (is_key) set(kWrite, norm * beta.value * Units::inverse(units.write));
 
     if constexpr (kScaled<T>) {
-      Survey& survey = job_.survey(chunk_.sequence, head_);
+      // A chunk whose q or k is all far below its unit would lose its precision.
       const float peak = job_.l2norm ? 1 : __uint_as_float(is_key ? survey.key : survey.query);
-      const float share = squares * (norm / peak) * (norm / peak);
-      const LaneMask kind = 0x55555555u << is_key;
-      const LaneMask faint = ballot(squares > 0), strong = ballot(share > 0x1p-18f);
-      if (token == 0 && (faint & kind) && !(strong & kind)) atomicMax(&survey.out_of_range, 1u);
+      const LaneMask kind = 0x55555555u << is_key, present = ballot(squares > 0);
+      const LaneMask strong = ballot(squares * norm * norm > 0x1p-18f * peak * peak);
+      if (token == 0 && (present & kind) && !(strong & kind)) {
+        atomicMax(&job_.survey(chunk_.sequence, head_).out_of_range, 1u);
+      }
     }
-    sync_wave();
   }
 
-  /// Each row of `rows` starts as its token's decay, and ends as its decayed write.
-  __device__ __forceinline__ void walk(int channel, Rows& rows, bool add) const {
-    auto& operands = record_.slab(channel / kSlab).operands;
+  /// Takes one sweep of channels through the chunk.
+  __device__ __forceinline__ void walk(int channel, const GateParameters<Width>& gate) const {
+    Panel<T>* operands = record_.panels(job_.padded_keys) + channel / kSlab * kOperands;
     const int column = channel % kSlab;
-    SumsByLane sums;
-    const auto push = [&](int index, float value) {
-      sums.push(index % kTileLanes, value);
-      if (index % kTileLanes + 1 < kTileLanes) return;
-      float& mix = memory_.mixes[index / kTileLanes * kTileLanes + tile_lane()];
-      mix = add ? mix + sums.sum() : sums.sum();
-    };
+    const float rate = gate.rate(job_);
+    Row bias, log_decay = {}, since_start;
+#pragma unroll
+    for (int c = 0; c < Width; ++c) bias[c] = gate.bias(job_, c), since_start[c] = 1;
+    Rows earlier[kSteps - 1] = {};  // The writes of the steps so far, the latest first.
 
-    float since_start[Width];
+#pragma unroll 1
+    for (int first = 0;; first += kStep) {
+      Rows decays, reads[kMixes], writes;
+      memory_.g.with_held_type(job_.g, [&]<class Held>(Held) {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      const auto factors = memory_.factors[i];
-      float q[Width], k[Width], decay[Width], decayed_q[Width], decayed_k[Width];
-      q_.get(i, q);
-      k_.get(i, k);
+        for (int i = 0; i < kStep; ++i)
+          load_pairs<Width>(&memory_.g.template own<Held>(first + i), decays[i]);
+      });
+      turn_into_decays(decays, bias, rate, chunk_.tokens - first, log_decay);
+
+      SumsByLane<kStep * kStep> own;
+      Row since_step;
 #pragma unroll
-      for (int c = 0; c < Width; ++c) {
-        decay[c] = rows[i][c];
-        since_start[c] = i ? since_start[c] * decay[c] : decay[c];
-        rows[i][c] = k[c] * factors.write;
-        decayed_q[c] = (q[c] *= factors.query) * since_start[c];
-        decayed_k[c] = (k[c] *= factors.minus_key) * since_start[c];
+      for (int i = 0; i < kStep; ++i) {
+        Row &q = reads[kScores][i], &k = reads[kSolve][i], whole_q, whole_k;
+        read(memory_.q, first + i, q), read(memory_.k, first + i, k);
+#pragma unroll
+        for (int c = 0; c < Width; ++c) {
+          writes[i][c] = k[c] * memory_.factors[kWrite][first + i];
+          q[c] *= memory_.factors[kQuery][first + i];
+          k[c] *= memory_.factors[kMinusKey][first + i];
+        }
+#pragma unroll
+        for (int j = 0; j < kStep; ++j) {
+          if (j >= i) continue;
+          multiply(writes[j], writes[j], decays[i]);
+          own.push(i * i + 2 * j, dot(q, writes[j]));
+          own.push(i * i + 2 * j + 1, dot(k, writes[j]));
+        }
+        own.push(i * i + 2 * i, dot(q, writes[i]));
+#pragma unroll
+        for (int c = 0; c < Width; ++c)
+          since_step[c] = i ? since_step[c] * decays[i][c] : decays[i][c];
+        multiply(q, q, since_step), multiply(whole_q, q, since_start);
+        multiply(k, k, since_step), multiply(whole_k, k, since_start);
+        store_pairs<Width>(operands[kQuery].at(first + i, column), whole_q);
+        store_pairs<Width>(operands[kMinusKey].at(first + i, column), whole_k);
       }
-      store_rounded<Width>(&operands[kQuery][i][column], decayed_q);
-      store_rounded<Width>(&operands[kMinusKey][i][column], decayed_k);
+      add_own_step(first, own.sum());
+
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        if (j >= i) continue;
-#pragma unroll
-        for (int c = 0; c < Width; ++c) rows[j][c] *= decay[c];
-        push(i * i + 2 * j, dot(q, rows[j]));
-        push(i * i + 2 * j + 1, dot(k, rows[j]));
+      for (int age = kSteps - 1; age > 0; --age) {
+        if (age * kStep <= first)
+          add_earlier_step(first, first - age * kStep, reads, earlier[age - 1]);
       }
-      push(i * i + 2 * i, dot(q, rows[i]));
+      if (first + kStep == kChunk) {
+#pragma unroll
+        for (int j = 0; j < kChunk; ++j) {
+          const int age = kSteps - 1 - j / kStep;
+          Row& write = age ? earlier[age - 1][j % kStep] : writes[j % kStep];
+          if (age) multiply(write, write, since_step);
+          store_pairs<Width>(operands[kWrite].at(j, column), write);
+        }
+        break;
+      }
+#pragma unroll
+      for (int j = (kSteps - 1) * kStep - 1; j >= kStep; --j) {
+        multiply(earlier[j / kStep][j % kStep], earlier[j / kStep - 1][j % kStep], since_step);
+      }
+      memcpy(earlier[0], writes, sizeof writes);
+      multiply(since_start, since_start, since_step);
     }
+
 #pragma unroll
-    for (int j = 0; j < kChunk; ++j) store_rounded<Width>(&operands[kWrite][j][column], rows[j]);
+    for (int c = 0; c < Width; ++c) {
+      record_.decays()[decay_place(channel + c)] = Math::lasting_decay(log_decay[c], chunk_.index);
+    }
   }
 
-  /// The upper 16 lanes write M.
+  __device__ __forceinline__ static void multiply(Row& product, const Row& a, const Row& b) {
+#pragma unroll
+    for (int c = 0; c < Width; ++c) product[c] = a[c] * b[c];
+  }
+
+  __device__ __forceinline__ void turn_into_decays(Rows& gates, const Row& bias, float rate,
+                                                   int tokens, Row& log_decay) const {
+    const auto for_each = [&](const auto& body) {
+#pragma unroll
+      for (int i = 0; i < kStep * Width; ++i)
+        body(gates[i / Width][i % Width], i / Width, i % Width);
+    };
+    with_gate(job_.gate, [&](auto gate) {
+      for_each([&](float& g, int, int c) {
+        g = Math::gate<decltype(gate)::value>(g + bias[c], rate, job_.lower_bound).log_decay;
+      });
+    });
+    if (tokens < kStep) for_each([&](float& g, int t, int) { g = t < tokens ? g : 0; });
+    for_each([&](float& g, int, int c) {
+      log_decay[c] += g;
+      g = ScalarMath::exp(g);
+    });
+  }
+
+  /// Row i's sums start at lane i * i, and are M[i][0], -L[i][0], M[i][1] and so on.
+  __device__ __forceinline__ void add_own_step(int first, float sum) const {
+    const int lane = tile_lane(), i = (lane >= 1) + (lane >= 4) + (lane >= 9), place = lane - i * i;
+    if (lane < kStep * kStep)
+      memory_.mixes[place % 2 ? kSolve : kScores][first + i][first + place / 2] += sum;
+  }
+
+  /// Both the reads and the writes are decayed to the start of the reads' step.
+  __device__ __forceinline__ void add_earlier_step(int first_row, int first_column,
+                                                   const Rows (&reads)[kMixes],
+                                                   const Rows& writes) const {
+    SumsByLane<> sums;
+#pragma unroll
+    for (int n = 0; n < kTileLanes; ++n) {
+      sums.push(n, dot(reads[n / (kStep * kStep)][n / kStep % kStep], writes[n % kStep]));
+    }
+    const int n = tile_lane();
+    memory_.mixes[n / (kStep * kStep)][first_row + n / kStep % kStep][first_column + n % kStep] +=
+        sums.sum();
+  }
+
+  /// Each lane writes one column of one mix.
   __device__ __forceinline__ void solve() const {
     const int j = tile_lane() % kChunk, mix = tile_lane() / kChunk;
-    float column[kChunk];
+    float column[kChunk], likeness = 0;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      float below = 0;
+      // The diagonal's 1 enters through `own`.
+      const float own = memory_.mixes[mix][i][j];
+      float overlaps[kChunk], sum = own;
 #pragma unroll
       for (int m = 0; m < kChunk; ++m) {
-        if (m < i) below += memory_.minus_overlap(i, m) * column[m];
+        if (m >= i) continue;
+        if (m % 4 == 0) Pack<float, 4>::load(&memory_.mixes[kSolve][i][m]).unpack(overlaps + m);
+        sum += overlaps[m] * column[m];
       }
-      column[i] = i == j ? 1 : below;
-      const float score = j <= i ? memory_.score(i, j) : 0;
-      round_into(record_.mixes[mix][i][j], mix == kSolve ? below : score);
+      column[i] = sum;
+      round_into(*record_.mixes[mix].at(i, j), mix == kSolve ? sum : own);
+      likeness = fmaxf(likeness, own * own * memory_.inverse_squares[kMinusKey][i]);
     }
+    if constexpr (kScaled<T>) report_conditioning(j, mix, likeness);
   }
 
-  __device__ __forceinline__ void report_conditioning() const {
-    const auto& squares = memory_.squares;
-    const int j = tile_lane() % kChunk;
-    const auto cosine_squared = [&](float product, float square) {
-      const float whole = square * squares[kWrite][j];
-      return whole > 1e-30f ? product * product * fast_reciprocal(whole) : 0;
-    };
-    float likeness = 0;
-#pragma unroll
-    for (int i = 1; i < kChunk; ++i) {
-      const float overlap = j < i ? memory_.minus_overlap(i, j) : 0;
-      likeness = fmaxf(likeness, cosine_squared(overlap, squares[kMinusKey][i]));
-    }
-    const float erased = sqrtf(squares[kMinusKey][j] * squares[kWrite][j]);
+  __device__ __forceinline__ void report_conditioning(int j, int mix, float likeness) const {
+    const auto& inverse = memory_.inverse_squares;
+    const float score = memory_.mixes[kScores][j][j],
+                both = inverse[kMinusKey][j] * inverse[kWrite][j];
+    const float erased = both > 0 ? rsqrtf(both) : 0;  // beta |k|^2
     const float cancelled =
-        cosine_squared(memory_.score(j, j), squares[kQuery][j]) * erased * (2 - erased);
-
-    // The last token has no later one to be like.
-    const float share =
-        tile_lane() < kChunk ? likeness * chunk_.tokens / greater(chunk_.tokens - 1, 1) : cancelled;
-    const float sum = wave_sum(fminf(fmaxf(share, 0), 2), kChunk) * Survey::kOne;
+        score * score * inverse[kQuery][j] * inverse[kWrite][j] * erased * (2 - erased);
+    // The fourth power tells repeats from keys that only lean one way. The last token has no later
+    // one.
+    const float cosine_squared = likeness * inverse[kWrite][j];
+    const float alike = cosine_squared * cosine_squared * chunk_.tokens *
+                        fast_reciprocal(greater(chunk_.tokens - 1, 1));
+    const float share = mix == kSolve ? alike : cancelled;
+    const uint32_t sum = wave_sum(fminf(fmaxf(share, 0), 2), kChunk) * Survey::kOne;
     Survey& survey = job_.survey(chunk_.sequence, head_);
-    if (j > 0) return;
-    atomicAdd(tile_lane() < kChunk ? &survey.key_likeness : &survey.query_cancelled,
-              static_cast<unsigned long long>(sum));
+    if (j == 0)
+      atomicAdd(mix == kSolve ? &survey.key_likeness : &survey.query_cancelled, 0ull + sum);
   }
 
   const Job& job_;
   const Piece chunk_;
   const int head_;
   Record<T>& record_;
-  TeamMemory& memory_;
-  Columns<In, Width> q_, k_;
+  Memory& memory_;
 };
 
 template <class T, class In, int Width>
-__global__ void __launch_bounds__(kTeams* kTileLanes, 3)
+__global__ void __launch_bounds__(kTeams* kTileLanes, Width == 4 ? 3 : 4)
     prepare_chunks(const POLYKERN_GRID_CONSTANT Job job) {
-  __shared__ TeamMemory memory[kTeams];
   for_each_item<T>(job, [&](uint32_t item) {
     uint32_t slot = item * kTeams + tile_team();
     const int head = job.first_head + split_off(slot, job.round_heads);
     const Piece chunk = job.chunks.find(job, slot);
     if (chunk.tokens == 0 || !job.wants(chunk.sequence, head)) return;
-    Preparation<T, In, Width>(job, chunk, slot, head, memory[tile_team()]).run();
+    auto& memory = dynamic_shared<TeamMemory<T, Width>>()[tile_team()];
+    Preparation<T, In, Width>(job, chunk, slot, head, memory).run();
   });
 }
 
-void launch_prepare(const Context& context, void (*kernel)(Job), const Round& round) {
+template <class T, class In, int Width>
+void launch_prepare(const Context& context, const Round& round) {
   const int64_t items = ceil_div(round.chunks.count * round.round_heads, kTeams);
-  launch_job(context, kernel, round, items, kTeams * kTileLanes);
-}
-
-template <class In>
-auto packed_kernel(const Round& round) {
-  return round.padded_keys == kSlab ? prepare_chunks<Float16, In, 2>
-                                    : prepare_chunks<Float16, In, 4>;
+  launch_job(context, prepare_chunks<T, In, Width>, round, items, kTeams * kTileLanes,
+             kTeams * sizeof(TeamMemory<T, Width>));
 }
 
 }  // namespace
 
 template <>
 void prepare<Float16>(const Context& context, const Round& round) {
-  const bool coarse = round.q.dtype == DType::bfloat16;
-  launch_prepare(context, coarse ? packed_kernel<BFloat16>(round) : packed_kernel<Float16>(round),
-                 round);
+  const auto from = [&]<class In>(In) {
+    if (round.padded_keys == kSlab) return launch_prepare<Float16, In, 2>(context, round);
+    launch_prepare<Float16, In, 4>(context, round);
+  };
+  round.q.dtype == DType::bfloat16 ? from(BFloat16{}) : from(Float16{});
 }
 
 template <>
 void prepare<float>(const Context& context, const Round& round) {
-  launch_prepare(context, prepare_chunks<float, void, 2>, round);
+  launch_prepare<float, float, 2>(context, round);
 }
 
 }  // namespace polykern::kda

@@ -1,7 +1,7 @@
 // Token by token, for decoding, where the time goes into reading and writing the state once. A
 // block takes 64 value columns of one head of one sequence. Each lane keeps 4 columns of an eighth
-// of the keys in registers, so that a sum over keys is three shuffles. Tokens are gated and
-// normalised into shared memory, a few at a time, while the state is on its way.
+// of the keys in registers, so that a sum over keys is three shuffles. The block gates each token
+// into shared memory, with a thread for each channel, while the next one is on its way.
 #include "gpu/launch.cuh"
 #include "gpu/wave.cuh"
 #include "ops/kda/copies.cuh"
@@ -12,39 +12,35 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kLanes = 32, kTeams = 4, kColumns = 16 * kTeams;
+constexpr int kLanes = 32, kTeams = 4, kThreads = kTeams * kLanes, kColumns = 16 * kTeams;
 
 /// The axis of the states along which four elements can move together.
 enum class Packing { none, values, keys };
 
-struct Decode : Forward {
-  Packing initial_packing, final_packing;
-};
-
-Packing packing_of(const Inputs& in, const Strided<4>& states) {
-  const auto packs = [&](int along, int size) {
-    const int64_t others = states.strides[0] | states.strides[1] | states.strides[5 - along] | size;
-    return states.strides[along] == 1 &&
-           (reinterpret_cast<uintptr_t>(states.data) / 4 | others) % 4 == 0;
-  };
-  return packs(3, in.value_size) ? Packing::values
-         : packs(2, in.key_size) ? Packing::keys
-                                 : Packing::none;
+bool packs_along(int axis, int size, const Strided<4>& states) {
+  const int64_t others = states.strides[0] | states.strides[1] | states.strides[5 - axis] | size;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(states.data) / sizeof(float);
+  return !states || (states.strides[axis] == 1 && (address | others) % 4 == 0);
 }
 
 template <int Keys>
 struct alignas(16) Token {
-  float q[Keys], k[Keys], decay[Keys], v[kColumns];
+  float q[Keys], k[Keys], decay[Keys], v[kColumns];  // q and k are not yet normalised.
+  float q_squares[kTeams], k_squares[kTeams];
   float beta;
 };
 
-template <int Keys>
+template <int Keys, Packing How>
 class Recurrence {
-  static constexpr int kBlocks = Keys / kLanes;
+  static constexpr int kBlocks = Keys / kLanes, kChannels = ceil_div(Keys, kThreads);
   using Block = float[4][4];  // [key, column]
 
+  struct RawToken {
+    SplitFloat q[kChannels], k[kChannels], g[kChannels], v, beta;
+  };
+
  public:
-  __device__ __forceinline__ Recurrence(const Decode& pass, int64_t sequence, int head, int slab)
+  __device__ __forceinline__ Recurrence(const Forward& pass, int64_t sequence, int head, int slab)
       : pass_(pass),
         steps_(pass.span(sequence)),
         row_(pass.sequences.row_of(sequence)),
@@ -54,109 +50,100 @@ class Recurrence {
         own_column_(threadIdx.x / kLanes * 16 + threadIdx.x % 4 * 4),
         own_key_(threadIdx.x % kLanes / 4 * 4) {}
 
-  __device__ __forceinline__ void run(Token<Keys>* tokens) {
+  __device__ __forceinline__ void run(Token<Keys> (&tokens)[2]) {
     if (state_row_ < 0) return;
-    if (pass_.initial_state) move<false>(pass_.initial_state, pass_.initial_packing);
-    for (int64_t first = steps_.begin; first < steps_.end; first += kTeams) {
-      const int count = lesser<int64_t>(steps_.end - first, kTeams), team = threadIdx.x / kLanes;
-      if (first > steps_.begin) __syncthreads();
-      if (team < count) read(first + team, tokens[team]);
-      __syncthreads();
+    const GateParameters<kChannels> gate(pass_, head_, threadIdx.x, kThreads);
+    RawToken raw = fetch(steps_.begin);
+    if (pass_.initial_state) move<false>(pass_.initial_state);
+    float bias[kChannels];
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) bias[i] = gate.bias(pass_, i);
+    const float rate = gate.rate(pass_);
 #pragma unroll 1
-      for (int t = 0; t < count; ++t) advance(first + t, tokens[t]);
+    for (int64_t step = steps_.begin; step < steps_.end; ++step) {
+      Token<Keys>& token = tokens[step & 1];
+      activate(raw, bias, rate, step - steps_.begin, token);
+      raw = fetch(step + 1);
+      __syncthreads();
+      advance(step, token);
     }
-    if (pass_.final_state) move<true>(pass_.final_state, pass_.final_packing);
+    if (pass_.final_state) move<true>(pass_.final_state);
   }
 
  private:
-  template <bool Store>
-  __device__ __forceinline__ static void move_four(float* memory, float& a, float& b, float& c,
-                                                   float& d) {
-    if constexpr (Store) {
-      *reinterpret_cast<float4*>(memory) = {a, b, c, d};
-    } else {
-      const float4 four = *reinterpret_cast<const float4*>(memory);
-      a = four.x, b = four.y, c = four.z, d = four.w;
-    }
-  }
+  __device__ __forceinline__ static int channel(int i) { return i * kThreads + threadIdx.x; }
 
   template <bool Store>
-  __device__ __forceinline__ void move(const Strided<4>& states, Packing packing) {
+  __device__ __forceinline__ void move(const Strided<4>& states) {
+    constexpr int kRows = How == Packing::keys ? 1 : 4, kAcross = How == Packing::values ? 1 : 4;
+    constexpr int kWidth = How == Packing::none ? 1 : 4;
     const int column = first_column_ + own_column_;
+    const int keys = pass_.key_size - own_key_, columns = pass_.value_size - column;
+    const int64_t key_pitch = How == Packing::keys ? 1 : states.strides[2];
     float* corner = states.at<float>(state_row_, head_, own_key_, column);
-    const auto for_each = [&](int keys, int columns, const auto& body) {
 #pragma unroll
-      for (int i = 0; i < kBlocks * keys * columns; ++i) {
-        const int block = i / (keys * columns), r = i / columns % keys, c = i % columns;
-        const int key = block * kLanes + r;
-        if (own_key_ + key >= pass_.key_size || column + c >= pass_.value_size) continue;
-        body(corner + key * states.strides[2] + c * states.strides[3], state_[block], r, c);
+    for (int block = 0; block < kBlocks; ++block, corner += kLanes * key_pitch) {
+      if (block * kLanes >= keys || columns <= 0) break;
+#pragma unroll
+      for (int i = 0; i < kRows * kAcross; ++i) {
+        const int r = i / kAcross, c = i % kAcross;
+        if ((r && block * kLanes + r >= keys) || (c && c >= columns)) continue;
+        float* address = corner + r * key_pitch + c * states.strides[3];
+        float moved[kWidth];
+        if constexpr (!Store) Pack<float, kWidth>::load(address).unpack(moved);
+#pragma unroll
+        for (int n = 0; n < kWidth; ++n) {
+          float& element = How == Packing::keys ? state_[block][n][c] : state_[block][r][c + n];
+          (Store ? moved[n] : element) = Store ? element : moved[n];
+        }
+        if constexpr (Store) Pack<float, kWidth>::of(moved).store(address);
       }
-    };
-    if (packing == Packing::values) {
-      for_each(4, 1, [](float* at, Block& s, int r, int) {
-        move_four<Store>(at, s[r][0], s[r][1], s[r][2], s[r][3]);
-      });
-    } else if (packing == Packing::keys) {
-      for_each(1, 4, [](float* at, Block& s, int, int c) {
-        move_four<Store>(at, s[0][c], s[1][c], s[2][c], s[3][c]);
-      });
-    } else {
-      for_each(4, 4,
-               [](float* at, Block& s, int r, int c) { Store ? * at = s[r][c] : s[r][c] = *at; });
     }
   }
 
-  __device__ __forceinline__ void read(int64_t step, Token<Keys>& token) const {
-    const int lane = threadIdx.x % kLanes;
-    const auto start = [&](const Strided<4>& tensor, int head, int channel, int size) {
-      return channel < size ? AnyFloat(tensor, tensor.offset(row_, step, head, channel))
-                            : AnyFloat();
+  __device__ __forceinline__ RawToken fetch(int64_t step) const {
+    RawToken raw;
+    if (step >= steps_.end) return raw;
+    const auto start = [&](const Strided<4>& tensor, int head, int channel) {
+      return SplitFloat(tensor, tensor.offset(row_, step, head, channel));
     };
-    AnyFloat q[kBlocks], k[kBlocks], g[kBlocks], bias[kBlocks], v[kColumns / kLanes];
+    const int query_head = pass_.group == 1 ? head_ : head_ / pass_.group;
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int channel = i * kLanes + lane;
-      q[i] = start(pass_.q, head_ / pass_.group, channel, pass_.key_size);
-      k[i] = start(pass_.k, head_ / pass_.group, channel, pass_.key_size);
-      g[i] = start(pass_.g, head_, channel, pass_.key_size);
-      if (pass_.gate_bias && channel < pass_.key_size) {
-        bias[i] = AnyFloat(pass_.gate_bias, pass_.gate_bias.offset(head_, channel));
-      }
+    for (int i = 0; i < kChannels; ++i) {
+      if (channel(i) >= pass_.key_size) break;
+      raw.q[i] = start(pass_.q, query_head, channel(i));
+      raw.k[i] = start(pass_.k, query_head, channel(i));
+      raw.g[i] = start(pass_.g, head_, channel(i));
     }
-#pragma unroll
-    for (int i = 0; i < kColumns / kLanes; ++i) {
-      v[i] = start(pass_.v, head_, first_column_ + i * kLanes + lane, pass_.value_size);
+    if (threadIdx.x < lesser(kColumns, pass_.value_size - first_column_)) {
+      raw.v = start(pass_.v, head_, first_column_ + threadIdx.x);
     }
-    const AnyFloat beta(pass_.beta, pass_.beta.offset(row_, step, head_));
-    const float rate = read_rate(pass_, head_);
-
-    write_normalised(q, pass_.scale, token.q);
-    write_normalised(k, 1, token.k);
-    with_gate(pass_.gate, [&](auto gate) {
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        const float z = g[i].value(pass_.g.dtype) + bias[i].value(pass_.gate_bias.dtype);
-        token.decay[i * kLanes + lane] = Math::lasting_decay(
-            Math::gate<gate()>(z, rate, pass_.lower_bound).log_decay, step - steps_.begin);
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < kColumns / kLanes; ++i)
-      token.v[i * kLanes + lane] = v[i].value(pass_.v.dtype);
-    if (lane == 0) token.beta = activate_beta(pass_, beta.value(pass_.beta.dtype)).value;
+    raw.beta = SplitFloat(pass_.beta, pass_.beta.offset(row_, step, head_));
+    return raw;
   }
 
-  __device__ __forceinline__ void write_normalised(const AnyFloat (&raw)[kBlocks], float scale,
-                                                   float* to) const {
-    float squares = 0;
+  __device__ __forceinline__ void activate(const RawToken& raw, const float (&bias)[kChannels],
+                                           float rate, uint32_t turn, Token<Keys>& token) const {
+    float q_squares = 0, k_squares = 0;
 #pragma unroll
-    for (const AnyFloat& x : raw) squares += x.value(pass_.q.dtype) * x.value(pass_.q.dtype);
-    const float factor = norm_factor(pass_, wave_sum(squares, kLanes)) * scale;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      to[i * kLanes + threadIdx.x % kLanes] = raw[i].value(pass_.q.dtype) * factor;
+    for (int i = 0; i < kChannels; ++i) {
+      if (channel(i) >= Keys) break;
+      const float q = token.q[channel(i)] = raw.q[i].value(pass_.q.dtype);
+      const float k = token.k[channel(i)] = raw.k[i].value(pass_.q.dtype);
+      q_squares += q * q, k_squares += k * k;
+      with_gate(pass_.gate, [&](auto gate) {
+        const float z = raw.g[i].value(pass_.g.dtype) + bias[i];
+        token.decay[channel(i)] =
+            Math::lasting_decay(Math::gate<gate()>(z, rate, pass_.lower_bound).log_decay, turn);
+      });
     }
+    q_squares = wave_sum(q_squares, kLanes), k_squares = wave_sum(k_squares, kLanes);
+    if (threadIdx.x % kLanes == 0) {
+      token.q_squares[threadIdx.x / kLanes] = q_squares;
+      token.k_squares[threadIdx.x / kLanes] = k_squares;
+    }
+    if (threadIdx.x < kColumns) token.v[threadIdx.x] = raw.v.value(pass_.q.dtype);
+    if (threadIdx.x == 0) token.beta = activate_beta(pass_, raw.beta.value(pass_.beta.dtype)).value;
   }
 
   /// Calls `update(element, a, column)` on the state, and then sums it over keys, weighted by b.
@@ -183,32 +170,48 @@ class Recurrence {
   }
 
   __device__ __forceinline__ void advance(int64_t step, const Token<Keys>& token) {
+    const auto norm = [&](const float (&squares)[kTeams]) {
+      return norm_factor(pass_, (squares[0] + squares[1]) + (squares[2] + squares[3]));
+    };
+    const float k_norm = norm(token.k_squares);
     float change[4] = {}, out[4] = {};
     sweep(token.decay, token.k, change, [](float& element, float decay, int) { element *= decay; });
 #pragma unroll
-    for (int c = 0; c < 4; ++c) change[c] = (token.v[own_column_ + c] - change[c]) * token.beta;
+    for (int c = 0; c < 4; ++c) {
+      change[c] = (token.v[own_column_ + c] - change[c] * k_norm) * (token.beta * k_norm);
+    }
     sweep(token.k, token.q, out, [&](float& element, float k, int c) { element += k * change[c]; });
 
     const int c = own_key_ / 4, column = first_column_ + own_column_ + c;
     if (c >= 4 || column >= pass_.value_size) return;
+    const float own = c < 2 ? (c ? out[1] : out[0]) : (c == 2 ? out[2] : out[3]);
     store_any(pass_.out, pass_.out.offset(row_, step, head_, column),
-              c < 2 ? (c ? out[1] : out[0]) : (c == 2 ? out[2] : out[3]));
+              own * (norm(token.q_squares) * float(pass_.scale)));
   }
 
-  const Decode& pass_;
+  const Forward& pass_;
   const Span steps_;
   const int64_t row_, state_row_;
   const int head_, first_column_, own_column_, own_key_;
   Block state_[kBlocks] = {};
 };
 
-template <int Keys>
-__global__ void __launch_bounds__(kTeams* kLanes, Keys <= 128 ? 4 : 2)
-    recur(const POLYKERN_GRID_CONSTANT Decode pass) {
-  __shared__ Token<Keys> tokens[kTeams];
+template <int Keys, Packing How>
+__global__ void __launch_bounds__(kThreads, Keys <= 128 ? 4 : 2)
+    recur(const POLYKERN_GRID_CONSTANT Forward pass) {
+  __shared__ Token<Keys> tokens[2];
   const uint32_t slabs = ceil_div(pass.value_size, kColumns), head = blockIdx.x / slabs;
-  Recurrence<Keys>(pass, head / pass.value_heads, head % pass.value_heads, blockIdx.x % slabs)
+  Recurrence<Keys, How>(pass, head / pass.value_heads, head % pass.value_heads, blockIdx.x % slabs)
       .run(tokens);
+}
+
+template <int Keys>
+auto kernel_for(const Forward& pass) {
+  const auto both = [&](int axis, int size) {
+    return packs_along(axis, size, pass.initial_state) && packs_along(axis, size, pass.final_state);
+  };
+  if (both(3, pass.value_size)) return recur<Keys, Packing::values>;
+  return both(2, pass.key_size) ? recur<Keys, Packing::keys> : recur<Keys, Packing::none>;
 }
 
 }  // namespace
@@ -217,12 +220,10 @@ void forward_recurrent(const Forward& pass, const Context& context, Workspace& w
   if (workspace.counting()) return;
   const int64_t blocks =
       pass.sequences.count * pass.value_heads * ceil_div(pass.value_size, kColumns);
-  launch(context,
-         pass.key_size <= 64    ? recur<64>
-         : pass.key_size <= 128 ? recur<128>
-                                : recur<256>,
-         {blocks, kTeams * kLanes},
-         Decode{pass, packing_of(pass, pass.initial_state), packing_of(pass, pass.final_state)});
+  const auto choose = pass.key_size <= 64    ? kernel_for<64>
+                      : pass.key_size <= 128 ? kernel_for<128>
+                                             : kernel_for<256>;
+  launch(context, choose(pass), {blocks, kThreads}, pass);
   zero_padding(context, pass, {{pass.out, pass.value_heads, pass.value_size}});
 }
 

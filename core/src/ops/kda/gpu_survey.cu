@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTeams* kTileLanes)
   Survey& survey = job.survey(chunk.sequence, head);
 
   const int64_t step = chunk.begin + lesser(tile_lane(), chunk.tokens - 1);
-  const AnyFloat beta(job.beta, job.beta.offset(chunk.row, step, head));
+  const SplitFloat beta(job.beta, job.beta.offset(chunk.row, step, head));
   const uint32_t value = largest_in(job.v, chunk, head, job.value_size);
   if (job.backward)
     raise_to(survey.grad_out, largest_in(job.grads.out, chunk, head, job.value_size));
@@ -90,7 +90,7 @@ struct Verdicts : Round {
   int* written_any;
 };
 
-/// The limits keep the error within that of the inputs' own dtype. See docs/kda_design.md.
+/// Past these limits, float16's rounding would show beside that of the inputs' own dtype.
 __device__ bool needs_float32(const Round& round, int64_t sequence, int head) {
   const Survey& survey = round.survey(sequence, head);
   const Units units(round, survey);
@@ -100,8 +100,8 @@ __device__ bool needs_float32(const Round& round, int64_t sequence, int head) {
   const Span steps = round.span(sequence);
   const float whole = Survey::kOne * (steps.end - steps.begin);
   const bool coarse = round.q.dtype == DType::bfloat16;
-  return survey.key_likeness > whole * (coarse ? 0.8f : 0.3f) ||
-         (round.backward && survey.query_cancelled > whole * (coarse ? 0.98f : 0.8f));
+  return survey.key_likeness > whole * (coarse ? 0.6f : 0.25f) ||
+         (round.backward && survey.query_cancelled > whole * (coarse ? 0.99f : 0.95f));
 }
 
 __global__ void judge_heads(const POLYKERN_GRID_CONSTANT Verdicts round) {

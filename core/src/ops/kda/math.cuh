@@ -31,25 +31,30 @@ __device__ __forceinline__ Math::Sigmoid activate_beta(const Inputs& in, float r
   return {beta.value * float(in.beta_scale), beta.slope * float(in.beta_scale)};
 }
 
-__device__ __forceinline__ float read_beta(const Inputs& in, int64_t row, int64_t step, int head) {
-  return gpu::load_any(in.beta, in.beta.offset(row, step, head));
-}
+/// A_log, and dt_bias in a few channels. The loads start together, and the first use waits.
+template <int Channels>
+class GateParameters {
+ public:
+  /// The channels are `pitch` apart.
+  __device__ __forceinline__ GateParameters(const Inputs& in, int head, int first, int pitch = 1) {
+    if (in.log_rate) log_rate_ = gpu::SplitFloat(in.log_rate, in.log_rate.offset(head));
+    if (!in.gate_bias || in.key_size == 0) return;
+#pragma unroll
+    for (int i = 0; i < Channels; ++i) {
+      const int channel = lesser(first + i * pitch, in.key_size - 1);
+      bias_[i] = gpu::SplitFloat(in.gate_bias, in.gate_bias.offset(head, channel));
+    }
+  }
 
-__device__ __forceinline__ float read_rate(const Inputs& in, int head) {
-  return in.log_rate ? expf(gpu::load_any(in.log_rate, in.log_rate.offset(head))) : 1;
-}
+  __device__ __forceinline__ float rate(const Inputs& in) const {
+    return expf(log_rate_.value(in.log_rate.dtype));
+  }
+  __device__ __forceinline__ float bias(const Inputs& in, int i = 0) const {
+    return bias_[i].value(in.gate_bias.dtype);
+  }
 
-__device__ __forceinline__ float read_gate_bias(const Inputs& in, int head, int channel) {
-  if (!in.gate_bias || channel >= in.key_size) return 0;
-  return gpu::load_any(in.gate_bias, in.gate_bias.offset(head, channel));
-}
-
-/// Calls `body` with a value of the type that stores the floating `dtype`.
-template <class Body>
-__device__ __forceinline__ void with_stored_type(DType dtype, const Body& body) {
-  if (dtype == DType::bfloat16) return body(gpu::BFloat16{});
-  if (dtype == DType::float16) return body(gpu::Float16{});
-  body(float{});
-}
+ private:
+  gpu::SplitFloat log_rate_, bias_[Channels];
+};
 
 }  // namespace polykern::kda

@@ -70,17 +70,18 @@ struct Leg {
 /// spans is numbered by the window of the row that it falls in, since no window holds two.
 struct Spans {
   /// Summaries cost more than a scan, so that fewer spans than this would not pay.
-  static constexpr int kFewest = 3;
+  static constexpr int kFewest = 6;
 
   int shift;
   uint32_t per_row;
   int64_t boundaries;
 
   Spans() = default;
-  Spans(const Sequences& sequences, int heads, int multiprocessors) {
+  /// `sweeps` is the number of times that each token is scanned: heads times directions.
+  Spans(const Sequences& sequences, int sweeps, int multiprocessors) {
     // Spans are composed one after another, so they get longer with the sequence too.
-    const double tokens = static_cast<double>(sequences.rows) * sequences.length * heads;
-    const double least = greater(tokens / multiprocessors, 8 * std::sqrt(sequences.length));
+    const double tokens = static_cast<double>(sequences.rows) * sequences.length * sweeps;
+    const double least = greater(tokens / multiprocessors, 6 * std::sqrt(sequences.length));
     for (shift = 8; std::ldexp(1.0, shift) < least;) ++shift;
     per_row = sequences.length >> shift < kFewest ? 0 : (sequences.length >> shift) + 1;
     boundaries = sequences.count ? sequences.rows * per_row : 0;

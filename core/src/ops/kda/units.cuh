@@ -14,10 +14,6 @@ __device__ __forceinline__ uint32_t magnitude_bits(float value) {
 
 constexpr uint32_t kInfinityBits = 0x7f800000u;
 
-__device__ __forceinline__ bool is_finite(float value) {
-  return magnitude_bits(value) < kInfinityBits;
-}
-
 /// What is known of one head of one sequence. It starts as zeros, and grows by integer atomics,
 /// whose order does not matter.
 struct Survey {
@@ -44,15 +40,20 @@ struct Units {
     query = octave(fabsf(in.scale) * (in.l2norm ? 1 : __uint_as_float(survey.query)));
     write = octave(__uint_as_float(survey.beta) * (in.l2norm ? 1 : __uint_as_float(survey.key)));
     // These leave room for a state some hundred times the largest value.
-    value = octave(__uint_as_float(survey.value), __uint_as_float(survey.state) / write) / 32;
-    grad_out =
-        octave(__uint_as_float(survey.grad_out), __uint_as_float(survey.grad_state) / query) / 16;
+    value =
+        octave(__uint_as_float(survey.value), __uint_as_float(survey.state) * inverse(write)) / 32;
+    grad_out = octave(__uint_as_float(survey.grad_out),
+                      __uint_as_float(survey.grad_state) * inverse(query)) /
+               16;
   }
 
   __device__ __forceinline__ float state() const { return value * write; }
   __device__ __forceinline__ float out() const { return state() * query; }
   __device__ __forceinline__ float grad_state() const { return grad_out * query; }
   __device__ __forceinline__ float grad_value() const { return grad_state() * write; }
+
+  /// Exact, since units are powers of two.
+  __device__ __forceinline__ static float inverse(float unit) { return gpu::fast_reciprocal(unit); }
 
  private:
   /// The larger one's power of two, so that a change of unit rounds nothing.

@@ -168,7 +168,7 @@ def _ill(length: int, *edits: _Edit, sizes: tuple[int, int] = (32, 16), heads: i
 
 _INF = float("inf")
 _OFFSETS = (0, 0, 5, 5, 6, 22, 54, 55, 119, 250)
-_LONG_OFFSETS = (0, 7, 1700, 1700, 1900, 3950)
+_LONG_OFFSETS = (0, 7, 3100, 3100, 3300, 6450)
 _BOUNDS = ((0, 90), (17, 90), (0, 64), (40, 40), (89, 90))
 _MANY = np.cumsum([0, *(n % 7 for n in range(60))]).tolist()
 _WIDE = ("float32", "bfloat16", "float64")
@@ -217,7 +217,14 @@ CASES = (
     Case(KDA, "two keys in turn", _ill(300, _few_keys(2))),
     Case(KDA, "twenty keys in turn", _ill(600, _few_keys(20))),
     Case(KDA, "queries that are the keys", _ill(200, _query_is_key, sizes=_FULL)),
-    Case(KDA, "one head repeats its key", _ill(800, _few_keys(1, heads=slice(1, 2)), heads=3)),
+    Case(
+        KDA,
+        "queries that their own writes cancel",
+        inputs(1, 70, gate_shift=0, edits=[_query_is_key, _among("beta", 0.99)]),
+        unused=["final_state"],
+        dtypes=("float16", "bfloat16", "float64"),
+    ),
+    Case(KDA, "one head repeats its key", _ill(1600, _few_keys(1, heads=slice(1, 2)), heads=3)),
     Case(KDA, "beta up to 2", inputs(1, 300, edits=[_times(2, "beta")])),
     Case(KDA, "beta of 0", inputs(1, 70, edits=[_among("beta", 0)])),
     Case(KDA, "tiny beta", inputs(1, 70, state=False, edits=[_times(1e-5, "beta")]), dtypes=_WIDE),
@@ -237,14 +244,14 @@ CASES = (
     Case(
         KDA, "long memory", inputs(1, 5000, **_SMALL, gate_shift=-12, edits=[_times(0.01, "beta")])
     ),
-    Case(KDA, "spans", inputs(1, 801, heads=(1, 1), sizes=_FULL, gate="sigmoid", gate_shift=-8)),
+    Case(KDA, "spans", inputs(1, 1601, heads=(1, 1), sizes=_FULL, gate="sigmoid", gate_shift=-8)),
     Case(
         KDA,
         "packed",
         inputs(260, **_SMALL, gate="sigmoid", cu_seqlens=_OFFSETS, edits=[_poison_padding]),
         everywhere=True,
     ),
-    Case(KDA, "packed spans", inputs(1, 4000, **_SMALL, gate_shift=-7, cu_seqlens=_LONG_OFFSETS)),
+    Case(KDA, "packed spans", inputs(1, 6500, **_SMALL, gate_shift=-7, cu_seqlens=_LONG_OFFSETS)),
     Case(KDA, "packed and short", inputs(_MANY[-1], **_SMALL, cu_seqlens=_MANY)),
     Case(KDA, "packed and empty", inputs(9, gate="softplus", cu_seqlens=(0, 0, 0))),
     Case(KDA, "packed without tokens", inputs(0, cu_seqlens=(0, 0, 0))),
@@ -256,7 +263,7 @@ CASES = (
         everywhere=True,
     ),
     Case(
-        KDA, "padded spans", inputs(2, 1000, **_SMALL, gate_shift=-7, valid=((33, 990), (5, 300)))
+        KDA, "padded spans", inputs(2, 1700, **_SMALL, gate_shift=-7, valid=((33, 1690), (5, 300)))
     ),
     Case(KDA, "no steps", inputs(2, 0, gate="softplus"), everywhere=True),
     Case(KDA, "no rows", inputs(0, 5, gate="softplus")),
@@ -272,7 +279,7 @@ CASES = (
     ),
     Case(DECODE, "odd heads", inputs(2, 3, sizes=(201, 67), per_head=True, edits=[_pool(2)])),
     Case(DECODE, "infinite gates", inputs(2, 9, edits=[_among("g", 0, -_INF), _pool(2)])),
-    Case(DECODE, "prefill", inputs(3, 800, **_SMALL, gate_shift=-7, edits=[_pool(4, (3, -1, 1))])),
+    Case(DECODE, "prefill", inputs(3, 1600, **_SMALL, gate_shift=-7, edits=[_pool(4, (3, -1, 1))])),
     Case(DECODE, "prefill of one key", _ill(100, _few_keys(1), _pool(3, (2,)))),
     Case(
         DECODE,

@@ -1,0 +1,91 @@
+// Copies and products for a block of four teams that all multiply by the same panels. With float16
+// on Hopper, both run beside the teams' other work. Elsewhere they are tile.cuh's.
+#pragma once
+
+#include "gpu/tile.cuh"
+#include "gpu/vendor_hopper.cuh"
+
+namespace polykern::gpu {
+
+constexpr int kPanelTiles = kPanelColumns / kTile;
+
+template <class T>
+struct TeamPipeline {
+  /// One thread prepares each stage's barrier, before the block syncs.
+  __device__ __forceinline__ static void prepare(uint64_t&, int /*copies*/) {}
+  __device__ __forceinline__ static void start_copy(void* to, const void* from, int bytes,
+                                                    uint64_t&) {
+    start_team_copy(to, from, bytes);
+  }
+  /// Follows `wait_for_copies` and a sync of the block. `use` counts the stage's earlier fills.
+  __device__ __forceinline__ static void wait_for_stage(uint64_t&, int /*use*/) {}
+
+  /// Products start between `begin` and `group`. Their sums are ready after `wait`. Tiles that they
+  /// read or write must be pinned before `begin`, and again after `wait`.
+  __device__ __forceinline__ static void begin() {}
+  __device__ __forceinline__ static void group() {}
+  __device__ __forceinline__ static void wait() {}
+  template <class Element>
+  __device__ __forceinline__ static void pin(Tile<Element>&) {}
+
+  /// sums[i] += left times the transpose of 16 columns of panels[first + i].
+  template <int Count>
+  __device__ __forceinline__ static void start_dots(Sums (&sums)[Count], const Tile<T>& tile,
+                                                    Panel<T>* panels, int first, int column) {
+    const Left<T> left(tile);
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      add_product<Read::transposed>(sums[i], left, panels[first + i], 0, column);
+  }
+
+  /// Four tiles of sums += left times panels[index].
+  __device__ __forceinline__ static void start_row(Sums* sums, const Tile<T>& tile,
+                                                   Panel<T>* panels, int index) {
+    const Left<T> left(tile);
+#pragma unroll
+    for (int i = 0; i < kPanelTiles; ++i)
+      add_product<Read::plain>(sums[i], left, panels[index], 0, i * kTile);
+  }
+};
+
+#if POLYKERN_HOPPER
+template <>
+struct TeamPipeline<Float16> {
+  __device__ __forceinline__ static void prepare(uint64_t& barrier, int copies) {
+    hopper::start_barrier(barrier, copies);
+  }
+  __device__ __forceinline__ static void start_copy(void* to, const void* from, int bytes,
+                                                    uint64_t& barrier) {
+    hopper::start_bulk_copy(to, from, bytes, barrier);
+  }
+  __device__ __forceinline__ static void wait_for_stage(uint64_t& barrier, int use) {
+    hopper::wait_for_phase(barrier, use % 2);
+  }
+
+  __device__ __forceinline__ static void begin() { hopper::begin_products(); }
+  __device__ __forceinline__ static void group() { hopper::group_products(); }
+  __device__ __forceinline__ static void wait() { hopper::wait_for_products(); }
+  __device__ __forceinline__ static void pin(Sums& sums) {
+#pragma unroll
+    for (float& element : sums.x) hopper::pin(element);
+  }
+  __device__ __forceinline__ static void pin(Tile<Float16>& tile) {
+#pragma unroll
+    for (uint32_t& word : tile.words) hopper::pin(word);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ static void start_dots(Sums (&sums)[Count], const Tile<Float16>& tile,
+                                                    SwizzledPanel* panels, int first, int column) {
+    hopper::start_product<Count>(sums, tile.words, panels,
+                                 first * sizeof *panels + column * sizeof(Float16));
+  }
+
+  __device__ __forceinline__ static void start_row(Sums* sums, const Tile<Float16>& tile,
+                                                   SwizzledPanel* panels, int index) {
+    hopper::start_product<kPanelTiles>(sums, tile.words, panels, index * sizeof *panels);
+  }
+};
+#endif
+
+}  // namespace polykern::gpu
