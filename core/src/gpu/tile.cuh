@@ -173,6 +173,8 @@ class Left<float> {
   template <Read How, class Matrix>
   __device__ __forceinline__ void add_product(Sums& sums, Matrix& right, int row,
                                               int column) const {
+    // Summed apart, so that the terms are not rounded to the size of a larger sum.
+    Sums product = {};
 #pragma unroll
     for (int k = 0; k < kTile; k += 4) {
 #pragma unroll
@@ -191,10 +193,11 @@ class Left<float> {
         }
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-          sums.x[block + i % 4] += rows_[i / 2 % 2][k + i / 4] * terms[i % 2][i / 4];
+          product.x[block + i % 4] += rows_[i / 2 % 2][k + i / 4] * terms[i % 2][i / 4];
         }
       }
     }
+    sums += product;
   }
 
  private:

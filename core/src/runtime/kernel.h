@@ -91,6 +91,15 @@ const Kernel<Op>& choose_kernel(const Op& op, const Context& context) {
                           ", got ", context.kernel));
 }
 
+/// On the context's device, whose size a kernel's workspace may depend on.
+template <class Op>
+void call_kernel(const Kernel<Op>& kernel, const Op& op, const Context& context,
+                 Workspace& workspace) {
+  if (!kernel.on_gpu) return kernel.run(op, context, workspace);
+  const gpu::DeviceScope scope(context.device.device_id);
+  kernel.run(op, context, workspace);
+}
+
 template <class Op>
 Plan<Op>::Plan(const Op& op, const Context& context) : op_(op), context_(context) {
   Checks checks(op, context);
@@ -100,7 +109,7 @@ Plan<Op>::Plan(const Op& op, const Context& context) : op_(op), context_(context
   kernel_ = &choose_kernel(op, context);
 
   Workspace counter;
-  kernel_->run(op, context, counter);
+  call_kernel(*kernel_, op, context, counter);
   workspace_bytes_ = counter.bytes_needed();
 }
 
@@ -127,9 +136,7 @@ void Plan<Op>::run(void* memory) const {
         concat(Op::name, ": workspace must hold ", workspace_bytes_, " bytes, got null"));
   }
   Workspace workspace(memory);
-  if (!kernel_->on_gpu) return kernel_->run(op_, context_, workspace);
-  const gpu::DeviceScope scope(context_.device.device_id);
-  kernel_->run(op_, context_, workspace);
+  call_kernel(*kernel_, op_, context_, workspace);
 }
 
 }  // namespace polykern

@@ -37,9 +37,9 @@ struct Round : Inputs {
   bool backward = false;
 
   int padded_keys, padded_values;
-  int first_head, round_heads;
+  int first_head = 0, round_heads = 0;
   Slots chunks, stretches;
-  Spans spans;
+  Spans spans = {};
 
   Survey* surveys = nullptr;  // [sequence, value head]
   /// If set, only the marked [sequence, query head] are computed.
@@ -47,13 +47,15 @@ struct Round : Inputs {
   const int* any_marked = nullptr;
 
   char* records;           // [chunk slot, head]
-  void* residuals;         // [chunk slot, head, value tile, R or U], transposed
-  void* checkpoints;       // [stretch slot, head, key tile, value tile, S or G], transposed
+  void* residuals;         // [chunk slot, head, R or U, value tile], transposed
+  void* checkpoints;       // [stretch slot, head, S or G, value tile, key tile], transposed
   float* summaries;        // [boundary, head, direction, value and then key, key]
   float2* parameter_sums;  // [stretch slot, value head, key]: of dt_bias and A_log
 
   explicit Round(const Inputs& in) : Inputs(in) {}
 
+  POLYKERN_INLINE int key_tiles() const { return padded_keys / kTile; }
+  POLYKERN_INLINE int value_tiles() const { return padded_values / kTile; }
   POLYKERN_INLINE int directions() const { return backward ? 2 : 1; }
 
   __device__ __forceinline__ bool wants(int64_t sequence, int head) const {
@@ -81,17 +83,16 @@ struct Round : Inputs {
   }
 
   template <class T>
-  __device__ __forceinline__ StoredTile<T>* residual(int64_t slot, int head, int value_tile) const {
-    const int64_t tile = entry(slot, head) * (padded_values / kTile) + value_tile;
-    return static_cast<StoredTile<T>*>(residuals) + tile * kDirections;
+  __device__ __forceinline__ StoredTile<T>* residual(int64_t slot, int head, int direction) const {
+    const int64_t index = entry(slot, head) * kDirections + direction;
+    return static_cast<StoredTile<T>*>(residuals) + index * value_tiles();
   }
 
   template <class T>
-  __device__ __forceinline__ StoredTile<T>* checkpoint(int64_t slot, int head, int key_tile,
-                                                       int value_tile) const {
-    const int64_t row = entry(slot, head) * (padded_keys / kTile) + key_tile;
-    return static_cast<StoredTile<T>*>(checkpoints) +
-           (row * (padded_values / kTile) + value_tile) * kDirections;
+  __device__ __forceinline__ StoredTile<T>* checkpoint(int64_t slot, int head,
+                                                       int direction) const {
+    const int64_t index = entry(slot, head) * kDirections + direction;
+    return static_cast<StoredTile<T>*>(checkpoints) + index * (value_tiles() * key_tiles());
   }
 
   __device__ __forceinline__ FloatRows summary(int64_t boundary, int head, int direction) const {
@@ -142,16 +143,23 @@ template <class T, int Rows, int Columns>
 __device__ __forceinline__ void start_token_copy(Padded<T, Rows, Columns>& to,
                                                  const Strided<4>& from, int64_t corner, int tokens,
                                                  int columns) {
+  const T* first = static_cast<const T*>(from.data) + corner;
+  const int64_t misfit = reinterpret_cast<uintptr_t>(first) / sizeof(T) | from.strides[1] | columns;
+  const bool aligned = from.dtype == DType::float32 && from.inner_stride() == 1 && misfit % 4 == 0;
   for_each_piece<T, Rows, Columns, kSlabThreads>([&](int token, int column) {
-    const int64_t offset = corner + token * from.strides[1];
-    if constexpr (kScaled<T>) {
-      const bool present = token < tokens && column < columns;
-      start_copy(to.at(token, column), static_cast<const T*>(from.data) + offset + column, present);
-    } else {
+    const bool present = token < tokens && column < columns;
+    if (kScaled<T> || aligned) {
+      start_copy(to.at(token, column), first + (token * from.strides[1] + column), present);
+    } else if constexpr (!kScaled<T>) {
+      SplitFloat values[4];
 #pragma unroll
-      for (int c = column; c < column + 4; ++c) {
-        *to.at(token, c) =
-            token < tokens && c < columns ? load_any(from, offset + c * from.inner_stride()) : 0;
+      for (int c = 0; present && c < 4; ++c) {
+        const int64_t offset = from.offset(0, token, 0, lesser(column + c, columns - 1));
+        values[c] = SplitFloat(from, corner + offset);
+      }
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        *to.at(token, column + c) = column + c < columns ? values[c].value(from.dtype) : 0;
       }
     }
   });

@@ -8,6 +8,9 @@
 namespace polykern::kda {
 namespace {
 
+/// Heads are shared out between rounds so that each needs about this much at most.
+constexpr int64_t kRoundBytes = int64_t{4} << 30;
+
 /// Limits `whole` to some of its query heads, and gives it the memory for operands of type T.
 template <class T>
 Round round_of(const Round& whole, int first_head, int end_head, Workspace& workspace) {
@@ -20,9 +23,9 @@ Round round_of(const Round& whole, int first_head, int end_head, Workspace& work
   round.summaries = workspace.take<float>(round.spans.boundaries * heads * round.directions() *
                                           (values + keys) * keys);
   const int kept = round.backward ? heads * kDirections : 0;
-  round.residuals = workspace.take<StoredTile<T>>(round.chunks.count * kept * (values / kTile));
-  round.checkpoints = workspace.take<StoredTile<T>>(round.stretches.count * kept * (keys / kTile) *
-                                                    (values / kTile));
+  round.residuals = workspace.take<StoredTile<T>>(round.chunks.count * kept * round.value_tiles());
+  round.checkpoints = workspace.take<StoredTile<T>>(round.stretches.count * kept *
+                                                    round.key_tiles() * round.value_tiles());
   return round;
 }
 
@@ -52,6 +55,25 @@ void align_inputs(const Context& context, Round& round, Workspace& workspace) {
   if (!round.gate_per_head) align(round.g, round.value_heads, round.key_size);
 }
 
+/// Runs the stages on all the heads, in at least `parts` rounds that take turns with the memory
+/// from `shared` on. Returns where the largest round's ends.
+template <class T>
+Workspace run_rounds(const Context& context, const Round& whole, int64_t parts,
+                     const Workspace& shared) {
+  Workspace all;
+  round_of<T>(whole, 0, whole.heads, all);
+  parts = lesser<int64_t>(greater(parts, ceil_div(all.bytes_needed(), kRoundBytes)), whole.heads);
+  Workspace largest = shared;
+  for (int64_t part = 0; part < parts; ++part) {
+    Workspace own = shared;
+    const Round round =
+        round_of<T>(whole, whole.heads * part / parts, whole.heads * (part + 1) / parts, own);
+    if (own.bytes_needed() > largest.bytes_needed()) largest = own;
+    if (!shared.counting()) run_stages<T>(context, round);
+  }
+  return largest;
+}
+
 void run_on_tensor_cores(const Context& context, Round whole, Workspace& workspace) {
   align_inputs(context, whole, workspace);
   // One more survey lends its zeros to `any_marked`.
@@ -60,37 +82,22 @@ void run_on_tensor_cores(const Context& context, Round whole, Workspace& workspa
   int* any_marked = reinterpret_cast<int*>(whole.surveys + surveys);
   uint8_t* marks = workspace.take<uint8_t>(whole.sequences.count * whole.heads);
 
-  // The rounds share their memory. In float32, the backward pass fits a third of the heads at a
-  // time.
-  const Workspace shared = workspace;
-  const auto in_shared = [&]<class T>(T, int first_head, int end_head) {
-    Workspace own = shared;
-    const Round round = round_of<T>(whole, first_head, end_head, own);
-    if (own.bytes_needed() > workspace.bytes_needed()) workspace = own;
-    return round;
-  };
-  const Round first = in_shared(Float16{}, 0, whole.heads);
   if (!workspace.counting()) {
     fill_bytes(context, whole.surveys, 0, (surveys + 1) * sizeof(Survey));
-    survey(context, first);
-    run_stages<Float16>(context, first);
-    judge(context, first, marks, any_marked);
+    survey(context, whole);
   }
-
+  const Workspace first = run_rounds<Float16>(context, whole, 1, workspace);
+  if (!workspace.counting()) judge(context, whole, marks, any_marked);
   whole.marks = marks;
   whole.any_marked = any_marked;
-  const int parts = whole.backward ? 3 : 1;
-  for (int part = 0; part < parts; ++part) {
-    const Round again =
-        in_shared(float{}, whole.heads * part / parts, whole.heads * (part + 1) / parts);
-    if (!workspace.counting()) run_stages<float>(context, again);
-  }
+  // In float32, a third of the heads fit into the memory that the backward pass has already.
+  const Workspace again = run_rounds<float>(context, whole, whole.backward ? 3 : 1, workspace);
+  workspace = first.bytes_needed() > again.bytes_needed() ? first : again;
 }
 
 void run(Products products, const Context& context, const Round& whole, Workspace& workspace) {
   if (products == Products::tensor_cores) return run_on_tensor_cores(context, whole, workspace);
-  const Round round = round_of<float>(whole, 0, whole.heads, workspace);
-  if (!workspace.counting()) run_stages<float>(context, round);
+  workspace = run_rounds<float>(context, whole, 1, workspace);
 }
 
 Round whole_of(const Inputs& in) {

@@ -23,8 +23,8 @@ struct BlockMemory {
   float decays[kStretchChunks][kSlab];
   float4 mix_grads[kMixes][2][kSlabThreads];
   struct Stage {
-    StoredTile<T> residuals[kStretchChunks][kStageTiles][kDirections];
-    StoredTile<T> checkpoints[kSlabTiles][kStageTiles][kDirections];
+    StoredTile<T> residuals[kStretchChunks][kDirections][kStageTiles];
+    StoredTile<T> checkpoints[kStageTiles][kDirections][kSlabTiles];
     Padded<T, kStretch, kStageValues> grad_out;
   } stages[2];
 
@@ -52,7 +52,7 @@ class Contraction {
     const int64_t first = job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks;
     records_ = reinterpret_cast<char*>(&job.record<T>(first, head));
     residuals_ = job.residual<T>(first + (has_chunk(tile_team()) ? tile_team() : 0), head, 0);
-    checkpoints_ = job.checkpoint<T>(slot, head, slab * kSlabTiles + tile_team(), 0);
+    checkpoints_ = job.checkpoint<T>(slot, head, tile_team() % kDirections) + slab * kSlabTiles;
   }
 
   __device__ __forceinline__ void run() {
@@ -113,10 +113,18 @@ class Contraction {
 
   __device__ __forceinline__ void fetch_values(int first) const {
     Stage& stage = memory_.stages[first / kValues % 2];
-    const int team = tile_team(), offset = first / kTile * kDirections;
-    start_team_copy(stage.residuals[team], residuals_ + offset, sizeof stage.residuals[0],
-                    has_chunk(team));
-    start_team_copy(stage.checkpoints[team], checkpoints_ + offset, sizeof stage.checkpoints[0]);
+    const int team = tile_team(), first_tile = first / kTile;
+#pragma unroll
+    for (int way = 0; way < kDirections; ++way) {
+      start_team_copy(stage.residuals[team][way],
+                      residuals_ + way * job_.value_tiles() + first_tile,
+                      sizeof stage.residuals[0][0], has_chunk(team));
+    }
+    if (const int tile = team / kDirections; tile < Memory::kStageTiles) {
+      start_team_copy(stage.checkpoints[tile][team % kDirections],
+                      checkpoints_ + (first_tile + tile) * job_.key_tiles(),
+                      sizeof stage.checkpoints[0][0]);
+    }
     const Strided<4>& grad = job_.grads.out;
     start_token_copy<T, kStretch, kValues>(stage.grad_out, grad,
                                            corner_ + first * grad.inner_stride(), tokens_,
@@ -151,20 +159,20 @@ class Contraction {
   __device__ __forceinline__ void add_values(Stage& stage, int tile) {
     const int value = tile * kTile;
     const auto checkpoint = [&](Direction way) {
-      return Tile<T>::template load<Read::transposed>(stage.checkpoints[tile_team()][tile][way]);
+      return Tile<T>::template load<Read::transposed>(stage.checkpoints[tile][way][tile_team()]);
     };
     Tile<T> states[kStretchChunks] = {checkpoint(kForward)};
     Sums state = states[0].sums();
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-      auto& residuals = stage.residuals[chunk][tile];
+      auto& residuals = stage.residuals[chunk];
       const Left<T> left(states[chunk]);
       add_product<Read::transposed>(grads_[chunk][kQuery], left, stage.grad_out, chunk * kChunk,
                                     value);
-      add_product<Read::plain>(grads_[chunk][kMinusKey], left, residuals[kReverse]);
+      add_product<Read::plain>(grads_[chunk][kMinusKey], left, residuals[kReverse][tile]);
       if (chunk + 1 == kStretchChunks) break;
       decay(state, chunk);
-      add_product<Read::transposed>(state, transposed(chunk, kWrite), residuals[kForward]);
+      add_product<Read::transposed>(state, transposed(chunk, kWrite), residuals[kForward][tile]);
       states[chunk + 1] = Tile<T>::of(state);
     }
 
@@ -172,8 +180,8 @@ class Contraction {
     Sums grad = rounded.sums();
 #pragma unroll
     for (int chunk = kStretchChunks - 1; chunk >= 0; --chunk) {
-      auto& residuals = stage.residuals[chunk][tile];
-      add_product<Read::plain>(grads_[chunk][kWrite], Left<T>(rounded), residuals[kForward]);
+      auto& residuals = stage.residuals[chunk];
+      add_product<Read::plain>(grads_[chunk][kWrite], Left<T>(rounded), residuals[kForward][tile]);
       const Sums before = chunk + 1 == kStretchChunks ? state : states[chunk].sums();
 #pragma unroll
       for (int i = 0; i < 8; ++i) decay_grads_[chunk][i / 2 % 2] += before.x[i] * grad.x[i];
@@ -181,7 +189,7 @@ class Contraction {
       decay(grad, chunk);
       add_product<Read::plain>(grad, transposed(chunk, kQuery), stage.grad_out, chunk * kChunk,
                                value);
-      add_product<Read::transposed>(grad, transposed(chunk, kMinusKey), residuals[kReverse]);
+      add_product<Read::transposed>(grad, transposed(chunk, kMinusKey), residuals[kReverse][tile]);
       rounded = Tile<T>::of(grad);
     }
   }
@@ -197,10 +205,10 @@ class Contraction {
     Sums sums = add ? mix_grad(mix) : Sums{};
 #pragma unroll
     for (int tile = 0; tile < Memory::kStageTiles; ++tile) {
-      auto& residuals = stage.residuals[tile_team()][tile];
-      const Left<T> left(Tile<T>::template load<Read::transposed>(residuals[kForward]));
+      auto& residuals = stage.residuals[tile_team()];
+      const Left<T> left(Tile<T>::template load<Read::transposed>(residuals[kForward][tile]));
       if (mix == kSolve) {
-        add_product<Read::plain>(sums, left, residuals[kReverse]);
+        add_product<Read::plain>(sums, left, residuals[kReverse][tile]);
       } else {
         add_product<Read::transposed>(sums, left, stage.grad_out, tile_team() * kChunk,
                                       tile * kTile);

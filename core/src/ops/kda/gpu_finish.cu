@@ -271,7 +271,7 @@ class Finish {
     if (!job_.gate_per_head) return;
     float raw;
     stage.g.with_held_type(
-        job_.g, [&]<class Held>(Held) { raw = to_float(stage.g.template own<Held>(token)); });
+        job_.g, [&]<class Held>(Held) { raw = to_float(*stage.g.template row<Held>(token)); });
     with_gate(job_.gate, [&](auto gate) {
       const Math::Gated at = gated<gate()>(raw);
       parameters = {sum * at.by_input, sum * at.by_log_rate};

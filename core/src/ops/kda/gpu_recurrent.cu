@@ -1,7 +1,7 @@
 // Token by token, for decoding, where the time goes into reading and writing the state once. A
-// block takes 64 value columns of one head of one sequence. Each lane keeps 4 columns of an eighth
-// of the keys in registers, so that a sum over keys is three shuffles. The block gates each token
-// into shared memory, with a thread for each channel, while the next one is on its way.
+// block takes a strip of 64 value columns of one head of one sequence. Each thread keeps 4 columns
+// of an eighth of the keys in registers, placed so that neighbouring threads move neighbouring
+// bytes. The block gates each token into shared memory while the next one is on its way.
 #include "gpu/launch.cuh"
 #include "gpu/wave.cuh"
 #include "ops/kda/copies.cuh"
@@ -12,7 +12,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kLanes = 32, kTeams = 4, kThreads = kTeams * kLanes, kColumns = 16 * kTeams;
+constexpr int kLanes = 32, kGroups = 8, kColumns = 64, kThreads = kGroups * kColumns / 4;
 
 /// The axis of the states along which four elements can move together.
 enum class Packing { none, values, keys };
@@ -23,16 +23,25 @@ bool packs_along(int axis, int size, const Strided<4>& states) {
   return !states || (states.strides[axis] == 1 && (address | others) % 4 == 0);
 }
 
+struct alignas(16) Four {
+  float x[4];
+};
+
 template <int Keys>
-struct alignas(16) Token {
-  float q[Keys], k[Keys], decay[Keys], v[kColumns];  // q and k are not yet normalised.
-  float q_squares[kTeams], k_squares[kTeams];
-  float beta;
+struct alignas(16) BlockMemory {
+  struct alignas(16) Token {
+    float q[Keys], k[Keys], decay[Keys], v[kColumns];  // q and k are not yet normalised.
+    float4 dots[kThreads / kLanes];                    // Terms of q . q, k . k and q . k.
+    float beta;
+  } tokens[2];
+  /// What each group's keys give when q, and k, read the decayed state.
+  float by_query[kGroups][kColumns + 4], by_key[kGroups][kColumns + 4];
 };
 
 template <int Keys, Packing How>
 class Recurrence {
   static constexpr int kBlocks = Keys / kLanes, kChannels = ceil_div(Keys, kThreads);
+  using Token = typename BlockMemory<Keys>::Token;
   using Block = float[4][4];  // [key, column]
 
   struct RawToken {
@@ -40,17 +49,19 @@ class Recurrence {
   };
 
  public:
-  __device__ __forceinline__ Recurrence(const Forward& pass, int64_t sequence, int head, int slab)
+  __device__ __forceinline__ Recurrence(const Forward& pass, int64_t sequence, int head, int strip)
       : pass_(pass),
         steps_(pass.span(sequence)),
         row_(pass.sequences.row_of(sequence)),
         state_row_(pass.state_row(sequence)),
         head_(head),
-        first_column_(slab * kColumns),
-        own_column_(threadIdx.x / kLanes * 16 + threadIdx.x % 4 * 4),
-        own_key_(threadIdx.x % kLanes / 4 * 4) {}
+        first_column_(strip * kColumns),
+        own_column_((How == Packing::keys ? threadIdx.x / kGroups : threadIdx.x % (kColumns / 4)) *
+                    4),
+        own_key_((How == Packing::keys ? threadIdx.x % kGroups : threadIdx.x / (kColumns / 4)) *
+                 4) {}
 
-  __device__ __forceinline__ void run(Token<Keys> (&tokens)[2]) {
+  __device__ __forceinline__ void run(BlockMemory<Keys>& memory) {
     if (state_row_ < 0) return;
     const GateParameters<kChannels> gate(pass_, head_, threadIdx.x, kThreads);
     RawToken raw = fetch(steps_.begin);
@@ -61,11 +72,11 @@ class Recurrence {
     const float rate = gate.rate(pass_);
 #pragma unroll 1
     for (int64_t step = steps_.begin; step < steps_.end; ++step) {
-      Token<Keys>& token = tokens[step & 1];
+      Token& token = memory.tokens[step & 1];
       activate(raw, bias, rate, step - steps_.begin, token);
       raw = fetch(step + 1);
       __syncthreads();
-      advance(step, token);
+      advance(step, token, memory);
     }
     if (pass_.final_state) move<true>(pass_.final_state);
   }
@@ -96,7 +107,10 @@ class Recurrence {
           float& element = How == Packing::keys ? state_[block][n][c] : state_[block][r][c + n];
           (Store ? moved[n] : element) = Store ? element : moved[n];
         }
-        if constexpr (Store) Pack<float, kWidth>::of(moved).store(address);
+        if constexpr (Store) {
+          const auto word = Pack<float, kWidth>::of(moved).word;
+          store_streaming(reinterpret_cast<typename Pack<float, kWidth>::Word*>(address), word);
+        }
       }
     }
   }
@@ -123,70 +137,82 @@ class Recurrence {
   }
 
   __device__ __forceinline__ void activate(const RawToken& raw, const float (&bias)[kChannels],
-                                           float rate, uint32_t turn, Token<Keys>& token) const {
-    float q_squares = 0, k_squares = 0;
+                                           float rate, uint32_t turn, Token& token) const {
+    float4 dots = {};
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       if (channel(i) >= Keys) break;
       const float q = token.q[channel(i)] = raw.q[i].value(pass_.q.dtype);
       const float k = token.k[channel(i)] = raw.k[i].value(pass_.q.dtype);
-      q_squares += q * q, k_squares += k * k;
+      dots.x += q * q, dots.y += k * k, dots.z += q * k;
       with_gate(pass_.gate, [&](auto gate) {
         const float z = raw.g[i].value(pass_.g.dtype) + bias[i];
         token.decay[channel(i)] =
             Math::lasting_decay(Math::gate<gate()>(z, rate, pass_.lower_bound).log_decay, turn);
       });
     }
-    q_squares = wave_sum(q_squares, kLanes), k_squares = wave_sum(k_squares, kLanes);
-    if (threadIdx.x % kLanes == 0) {
-      token.q_squares[threadIdx.x / kLanes] = q_squares;
-      token.k_squares[threadIdx.x / kLanes] = k_squares;
-    }
+    dots = {wave_sum(dots.x, kLanes), wave_sum(dots.y, kLanes), wave_sum(dots.z, kLanes)};
+    if (threadIdx.x % kLanes == 0) token.dots[threadIdx.x / kLanes] = dots;
     if (threadIdx.x < kColumns) token.v[threadIdx.x] = raw.v.value(pass_.q.dtype);
     if (threadIdx.x == 0) token.beta = activate_beta(pass_, raw.beta.value(pass_.beta.dtype)).value;
   }
 
-  /// Calls `update(element, a, column)` on the state, and then sums it over keys, weighted by b.
-  template <class Update>
-  __device__ __forceinline__ void sweep(const float* a, const float* b, float (&sums)[4],
-                                        const Update& update) {
+  /// Calls `body(element, column, then each row's entry for the element's key)` on the state.
+  template <class Body, class... Rows>
+  __device__ __forceinline__ void for_each_element(const Body& body, const Rows*... rows) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      float as[4], bs[4];
-      Pack<float, 4>::load(a + block * kLanes + own_key_).unpack(as);
-      Pack<float, 4>::load(b + block * kLanes + own_key_).unpack(bs);
+      [&](const auto... fours) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        float& element = state_[block][i / 4][i % 4];
-        update(element, as[i / 4], i % 4);
-        sums[i % 4] += element * bs[i / 4];
-      }
-    }
-#pragma unroll
-    for (int bit = 4; bit < kLanes; bit *= 2) {
-#pragma unroll
-      for (float& sum : sums) sum += shuffle_xor(sum, bit);
+        for (int i = 0; i < 16; ++i) body(state_[block][i / 4][i % 4], i % 4, fours.x[i / 4]...);
+      }(*reinterpret_cast<const Four*>(rows + block * kLanes + own_key_)...);
     }
   }
 
-  __device__ __forceinline__ void advance(int64_t step, const Token<Keys>& token) {
-    const auto norm = [&](const float (&squares)[kTeams]) {
-      return norm_factor(pass_, (squares[0] + squares[1]) + (squares[2] + squares[3]));
-    };
-    const float k_norm = norm(token.k_squares);
-    float change[4] = {}, out[4] = {};
-    sweep(token.decay, token.k, change, [](float& element, float decay, int) { element *= decay; });
+  __device__ __forceinline__ Four total(const float (&terms)[kGroups][kColumns + 4]) const {
+    Four sum = {};
+#pragma unroll
+    for (const auto& of_group : terms) {
+      const Four term = *reinterpret_cast<const Four*>(of_group + own_column_);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sum.x[c] += term.x[c];
+    }
+    return sum;
+  }
+
+  /// The output is read before the write, which then adds its own share. So one sum serves both.
+  __device__ __forceinline__ void advance(int64_t step, const Token& token,
+                                          BlockMemory<Keys>& memory) {
+    Four by_query = {}, by_key = {};
+    for_each_element(
+        [&](float& element, int c, float decay, float q, float k) {
+          element *= decay;
+          by_query.x[c] += element * q, by_key.x[c] += element * k;
+        },
+        token.decay, token.q, token.k);
+    *reinterpret_cast<Four*>(&memory.by_query[own_key_ / 4][own_column_]) = by_query;
+    *reinterpret_cast<Four*>(&memory.by_key[own_key_ / 4][own_column_]) = by_key;
+    float4 dots = {};
+#pragma unroll
+    for (const float4 term : token.dots) dots.x += term.x, dots.y += term.y, dots.z += term.z;
+    const float k_norm = norm_factor(pass_, dots.y);
+    __syncthreads();
+
+    Four change = total(memory.by_key);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      change[c] = (token.v[own_column_ + c] - change[c] * k_norm) * (token.beta * k_norm);
+      change.x[c] = (token.v[own_column_ + c] - change.x[c] * k_norm) * (token.beta * k_norm);
     }
-    sweep(token.k, token.q, out, [&](float& element, float k, int c) { element += k * change[c]; });
+    for_each_element([&](float& element, int c, float k) { element += k * change.x[c]; }, token.k);
 
     const int c = own_key_ / 4, column = first_column_ + own_column_ + c;
     if (c >= 4 || column >= pass_.value_size) return;
-    const float own = c < 2 ? (c ? out[1] : out[0]) : (c == 2 ? out[2] : out[3]);
+    float out =
+        dots.z * (c < 2 ? (c ? change.x[1] : change.x[0]) : (c == 2 ? change.x[2] : change.x[3]));
+#pragma unroll
+    for (const auto& of_group : memory.by_query) out += of_group[own_column_ + c];
     store_any(pass_.out, pass_.out.offset(row_, step, head_, column),
-              own * (norm(token.q_squares) * float(pass_.scale)));
+              out * (norm_factor(pass_, dots.x) * float(pass_.scale)));
   }
 
   const Forward& pass_;
@@ -199,31 +225,36 @@ class Recurrence {
 template <int Keys, Packing How>
 __global__ void __launch_bounds__(kThreads, Keys <= 128 ? 4 : 2)
     recur(const POLYKERN_GRID_CONSTANT Forward pass) {
-  __shared__ Token<Keys> tokens[2];
-  const uint32_t slabs = ceil_div(pass.value_size, kColumns), head = blockIdx.x / slabs;
-  Recurrence<Keys, How>(pass, head / pass.value_heads, head % pass.value_heads, blockIdx.x % slabs)
-      .run(tokens);
+  __shared__ BlockMemory<Keys> memory;
+  const uint32_t strips = ceil_div(pass.value_size, kColumns), head = blockIdx.x / strips;
+  Recurrence<Keys, How>(pass, head / pass.value_heads, head % pass.value_heads, blockIdx.x % strips)
+      .run(memory);
 }
 
 template <int Keys>
-auto kernel_for(const Forward& pass) {
+void launch_recurrence(const Context& context, const Forward& pass) {
   const auto both = [&](int axis, int size) {
     return packs_along(axis, size, pass.initial_state) && packs_along(axis, size, pass.final_state);
   };
-  if (both(3, pass.value_size)) return recur<Keys, Packing::values>;
-  return both(2, pass.key_size) ? recur<Keys, Packing::keys> : recur<Keys, Packing::none>;
+  auto kernel = recur<Keys, Packing::none>;
+  if (both(2, pass.key_size)) kernel = recur<Keys, Packing::keys>;
+  if (both(3, pass.value_size)) kernel = recur<Keys, Packing::values>;
+  const int64_t blocks =
+      pass.sequences.count * pass.value_heads * ceil_div(pass.value_size, kColumns);
+  launch(context, kernel, {blocks, kThreads}, pass);
 }
 
 }  // namespace
 
 void forward_recurrent(const Forward& pass, const Context& context, Workspace& workspace) {
   if (workspace.counting()) return;
-  const int64_t blocks =
-      pass.sequences.count * pass.value_heads * ceil_div(pass.value_size, kColumns);
-  const auto choose = pass.key_size <= 64    ? kernel_for<64>
-                      : pass.key_size <= 128 ? kernel_for<128>
-                                             : kernel_for<256>;
-  launch(context, choose(pass), {blocks, kThreads}, pass);
+  if (pass.key_size <= 64) {
+    launch_recurrence<64>(context, pass);
+  } else if (pass.key_size <= 128) {
+    launch_recurrence<128>(context, pass);
+  } else {
+    launch_recurrence<256>(context, pass);
+  }
   zero_padding(context, pass, {{pass.out, pass.value_heads, pass.value_size}});
 }
 

@@ -40,8 +40,9 @@ class Sweep {
     const int64_t first_stretch =
         job_.stretches.first(job_, leg_.sequence) + (course_.begin - leg_.steps.begin) / kStretch;
     const int chunk = course_.chunk_at(0), tile = column_ / kTile;
-    residual_ = job_.residual<T>(first_slot_ + chunk, head_, tile) + Way;
-    checkpoint_ = job_.checkpoint<T>(first_stretch + chunk / kStretchChunks, head_, 0, tile) + Way;
+    residual_ = job_.residual<T>(first_slot_ + chunk, head_, Way) + tile;
+    checkpoint_ =
+        job_.checkpoint<T>(first_stretch + chunk / kStretchChunks, head_, Way) + tile * kTiles;
     if constexpr (kScaled<T>) {
       written_ = written().template at<T>(leg_.row, course_.step_at(0) + Tile<T>::piece_row(),
                                           head_, column_ + Tile<T>::piece_column());
@@ -63,6 +64,10 @@ class Sweep {
   }
   __device__ __forceinline__ float state_unit() const {
     return kAhead ? units_.state() : units_.grad_state();
+  }
+  /// In value tiles, from one slot to the next that this sweep takes.
+  __device__ __forceinline__ int64_t slot_pitch() const {
+    return int64_t{job_.round_heads} * job_.value_tiles() * (kAhead ? kDirections : -kDirections);
   }
   __device__ __forceinline__ const Strided<4>& written() const {
     return kAhead ? job_.out : job_.grads.v;
@@ -129,10 +134,9 @@ class Sweep {
 
   __device__ __forceinline__ void keep_checkpoint(int turn, const Tile<T> (&state)[kTiles]) {
     if (turn > 0 && (course_.chunk_at(turn) + !kAhead) % kStretchChunks != 0) return;
-    const int pitch = job_.padded_values / kTile * kDirections;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) state[tile].store(checkpoint_[tile * pitch]);
-    checkpoint_ += int64_t{job_.round_heads} * (kAhead ? pitch : -pitch) * kTiles;
+    for (int tile = 0; tile < kTiles; ++tile) state[tile].store(checkpoint_[tile]);
+    checkpoint_ += slot_pitch() * kTiles;
   }
 
   /// Transposed, and in the operands' units.
@@ -229,7 +233,7 @@ class Sweep {
     if constexpr (Outputs) write(turn, reads[0] * units_.out());
     if (keeps) {
       residual.store(*residual_);
-      residual_ += int64_t{job_.round_heads} * (job_.padded_values / kTile) * (kAhead ? 2 : -2);
+      residual_ += slot_pitch();
       if (!kAhead) write(turn, solved * units_.grad_value());
     }
     Pipeline::wait();

@@ -77,7 +77,7 @@ __device__ __forceinline__ uint32_t largest_in(const Job& job, const Strided<4>&
 __global__ void __launch_bounds__(kTeams* kTileLanes)
     survey_states(const POLYKERN_GRID_CONSTANT Job job) {
   uint32_t sequence = blockIdx.x * kTeams + tile_team();
-  const int first_key = split_off(sequence, job.padded_keys / kTile) * kTile;
+  const int first_key = split_off(sequence, job.key_tiles()) * kTile;
   const int head = split_off(sequence, job.value_heads);
   if (sequence >= job.sequences.count) return;
   Survey& survey = job.survey(sequence, head);
@@ -124,7 +124,7 @@ void survey(const Context& context, const Round& round) {
   };
   run(survey_tokens, round.chunks.count);
   if (round.initial_state || round.grads.final_state) {
-    run(survey_states, round.sequences.count * (round.padded_keys / kTile));
+    run(survey_states, round.sequences.count * round.key_tiles());
   }
 }
 

@@ -71,10 +71,15 @@ class alignas(16) StagedTokens {
     tensor.dtype == DType::bfloat16 ? body(BFloat16{}) : body(Float16{});
   }
 
+  template <class Held>
+  __device__ __forceinline__ Held* row(int token) {
+    return reinterpret_cast<Held*>(bytes_) + token * Keys;
+  }
+
   /// In this thread's first channel, which is also all that `read`, `write` and `flush` know.
   template <class Held>
   __device__ __forceinline__ Held& own(int token) {
-    return reinterpret_cast<Held*>(bytes_)[token * Keys + own_channel()];
+    return row<Held>(token)[own_channel()];
   }
 
   __device__ __forceinline__ void read(const Strided<4>& tensor, Column& to) {

@@ -188,7 +188,7 @@ CASES = (
     Case(KDA, "odd heads of 7 and 12", inputs(3, 33, heads=(1, 3), sizes=(7, 12))),
     Case(KDA, "odd heads of 1", inputs(2, 40, sizes=(1, 1), l2norm=False)),
     Case(KDA, "a gate a head", inputs(2, 70, heads=(2, 4), per_head=True)),
-    Case(KDA, "a softplus gate a head", inputs(2, 70, per_head=True, gate="softplus")),
+    Case(KDA, "a softplus gate a head", inputs(2, 70, **_SMALL, per_head=True, gate="softplus")),
     Case(KDA, "no parameters", inputs(1, 40, gate="sigmoid", edits=[_without("A_log", "dt_bias")])),
     Case(KDA, "one step", inputs(5, 1, sizes=(64, 32))),
     Case(KDA, "only the state is used", inputs(2, 70), unused=["out"]),
