@@ -23,12 +23,19 @@ class GlobalDriver(OneFlowDriver):
         self.placement, self.sbp = placement, sbp
 
     def tensor(self, array, dtype, needs_grad=False):
-        sbp = self.sbp if array.ndim >= 3 else [WHOLE] * len(self.sbp)
+        # OneFlow aborts if it is asked to split an axis of one element.
+        one_head = self.sbp == [flow.sbp.split(1)] and array.shape[1:2] == (1,)
+        sbp = self.sbp if array.ndim >= 3 and not one_head else [WHOLE] * len(self.sbp)
         whole = super().tensor(array, dtype).to_global(EVERYONE, WHOLE)
         return whole.to_global(self.placement, sbp).requires_grad_(needs_grad)
 
     def array(self, tensor):
         return super().array(tensor.detach().to_global(EVERYONE, WHOLE).to_local())
+
+
+def with_whole_pool(run):
+    """Any rank's sequences may index any row, so a pool can't be split."""
+    return lambda state, **rest: run(state.to_global(sbp=[WHOLE] * len(state.sbp)), **rest)
 
 
 def check_layouts():
@@ -46,7 +53,10 @@ def check_layouts():
     for placement, sbp in layouts:
         for case in CASES:
             if case.everywhere and not case.name.startswith("no "):
-                missed = misses(measure(case, "float32", GlobalDriver(placement, sbp)), "float32")
+                run = with_whole_pool(case.family.run) if case.family.name == "kda_decode" else None
+                missed = misses(
+                    measure(case, "float32", GlobalDriver(placement, sbp), run), "float32"
+                )
                 assert not missed, (str(case), placement, sbp, missed)
 
 

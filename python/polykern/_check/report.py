@@ -38,10 +38,12 @@ def check_library(name: str) -> bool:
     passed = True
     for device in DRIVERS[name]().devices():
         driver = DRIVERS[name](device)
-        for family in dict.fromkeys(case.family for case in CASES):
+        for family in dict.fromkeys(case.family.name for case in CASES):
             for dtype in driver.dtypes():
                 cases = [
-                    c for c in CASES if c.family is family and c.everywhere and dtype in c.dtypes
+                    c
+                    for c in CASES
+                    if c.family.name == family and c.everywhere and dtype in c.dtypes
                 ]
                 if cases:
                     passed &= _check_family(driver, cases, dtype)
