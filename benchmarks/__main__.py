@@ -10,12 +10,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import batch_norm, kda, moe, nms, rope, wkv
+from benchmarks import attention, batch_norm, kda, moe, nms, rope, wkv
 from benchmarks.timing import copy_rate, time_runs, with_backward
 from benchmarks.workload import Workload
 from polykern import _native
 
-_WORKLOADS = [row for family in (kda, wkv, rope, moe, batch_norm, nms) for row in family.WORKLOADS]
+_FAMILIES = (kda, attention, wkv, rope, moe, batch_norm, nms)
+_WORKLOADS = [row for family in _FAMILIES for row in family.WORKLOADS]
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 _PACKAGES = (
     "torch",

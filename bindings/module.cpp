@@ -94,4 +94,5 @@ NB_MODULE(_native, module) {
   bind_info(module);
   module.def("mark_bfloat16",
              [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBfloat; });
+  module.def("mark_bool", [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBool; });
 }

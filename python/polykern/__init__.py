@@ -7,6 +7,7 @@ and returns the same kind on the same device.
 from polykern import _native, amp
 from polykern._audit import GateReport, kda_gate_report, record_kda_gates
 from polykern._kernel_choice import explain, use_kernel
+from polykern.ops.attention import attention, attention_decode
 from polykern.ops.batch_norm import batch_norm
 from polykern.ops.kda import kda, kda_decode
 from polykern.ops.moe import moe_combine, moe_dispatch, moe_permute
@@ -18,6 +19,8 @@ __version__: str = _native.version
 __all__ = [
     "GateReport",
     "amp",
+    "attention",
+    "attention_decode",
     "batch_norm",
     "explain",
     "kda",

@@ -19,18 +19,22 @@ _shims: dict[type, Shim] = {}
 
 
 def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
+    return shim_for(op, inputs[op.lead]).call(op, inputs, attrs)
+
+
+def shim_for(op: Operator, lead: object) -> Shim:
     # torch.compile traces this function and must not see the cache change. It does run the import,
     # which is how a first call inside it registers the operators.
     compiler = sys.modules.get("torch.compiler")
     if compiler is not None and compiler.is_dynamo_compiling():
         from polykern.torch._shim import shim as torch_shim
 
-        return torch_shim.call(op, inputs, attrs)
+        return torch_shim
 
-    shim = _shims.get(type(inputs[op.lead]))
+    shim = _shims.get(type(lead))
     if shim is None:
-        shim = find_shim(op.function, op.inputs[op.lead].name, inputs[op.lead])
-    return shim.call(op, inputs, attrs)
+        shim = find_shim(op.function, op.inputs[op.lead].name, lead)
+    return shim
 
 
 def find_shim(function: str, argument: str, tensor: object) -> Shim:

@@ -51,6 +51,10 @@ class Shim(ABC):
     @abstractmethod
     def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
 
+    @abstractmethod
+    def random_seed(self, beside: Tensor) -> Tensor:
+        """One int64 from the library's own generator, on the device of `beside`."""
+
     def export(self, tensor: Tensor) -> object:
         """A DLPack capsule. The bindings ask only for types without the C exchange API."""
         return tensor.__dlpack__()

@@ -33,9 +33,15 @@ class GlobalDriver(OneFlowDriver):
         return super().array(tensor.detach().to_global(EVERYONE, WHOLE).to_local())
 
 
-def with_whole_pool(run):
+def with_whole_pools(run):
     """Any rank's sequences may index any row, so a pool can't be split."""
-    return lambda state, **rest: run(state.to_global(sbp=[WHOLE] * len(state.sbp)), **rest)
+
+    def whole(name, x):
+        # A cache without pages may be split only as q is, so q is made whole too.
+        is_pool = name in ("state", "k_cache", "v_cache", "q")
+        return x.to_global(sbp=[WHOLE] * len(x.sbp)) if is_pool else x
+
+    return lambda **arguments: run(**{name: whole(name, x) for name, x in arguments.items()})
 
 
 def check_layouts():
@@ -53,7 +59,8 @@ def check_layouts():
     for placement, sbp in layouts:
         for case in CASES:
             if case.everywhere and not case.name.startswith("no "):
-                run = with_whole_pool(case.family.run) if case.family.name == "kda_decode" else None
+                decodes = case.family.name.endswith("_decode")
+                run = with_whole_pools(case.family.run) if decodes else None
                 missed = misses(
                     measure(case, "float32", GlobalDriver(placement, sbp), run), "float32"
                 )

@@ -87,3 +87,12 @@ def test_cupy_runs_on_its_current_stream(gpu):
         late = cupy.asarray(X) + (square @ square @ square)[0, 0] * 0
         y = pk.rope(late.transpose(0, 2, 1, 3).copy().transpose(0, 2, 1, 3)).get()
     np.testing.assert_allclose(y, pk.rope(X), atol=1e-6)
+
+
+def test_dropout_follows_the_generator():
+    driver, outputs = NumpyDriver(), []
+    q = driver.tensor(np.random.default_rng(0).normal(size=(1, 9, 2, 4)), "float32")
+    for _ in range(2):
+        np.random.seed(0)
+        outputs += [driver.array(pk.attention(q, q, q, dropout=0.5)) for _ in range(2)]
+    assert np.array_equal(outputs[0], outputs[2]) and not np.array_equal(outputs[0], outputs[1])

@@ -129,3 +129,12 @@ def test_global_tensors(ranks):
         Path(__file__).with_name("oneflow_ranks.py"),
     )
     assert run.stdout.count("all layouts agree") == ranks
+
+
+def test_dropout_follows_the_generator():
+    driver, outputs = OneFlowDriver(), []
+    q = driver.tensor(np.random.default_rng(0).normal(size=(1, 9, 2, 4)), "float32")
+    for _ in range(2):
+        flow.manual_seed(0)
+        outputs += [driver.array(pk.attention(q, q, q, dropout=0.5)) for _ in range(2)]
+    assert np.array_equal(outputs[0], outputs[2]) and not np.array_equal(outputs[0], outputs[1])

@@ -202,3 +202,12 @@ def test_the_policy_decides_under_autocast(policy):
             expected,
             *[paddle.float32] * 2,
         )
+
+
+def test_dropout_follows_the_generator():
+    driver, outputs = PaddleDriver(), []
+    q = driver.tensor(np.random.default_rng(0).normal(size=(1, 9, 2, 4)), "float32")
+    for _ in range(2):
+        paddle.seed(0)
+        outputs += [driver.array(pk.attention(q, q, q, dropout=0.5)) for _ in range(2)]
+    assert np.array_equal(outputs[0], outputs[2]) and not np.array_equal(outputs[0], outputs[1])

@@ -57,10 +57,14 @@ def test_index_widths_agree(case, driver):
 
     def run_with(dtype):
         is_index = {
-            n for n, x in arguments.items() if torch.is_tensor(x) and not x.is_floating_point()
+            n
+            for n, x in arguments.items()
+            if torch.is_tensor(x) and x.dtype in (torch.int32, torch.int64)
         }
         return case.family.run(
             **{n: x.to(dtype) if n in is_index else x for n, x in arguments.items()}
         )
 
-    torch.testing.assert_close(run_with(torch.int32), run_with(torch.int64), rtol=0, atol=0)
+    torch.testing.assert_close(
+        run_with(torch.int32), run_with(torch.int64), rtol=0, atol=0, equal_nan=True
+    )

@@ -6,7 +6,7 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.case import Case
-from polykern._check.cases import batch_norm, kda, moe, nms, rope, wkv
+from polykern._check.cases import attention, batch_norm, kda, moe, nms, rope, wkv
 from polykern._check.drivers import TorchDriver
 
 # Large enough to be split between threads and between blocks.
@@ -21,6 +21,11 @@ BUSY = [
     Case(nms.NMS, "busy", nms.inputs(2, 20, 3000, levels=64, score_threshold=0.9)),
     Case(kda.KDA, "batch of 64", kda.inputs(64, 70, heads=(1, 2), sizes=(16, 16), gate="softplus")),
     Case(kda.KDA, "one long head", kda.inputs(1, 1600, heads=(1, 1), sizes=(16, 136))),
+    Case(
+        attention.ATTENTION,
+        "two heads",
+        attention.inputs(1, 500, 900, causal=True, dropout=0.1, seed=3),
+    ),
 ]
 
 

@@ -74,7 +74,39 @@ def decode_with(**changes):
     return kda_with(pk.kda_decode, **{"state": ones(2, 6, 8, 4)} | changes)
 
 
+def attention_with(**changes):
+    return lambda: pk.attention(**{"q": ones(2, 4, 6, 8), "k": Q, "v": Q} | changes)
+
+
+def paged_with(**changes):
+    caches = {"k_cache": ones(3, 16, 3, 8), "v_cache": ones(3, 16, 3, 8)}
+    valid = {"q": Q, "cache_seqlens": indices(9, 20), "block_table": indices([0, -1], [1, 2])}
+    return lambda: pk.attention_decode(**caches | valid | changes)
+
+
 BAD_VALUES = [
+    (attention_with(q=Q[0]), "attention: q must have shape [B,Sq,H,D], or [total,H,D] with"),
+    (attention_with(k=Q[..., :4]), "attention: k must have shape [B,Sk,Hk,D] = [2, 5, 3, 8], got"),
+    (attention_with(v=Q[:, :4]), "attention: v must have shape [B,Sk,Hk,Dv] = [2, 5, 3, 8], got"),
+    (attention_with(q=ones(2, 4, 4, 8)), "attention: k must have a number of heads that divides"),
+    (attention_with(v=ones(2, 5, 3, 257)), "attention: v must have a head size of at most 256"),
+    (
+        attention_with(mask=ones(5, 4)),
+        "attention: mask must broadcast to [B,H,Sq,Sk] = [2, 6, 4, 5]",
+    ),
+    (attention_with(mask=ones(5).requires_grad_()), "attention: mask has no gradient"),
+    (attention_with(alibi_slopes=ones(3)), "attention: alibi_slopes must have shape [H] = [6]"),
+    (attention_with(align="left"), "attention: align must be one of"),
+    (attention_with(window=5), "attention: window must be (left, right), got 5"),
+    (attention_with(dropout=1.0), "attention: dropout must be at least 0 and below 1, got 1"),
+    (attention_with(softcap=-1.0), "attention: softcap must be finite and at least 0, got -1"),
+    (attention_with(seed=indices(1, 2)), "attention: seed must hold one integer, got [2]"),
+    (attention_with(valid=indices([0, 5], [0, 6])), "attention: valid must hold 0 <= first"),
+    (attention_with(cu_seqlens_q=indices(0, 4)), "attention: cu_seqlens_k must be given with"),
+    (paged_with(cache_seqlens=indices(17, 20)), "attention_decode: block_table must name one of"),
+    (paged_with(cache_seqlens=indices(-1, 20)), "attention_decode: cache_seqlens must leave room"),
+    (paged_with(block_table=None), "attention_decode: k_cache must have shape"),
+    (paged_with(k=Q), "attention_decode: v must be given with k"),
     (kda_with(q=Q[0]), "kda: q must have shape [B,T,H,K], or [total,H,K] with cu_seqlens, got"),
     (kda_with(k=Q[:, 1:]), "kda: k must have the shape of q, [2, 5, 3, 8], got [2, 4, 3, 8]"),
     (kda_with(v=ones(2, 5, 4, 4)), "kda: v must have a multiple of q's 3 heads, got 4"),

@@ -22,6 +22,15 @@ def test_wkv_matches_transformers():
         assert relative_error(got, wanted.double().numpy()) < 1e-5
 
 
+def test_attention_matches_torch():
+    arguments = expected(case_named("attention-added mask"), "float64").arguments
+    q, k, v = (torch.tensor(arguments[name]).transpose(1, 2) for name in "qkv")
+    mask = torch.tensor(arguments["mask"]) + torch.full((70, 110), -torch.inf).triu(41)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    got, _ = reference.attention(**arguments, causal=True)
+    np.testing.assert_allclose(got, out.transpose(1, 2), atol=1e-12)
+
+
 def test_kda_matches_transformers():
     arguments = expected(case_named("kda-gates of 0 and -5.0"), "float32").arguments
     tensors = [

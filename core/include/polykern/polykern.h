@@ -1,6 +1,7 @@
 #pragma once
 
 #include "polykern/info.h"
+#include "polykern/ops/attention.h"
 #include "polykern/ops/batch_norm.h"
 #include "polykern/ops/kda.h"
 #include "polykern/ops/moe.h"
@@ -14,8 +15,9 @@ template <class... Ops>
 struct OperatorList {};
 
 /// Every operator. The bindings expose what is listed here.
-using Operators = OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute,
-                               MoeCombine, MoeCombineBackward, BatchNorm, BatchNormBackward,
-                               MulticlassNms, Kda, KdaDecode, KdaBackward>;
+using Operators =
+    OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute, MoeCombine,
+                 MoeCombineBackward, BatchNorm, BatchNormBackward, MulticlassNms, Kda, KdaDecode,
+                 KdaBackward, Attention, AttentionBackward, AttentionDecode>;
 
 }  // namespace polykern

@@ -45,6 +45,18 @@ POLYKERN_INLINE V exp(V x) {
   return x < least ? V{} : factorial_series<0, single ? 7 : 13, 1>(rest) * power;
 }
 
+template <class V>
+POLYKERN_INLINE V tanh(V x) {
+  using R = LaneOf<V>;
+  const V doubled = x < 0 ? x + x : -(x + x);
+  // exp(y) - 1, by its series where the subtraction would cancel.
+  const V less_one = doubled > R(-0.5)
+                         ? factorial_series<1, sizeof(R) == 4 ? 8 : 15, 1>(doubled) * doubled
+                         : exp(doubled) - R(1);
+  const V negative = less_one / (less_one + R(2));
+  return x < 0 ? negative : -negative;
+}
+
 /// The cosine and sine of an angle given in whole turns.
 POLYKERN_INLINE void cos_sin_of_turns(Vec<double> turns, Vec<double>& cos, Vec<double>& sin) {
   const Vec<double> whole = (turns + kRounder<double>)-kRounder<double>;

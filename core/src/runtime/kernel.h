@@ -85,7 +85,10 @@ const Kernel<Op>& choose_kernel(const Op& op, const Context& context) {
     if (suits_device(kernel, context)) names += concat(names.empty() ? "" : ", ", kernel.name);
   }
   if (names.empty()) {
-    throw DeviceError(concat(Op::name, ": this build has no back end for ", context.device));
+    const bool built = POLYKERN_GPU && context.device.device_type == gpu::kDeviceType;
+    throw DeviceError(concat(
+        Op::name, built ? ": there is no kernel yet for " : ": this build has no back end for ",
+        context.device));
   }
   throw ValueError(concat(Op::name, ": kernel must be one of ", names, " on ", context.device,
                           ", got ", context.kernel));

@@ -30,3 +30,6 @@ class ArrayShim(Shim):
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
+
+    def random_seed(self, beside: Tensor) -> Tensor:
+        return self.library.random.randint(2**31 - 1, size=1, dtype="int64")

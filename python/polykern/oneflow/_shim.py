@@ -10,6 +10,7 @@ import oneflow as flow
 from oneflow._oneflow_internal import eager, lazy_mode
 from oneflow._oneflow_internal.autograd import AutogradFunctionBase
 
+from polykern import _native
 from polykern._operator import Array, Attrs, GradientError, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
@@ -91,7 +92,17 @@ class OneFlowShim(Shim):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(flow, dtype))
 
+    def random_seed(self, beside: Tensor) -> Tensor:
+        if beside.is_global:
+            whole = [flow.sbp.broadcast] * len(beside.sbp)
+            return flow.randint(0, 2**31 - 1, (1,), placement=beside.placement, sbp=whole)
+        return flow.randint(0, 2**31 - 1, (1,), device=beside.device)
+
     def export(self, tensor: Tensor) -> object:
+        if tensor.dtype == flow.bool:  # OneFlow's DLPack lacks it.
+            as_bytes = self.export(tensor.to(flow.uint8))
+            _native.mark_bool(as_bytes)
+            return as_bytes
         capsule = flow.to_dlpack(tensor)
         if tensor.is_cuda:  # OneFlow's stream is hidden, so it is drained instead.
             flow.cuda.synchronize(tensor.device)

@@ -1,8 +1,9 @@
 """Private: each family's public functions, output shapes, gradient rules and autocast roles."""
 
-from polykern.ops import batch_norm, kda, moe, nms, rope, wkv
+from polykern.ops import attention, batch_norm, kda, moe, nms, rope, wkv
 
-_DECLARED = [op for family in (wkv, rope, moe, batch_norm, nms, kda) for op in family.OPERATORS]
+_FAMILIES = (wkv, rope, moe, batch_norm, nms, kda, attention)
+_DECLARED = [op for family in _FAMILIES for op in family.OPERATORS]
 OPERATORS = (*_DECLARED, *(op.gradient.operator for op in _DECLARED if op.gradient))
 
 # Functions that a framework once had built in, by framework and path. Its shim installs them.

@@ -99,6 +99,10 @@ class PaddleShim(Shim):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
 
+    def random_seed(self, beside: Tensor) -> Tensor:
+        seed = paddle.randint(0, 2**31 - 1, [1], "int64")
+        return seed.to(beside.place) if paddle.in_dynamic_mode() else seed
+
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
 

@@ -1,5 +1,6 @@
 """What each operator computes, in float64 NumPy. These are specifications, slow and unchecked."""
 
+from polykern.reference._attention import attention, attention_decode, attention_grads
 from polykern.reference._batch_norm import batch_norm, batch_norm_grads
 from polykern.reference._kda import kda, kda_decode, kda_grads
 from polykern.reference._moe import (
@@ -14,6 +15,9 @@ from polykern.reference._rope import rope, rope_grads
 from polykern.reference._wkv import wkv, wkv_grads
 
 __all__ = [
+    "attention",
+    "attention_decode",
+    "attention_grads",
     "batch_norm",
     "batch_norm_grads",
     "kda",

@@ -101,6 +101,9 @@ class TorchShim(Shim):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(_DTYPES[dtype])
 
+    def random_seed(self, beside: Tensor) -> Tensor:
+        return torch.randint(2**62, (1,), device=beside.device)
+
     def mark_written(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
 

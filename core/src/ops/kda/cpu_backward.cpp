@@ -306,7 +306,7 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
     longest = greater(longest, pass.span(sequence).end - pass.span(sequence).begin);
   }
 
-  with_real_type(pass, [&]<class R>(R) {
+  with_real_type(pass.q.dtype, [&]<class R>(R) {
     const bool has_parameters = to.log_rate || to.gate_bias;
     ParameterSums* sums = workspace.take<ParameterSums>(has_parameters ? tasks * pass.group : 0);
     Workspace counter;

@@ -122,7 +122,7 @@ class HeadForward {
 
 template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
-  with_real_type(pass, [&]<class R>(R) {
+  with_real_type(pass.q.dtype, [&]<class R>(R) {
     using Head = HeadForward<R>;
     const int64_t heads = pass.sequences.count * pass.value_heads;
     const int strips = ceil_div(pass.value_size, Head::kStripColumns);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cpu/math.h"
+#include "cpu/rows.h"
 #include "ops/kda/formulas.h"
 #include "ops/kda/kernels.h"
-#include "runtime/parallel.h"
 
 namespace polykern::kda {
 namespace {
@@ -19,24 +19,6 @@ struct VectorMath {
   POLYKERN_INLINE static V abs(V x) { return x < 0 ? -x : x; }
   POLYKERN_INLINE static V reciprocal(V x) { return R(1) / x; }
 };
-
-/// Calls `body` with a value of the type that arithmetic is done in.
-template <class Body>
-POLYKERN_INLINE void with_real_type(const Inputs& in, const Body& body) {
-  in.q.dtype == DType::float64 ? body(double{}) : body(float{});
-}
-
-/// Calls `body(worker, task)` for each task. No two run at once with the same worker.
-template <class Body>
-POLYKERN_INLINE void for_each_task(const Context& context, int workers, int64_t tasks,
-                                   const Body& body) {
-  int64_t next = 0;
-  parallel_for(context, workers, workers, [&](int64_t worker) {
-    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
-      body(worker, task);
-    }
-  });
-}
 
 POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
   const int64_t steps = in.sequences.rows * in.sequences.length + in.sequences.count;
@@ -60,28 +42,6 @@ POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
       }
     }
   });
-}
-
-/// Fills whole vectors, with zeros past `size`.
-template <class R, int Rank>
-void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {
-  for (int i = 0; i < size; i += kLanes<R>) {
-    store(to + i, load_any<R>(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i)));
-  }
-}
-
-template <class R, int Rank>
-void write_row(const Strided<Rank>& tensor, int64_t offset, int size, const R* from) {
-  for (int i = 0; i < size; i += kLanes<R>) {
-    store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i), load(from + i));
-  }
-}
-
-template <class R>
-POLYKERN_INLINE R dot(const R* a, const R* b, int size) {
-  Vec<R> sum{};
-  for (int i = 0; i < size; i += kLanes<R>) sum += load(a + i) * load(b + i);
-  return sum_of_lanes(sum);
 }
 
 /// Rows are a little over the largest head, so that they don't all share a few cache sets.

@@ -1,5 +1,13 @@
 """One seeded table of cases for each family of operators."""
 
-from polykern._check.cases import batch_norm, kda, moe, nms, rope, wkv
+from polykern._check.cases import attention, batch_norm, kda, moe, nms, rope, wkv
 
-CASES = (*wkv.CASES, *rope.CASES, *moe.CASES, *batch_norm.CASES, *nms.CASES, *kda.CASES)
+CASES = (
+    *wkv.CASES,
+    *rope.CASES,
+    *moe.CASES,
+    *batch_norm.CASES,
+    *nms.CASES,
+    *kda.CASES,
+    *attention.CASES,
+)

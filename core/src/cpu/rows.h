@@ -1,0 +1,51 @@
+// For CPU kernels whose workers copy rows of any dtype into scratch memory, and compute there.
+#pragma once
+
+#include "cpu/vector.h"
+#include "runtime/parallel.h"
+
+namespace polykern::cpu {
+namespace {
+
+/// Calls `body` with a value of the type that arithmetic is done in.
+template <class Body>
+POLYKERN_INLINE void with_real_type(DType dtype, const Body& body) {
+  dtype == DType::float64 ? body(double{}) : body(float{});
+}
+
+/// Calls `body(worker, task)` for each task. No two run at once with the same worker.
+template <class Body>
+POLYKERN_INLINE void for_each_task(const Context& context, int workers, int64_t tasks,
+                                   const Body& body) {
+  int64_t next = 0;
+  parallel_for(context, workers, workers, [&](int64_t worker) {
+    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
+      body(worker, task);
+    }
+  });
+}
+
+/// Fills whole vectors, with zeros past `size`.
+template <class R, int Rank>
+void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {
+  for (int i = 0; i < size; i += kLanes<R>) {
+    store(to + i, load_any<R>(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i)));
+  }
+}
+
+template <class R, int Rank>
+void write_row(const Strided<Rank>& tensor, int64_t offset, int size, const R* from) {
+  for (int i = 0; i < size; i += kLanes<R>) {
+    store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i), load(from + i));
+  }
+}
+
+template <class R>
+POLYKERN_INLINE R dot(const R* a, const R* b, int size) {
+  Vec<R> sum{};
+  for (int i = 0; i < size; i += kLanes<R>) sum += load(a + i) * load(b + i);
+  return sum_of_lanes(sum);
+}
+
+}  // namespace
+}  // namespace polykern::cpu

@@ -1,0 +1,99 @@
+// Attention's kernels, and the arguments in the compact form that they read.
+#pragma once
+
+#include "cpu/isa.h"
+#include "polykern/ops/attention.h"
+#include "runtime/sequences.h"
+#include "runtime/workspace.h"
+
+namespace polykern::attention {
+
+/// Where one sequence lies. `present` counts from the sequence's first key.
+struct Place {
+  int64_t sequence, row;
+  int64_t first_query, queries, first_key, keys;
+  Span present;
+};
+
+/// Tokens are indexed [row, step, head, channel], and `lse` [row, head, step].
+struct Inputs {
+  /// Wider than any sequence, yet safe to add to a position.
+  static constexpr int64_t kUnbounded = int64_t{1} << 61;
+
+  Sequences query_sequences, key_sequences;
+  int64_t heads, key_heads, group;
+  int size, value_size;
+  Strided<4> q, k, v, mask;
+  Strided<2> alibi_slopes;
+  Strided<1> seed;
+  double scale, softcap, dropout = 0;
+  int64_t left, right, fixed_seed = 0;
+  bool top_left = false;
+
+  // Only when decoding.
+  Strided<1> cache_seqlens;
+  Strided<2> block_table;
+  int64_t page_size = 0, appended = 0;
+
+  explicit Inputs(const AttentionInputs& op);
+  explicit Inputs(const AttentionDecode& op);
+
+  POLYKERN_INLINE Place place(int64_t sequence) const {
+    const Span queries = query_sequences.span(sequence), used = key_sequences.span(sequence);
+    Span keys = key_sequences.packed() ? used : Span{0, key_sequences.length};
+    if (cache_seqlens) keys.end = cache_seqlens.integer(sequence) + appended;
+    return {sequence,
+            query_sequences.row_of(sequence),
+            queries.begin,
+            queries.end - queries.begin,
+            keys.begin,
+            keys.end - keys.begin,
+            {used.begin - keys.begin, lesser(used.end, keys.end) - keys.begin}};
+  }
+
+  POLYKERN_INLINE int64_t diagonal(const Place& at, int64_t query) const {
+    return top_left ? query : query + at.keys - at.queries;
+  }
+
+  /// The keys that a query sees, before any mask. It may end before it begins.
+  POLYKERN_INLINE Span visible(const Place& at, int64_t query) const {
+    const int64_t middle = diagonal(at, query);
+    return {greater(at.present.begin, middle - left), lesser(at.present.end, middle + right + 1)};
+  }
+
+  /// Of a key's first channel, in k, v or their gradients.
+  POLYKERN_INLINE int64_t key_offset(const Strided<4>& tensor, const Place& at, int64_t key,
+                                     int64_t head) const {
+    if (!block_table) return tensor.offset(at.row, at.first_key + key, head, 0);
+    return tensor.offset(block_table.integer(at.row, key / page_size), key % page_size, head, 0);
+  }
+
+ private:
+  Inputs(const AttentionScoring& op, const TensorView& k, const TensorView& v, int64_t key_length,
+         const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k);
+};
+
+struct Forward : Inputs {
+  Strided<4> out, new_k, new_v;
+  Strided<3> lse, lse_rest;
+
+  explicit Forward(const Attention& op);
+  explicit Forward(const AttentionDecode& op);
+};
+
+struct Backward : Inputs {
+  Strided<4> out, grad_out, grad_q, grad_k, grad_v;
+  Strided<3> lse, lse_rest, grad_lse;
+
+  explicit Backward(const AttentionBackward& op);
+};
+
+/// The most tokens that a row of the cache can hold.
+int64_t cache_capacity(const AttentionDecode& op);
+
+template <Isa>
+void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);
+template <Isa>
+void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace);
+
+}  // namespace polykern::attention

@@ -1,0 +1,210 @@
+#include <cmath>
+
+#include "ops/attention/kernels.h"
+#include "runtime/kernel.h"
+
+namespace polykern {
+namespace {
+
+/// The sizes that a call's tensors must agree on.
+class AttentionChecks {
+ public:
+  /// `rows` is what k's first axis must be, if it has four.
+  AttentionChecks(const AttentionScoring& op, const TensorView& k, const TensorView& v,
+                  int64_t rows, const Checks& checks)
+      : op_(op), v_(v), checks_(checks) {
+    checks.floating(op.q);
+    for (const TensorView* view : {&k, &v}) {
+      checks.rank(*view, op.q.rank, op.q.rank, "[B,Sk,Hk,D], with as many axes as q");
+      checks.same_dtype(*view, op.q);
+    }
+    const int64_t heads = op.q.size(-2), key_heads = k.size(-2);
+    tokens(k, rows, k.size(-3), key_heads, op.q.size(-1), "[B,Sk,Hk,D]");
+    tokens(v, rows, k.size(-3), key_heads, v.size(-1), "[B,Sk,Hk,Dv]");
+    if (key_heads > heads || (key_heads ? heads % key_heads : heads) != 0) {
+      checks.fail(&k, "must have a number of heads that divides q's ", heads, ", got ", key_heads);
+    }
+    for (const TensorView* view : {static_cast<const TensorView*>(&op.q), &v}) {
+      if (view->size(-1) <= kAttentionMaxHeadSize) continue;
+      checks.fail(view, "must have a head size of at most ", kAttentionMaxHeadSize, ", got ",
+                  view->size(-1));
+    }
+    if (op.scale && !std::isfinite(*op.scale))
+      checks.fail(&op.scale, "must be finite, got ", *op.scale);
+    if (!(op.softcap >= 0) || std::isinf(static_cast<float>(op.softcap))) {
+      checks.fail(&op.softcap, "must be finite and at least 0, got ", op.softcap);
+    }
+  }
+
+  void slopes(int64_t sequences) const {
+    const TensorView& view = op_.alibi_slopes;
+    checks_.floating(view);
+    if (view.rank == 2) return checks_.shape(view, {sequences, op_.q.size(-2)}, "[B,H]");
+    checks_.shape(view, {op_.q.size(-2)}, "[H]");
+  }
+
+  void out(const TensorView& view) const {
+    tokens(view, op_.q.size(-4), op_.q.size(-3), op_.q.size(-2), v_.size(-1), "[B,Sq,H,Dv]");
+    checks_.same_dtype(view, op_.q);
+  }
+
+  void lse(const TensorView& view) const {
+    const TensorView& q = op_.q;
+    checks_.dtype(view, accumulator_of(q.dtype));
+    if (q.rank == 3) return checks_.shape(view, {q.size(1), q.size(0)}, "[H,total]");
+    checks_.shape(view, {q.size(0), q.size(2), q.size(1)}, "[B,H,Sq]");
+  }
+
+ private:
+  void tokens(const TensorView& view, int64_t rows, int64_t length, int64_t heads, int64_t size,
+              const char* meaning) const {
+    if (op_.q.rank == 3) return checks_.shape(view, {length, heads, size}, meaning);
+    checks_.shape(view, {rows, length, heads, size}, meaning);
+  }
+
+  const AttentionScoring& op_;
+  const TensorView& v_;
+  const Checks& checks_;
+};
+
+void check_mask(const AttentionInputs& op, const Checks& checks) {
+  if (!op.mask) return;
+  if (op.cu_seqlens_q)
+    checks.fail(&op.mask, "must be None when cu_seqlens_q is given, got a tensor");
+  if (op.mask.dtype != DType::bool8) checks.floating(op.mask);
+  const int64_t whole[] = {op.q.size(0), op.q.size(2), op.q.size(1), op.k.size(1)};
+  bool fits = op.mask.rank <= 4;
+  for (int axis = 0; axis < 4; ++axis) {
+    fits &= op.mask.size(axis - 4) == 1 || op.mask.size(axis - 4) == whole[axis];
+  }
+  if (!fits) {
+    checks.fail(&op.mask, "must broadcast to [B,H,Sq,Sk] = ", Shape{whole}, ", got ",
+                shape_of(op.mask));
+  }
+}
+
+AttentionChecks check_inputs(const AttentionInputs& op, const Checks& checks) {
+  checks.together(op.cu_seqlens_q, op.cu_seqlens_k);
+  checks.rank(op.q, op.cu_seqlens_q ? 3 : 4, 4, "[B,Sq,H,D], or [total,H,D] with cu_seqlens_q");
+  const int64_t rows = op.q.size(-4);
+  const AttentionChecks sizes(op, op.k, op.v, rows, checks);
+  sizes.slopes(check_sequences(checks, op.q, rows, op.q.size(-3), op.cu_seqlens_q, {}).count);
+  checks.same_shape(op.cu_seqlens_k, op.cu_seqlens_q);
+  check_sequences(checks, op.k, rows, op.k.size(-3), op.cu_seqlens_k, op.valid);
+  check_mask(op, checks);
+  if (!(op.dropout >= 0 && op.dropout < 1)) {
+    checks.fail(&op.dropout, "must be at least 0 and below 1, got ", op.dropout);
+  }
+  checks.integer(op.seed);
+  if (op.seed && op.seed.elements() != 1)
+    checks.fail(&op.seed, "must hold one integer, got ", shape_of(op.seed));
+  return sizes;
+}
+
+void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
+  const auto lengths = checks.indices(op.cache_seqlens), table = checks.indices(op.block_table);
+  const int64_t added = op.k ? op.k.size(1) : 0, capacity = attention::cache_capacity(op);
+  for (int64_t row = 0; lengths && row < op.q.size(0); ++row) {
+    const int64_t length = Strided<1>(lengths->view).integer(row);
+    if (length < 0 || length > capacity - added) {
+      checks.fail(&op.cache_seqlens, "must leave room for ", added, " new tokens among ", capacity,
+                  ", got ", length, " in row ", row);
+    }
+    for (int64_t i = 0; table && i * op.k_cache.size(1) < length + added; ++i) {
+      const int64_t page = Strided<2>(table->view).integer(row, i);
+      if (page >= 0 && page < op.k_cache.size(0)) continue;
+      checks.fail(&op.block_table, "must name one of the ", op.k_cache.size(0), " pages, got ",
+                  page, " at (", row, ", ", i, ")");
+    }
+  }
+}
+
+template <class Op>
+struct Entries {
+  template <Isa isa>
+  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
+    if constexpr (std::is_same_v<Op, AttentionBackward>) {
+      attention::backward_cpu<isa>(attention::Backward(op), context, workspace);
+    } else {
+      attention::forward_cpu<isa>(attention::Forward(op), context, workspace);
+    }
+  }
+
+  static Kernels<Op> all() {
+    static constexpr Kernel<Op> table[] = {POLYKERN_CPU_KERNELS(cpu)};
+    return table;
+  }
+};
+
+}  // namespace
+
+template <>
+void check(const Attention& op, Checks& checks) {
+  const AttentionChecks sizes = check_inputs(op, checks);
+  sizes.out(op.out);
+  sizes.lse(op.lse);
+  sizes.lse(op.lse_rest);
+}
+
+template <>
+void check(const AttentionBackward& op, Checks& checks) {
+  const AttentionChecks sizes = check_inputs(op, checks);
+  sizes.out(op.out);
+  sizes.out(op.grad_out);
+  sizes.lse(op.lse);
+  sizes.lse(op.lse_rest);
+  sizes.lse(op.grad_lse);
+  checks.like(op.grad_q, op.q);
+  checks.like(op.grad_k, op.k);
+  checks.like(op.grad_v, op.v);
+}
+
+template <>
+void check(const AttentionDecode& op, Checks& checks) {
+  checks.rank(op.q, 4, 4, "[B,Sq,H,D]");
+  checks.rank(op.k_cache, 4, 4, "[B,Smax,Hk,D], or [pages,page,Hk,D] with block_table");
+  const int64_t rows = op.q.size(0), page = op.k_cache.size(1);
+  const AttentionChecks sizes(op, op.k_cache, op.v_cache,
+                              op.block_table ? op.k_cache.size(0) : rows, checks);
+  sizes.slopes(rows);
+  sizes.out(op.out);
+  sizes.lse(op.lse);
+  checks.together(op.k, op.v);
+  checks.rank(op.k, 4, 4, "[B,T,Hk,D]");
+  for (const auto& [added, cache] : {std::pair{&op.k, &op.k_cache}, {&op.v, &op.v_cache}}) {
+    if (*added)
+      checks.shape(*added, {rows, op.k.size(1), cache->size(2), cache->size(3)}, "[B,T,Hk,D]");
+    checks.same_dtype(*added, op.q);
+  }
+  checks.integer(op.cache_seqlens);
+  checks.shape(op.cache_seqlens, {rows}, "[B]");
+  if (op.block_table) {
+    checks.integer(op.block_table);
+    checks.shape(op.block_table, {rows, op.block_table.size(-1)}, "[B,most pages]");
+    if (page == 0 || page % 16)
+      checks.fail(&op.k_cache, "must have pages of a multiple of 16 tokens, got ", page);
+  }
+  check_sequences(checks, op.q, rows, attention::cache_capacity(op), {}, op.valid);
+  check_cache_indices(op, checks);
+}
+
+template <>
+Kernels<Attention> kernels() {
+  return Entries<Attention>::all();
+}
+
+template <>
+Kernels<AttentionBackward> kernels() {
+  return Entries<AttentionBackward>::all();
+}
+
+template <>
+Kernels<AttentionDecode> kernels() {
+  return Entries<AttentionDecode>::all();
+}
+
+template class Plan<Attention>;
+template class Plan<AttentionBackward>;
+template class Plan<AttentionDecode>;
+
+}  // namespace polykern

@@ -1,0 +1,258 @@
+// What the CPU kernels share. A tile is a few vectors' worth of query rows of one key head: each
+// query position with each head of the group, so that they share every read of k and v. Scores are
+// held transposed, a key to a row, so that softmax never sums across lanes.
+#pragma once
+
+#include "cpu/math.h"
+#include "cpu/product.h"
+#include "cpu/rows.h"
+#include "ops/attention/dropout.h"
+#include "ops/attention/kernels.h"
+
+namespace polykern::attention {
+namespace {
+
+using namespace cpu;
+
+/// Keys are taken in blocks that start at multiples of this.
+constexpr int kKeyBlock = 96;
+
+template <class R>
+constexpr int kTileRows = kProductVectors * kLanes<R>;
+template <class R>
+constexpr R kInfinity = std::numeric_limits<R>::infinity();
+
+/// A number for each of the tile's rows.
+template <class R>
+using PerRow = R[kTileRows<R>];
+
+/// The pitch of rows of `size` channels, which keeps them from sharing a few cache sets.
+POLYKERN_INLINE int pitch_for(int size) { return ceil_div(size, 16) * 16 | 16; }
+constexpr int kMostPitch = kAttentionMaxHeadSize + 16;
+
+/// A block of keys and their values, in the type of the arithmetic.
+template <class R>
+struct alignas(64) KeyBlock {
+  R k[kKeyBlock * kMostPitch], v[kKeyBlock * kMostPitch];
+  int64_t first;
+  int count;
+
+  /// Reads the rest of the block that `from` is in, up to `end`.
+  void read(const Inputs& in, const Place& at, int64_t head, int64_t from, int64_t end) {
+    first = from;
+    count = lesser((from / kKeyBlock + 1) * kKeyBlock, end) - from;
+    for (int j = 0; j < count; ++j) {
+      read_row(in.k, in.key_offset(in.k, at, first + j, head), in.size, k + j * pitch_for(in.size));
+      read_row(in.v, in.key_offset(in.v, at, first + j, head), in.value_size,
+               v + j * pitch_for(in.value_size));
+    }
+  }
+};
+
+template <class R>
+class QueryTile {
+  using V = Vec<R>;
+  using Words = typename VectorOf<uint32_t, kLanes<R>>::type;
+  static constexpr int kRows = kTileRows<R>;
+
+ public:
+  QueryTile(const Inputs& in, const Place& at, int64_t key_head, int64_t index)
+      : rows(lesser<int64_t>(kRows, at.queries * in.group - index * kRows)),
+        vectors(ceil_div(rows, kLanes<R>)),
+        in_(in),
+        at_(at) {
+    const uint64_t seed = uint64_t(in.fixed_seed) + (in.seed ? in.seed.integer(0) : 0);
+    for (int r = 0; r < vectors * kLanes<R>; ++r) {
+      // Spare lanes repeat the last row.
+      const int64_t row = index * kRows + lesser(r, rows - 1);
+      queries_[r] = row / in.group;
+      heads_[r] = key_head * in.group + row % in.group;
+      if (in.alibi_slopes)
+        slopes_[r] = load_one(in.alibi_slopes, in.alibi_slopes.offset(at.sequence, heads_[r]));
+      if (in.dropout == 0) continue;
+      const uint64_t secret = row_secret(seed, at.sequence, heads_[r], queries_[r]);
+      secrets_[0][r / kLanes<R>][r % kLanes<R>] = secret;
+      secrets_[1][r / kLanes<R>][r % kLanes<R>] = secret >> 32;
+    }
+    const Span first = in.visible(at, queries_[0]), last = in.visible(at, queries_[rows - 1]);
+    seen_by_any = {first.begin, last.end};
+    seen_by_all_ = {last.begin, first.end};
+  }
+
+  static int64_t count(const Inputs& in, const Place& at) {
+    return ceil_div(at.queries * in.group, kRows);
+  }
+
+  int64_t offset(const Strided<4>& tokens, int r) const {
+    return tokens.offset(at_.row, at_.first_query + queries_[r], heads_[r], 0);
+  }
+  R& statistic(const Strided<3>& tensor, int r) const {
+    return *tensor.at<R>(at_.row, heads_[r], at_.first_query + queries_[r]);
+  }
+
+  /// Fills `columns` with the transpose of the tile's rows, and `plain`, if given, with the rows.
+  void read(const Strided<4>& tokens, int size, PerRow<R>* columns, R* plain = nullptr) const {
+    R spare[kMostPitch];
+    for (int r = 0; r < vectors * kLanes<R>; ++r) {
+      R* row = plain ? plain + r * pitch_for(size) : spare;
+      read_row(tokens, offset(tokens, r), size, row);
+      for (int i = 0; i < size; ++i) columns[i][r] = row[i];
+    }
+  }
+
+  void write(const Strided<4>& tokens, int size, const PerRow<R>* columns,
+             const PerRow<R>& factors) const {
+    R row[kMostPitch] = {};
+    for (int r = 0; r < rows; ++r) {
+      for (int i = 0; i < size; ++i) row[i] = columns[i][r] * factors[r];
+      write_row(tokens, offset(tokens, r), size, row);
+    }
+  }
+
+  /// to[j] = the block's row j times `columns`.
+  void multiply(const R* block, int count, int size, const PerRow<R>* columns,
+                PerRow<R>* to) const {
+    Product<R>{block, pitch_for(size), 1, columns[0], kRows, to[0], kRows, size, false}.run(
+        count, vectors);
+  }
+
+  /// columns += the block's transpose times `weights`.
+  void add_weighted(const R* block, int count, int size, const PerRow<R>* weights,
+                    PerRow<R>* columns) const {
+    Product<R>{block, 1, pitch_for(size), weights[0], kRows, columns[0], kRows, count, true}.run(
+        size, vectors);
+  }
+
+  /// Hidden keys score -inf. `cap_slopes`, if given, gets the derivative of any softcap.
+  void score(const KeyBlock<R>& keys, const PerRow<R>* q, PerRow<R>* scores,
+             PerRow<R>* cap_slopes = nullptr) const {
+    multiply(keys.k, keys.count, in_.size, q, scores);
+    const auto update = [&](const auto& body) {
+      for (int j = 0; j < keys.count; ++j) {
+        for (int r = 0; r < vectors * kLanes<R>; r += kLanes<R>)
+          store(scores[j] + r, body(load(scores[j] + r), j, r));
+      }
+    };
+    const R scale = in_.scale, cap = in_.softcap, scale_to_cap = in_.scale / in_.softcap;
+    if (cap == 0) {
+      update([&](V s, int, int) { return s * scale; });
+    } else {
+      update([&](V s, int j, int r) {
+        const V squashed = tanh(s * scale_to_cap);
+        if (cap_slopes) store(cap_slopes[j] + r, (1 - squashed) * (1 + squashed));
+        return squashed * cap;
+      });
+    }
+    PerRow<R> low, high;
+    if (in_.alibi_slopes) {
+      for (int r = 0; r < vectors * kLanes<R>; ++r)
+        low[r] = in_.diagonal(at_, queries_[r]) - keys.first;
+      update([&](V s, int j, int r) {
+        const V distance = load(low + r) - R(j);
+        return s - load(slopes_ + r) * (distance < 0 ? -distance : distance);
+      });
+    }
+    if (in_.mask) apply_mask(keys, scores);
+    if (keys.first < seen_by_all_.begin || keys.first + keys.count > seen_by_all_.end) {
+      for (int r = 0; r < vectors * kLanes<R>; ++r) {
+        const Span seen = in_.visible(at_, queries_[r]);
+        low[r] = seen.begin - keys.first, high[r] = seen.end - keys.first;
+      }
+      update([&](V s, int j, int r) {
+        return (load(low + r) <= R(j)) & (R(j) < load(high + r)) ? s : splat<V>(-kInfinity<R>);
+      });
+    }
+  }
+
+  /// What dropout makes of one key's `values` in the vector of rows from r on.
+  POLYKERN_INLINE V drop(V values, int64_t key, int r) const {
+    if (in_.dropout == 0) return values;
+    using Signed = typename VectorOf<int32_t, kLanes<R>>::type;
+    const Words drawn = draw(secrets_[0][r / kLanes<R>], secrets_[1][r / kLanes<R>], key);
+    return __builtin_convertvector(Signed(drawn), V) < threshold_ ? V{} : values * boost_;
+  }
+
+  const int rows, vectors;
+  Span seen_by_any;
+
+ private:
+  void apply_mask(const KeyBlock<R>& keys, PerRow<R>* scores) const {
+    const Strided<4>& mask = in_.mask;
+    R added[kKeyBlock];
+    for (int r = 0; r < rows; ++r) {
+      const int64_t offset = mask.offset(at_.row, heads_[r], queries_[r], keys.first);
+      if (mask.dtype == DType::bool8) {
+        const uint8_t* keep = static_cast<const uint8_t*>(mask.data) + offset;
+        for (int j = 0; j < keys.count; ++j)
+          added[j] = keep[j * mask.inner_stride()] ? 0 : -kInfinity<R>;
+      } else {
+        read_row(mask, offset, keys.count, added);
+      }
+      for (int j = 0; j < keys.count; ++j) scores[j][r] += added[j];
+    }
+  }
+
+  const Inputs& in_;
+  const Place at_;
+  const R threshold_ = static_cast<uint32_t>(in_.dropout * (1 << 24)),
+          boost_ = 1 / (1 - in_.dropout);
+  Span seen_by_all_;
+  int64_t queries_[kRows], heads_[kRows];
+  PerRow<R> slopes_ = {};
+  Words secrets_[2][kProductVectors] = {};
+};
+
+/// Numbers the parts of every key head of every sequence, so that threads can share them out.
+class Tasks {
+ public:
+  struct Task {
+    Place at;
+    int64_t key_head, part;
+  };
+
+  Tasks(const Inputs& in, Workspace& workspace)
+      : in_(in), ends_(workspace.take<int64_t>(in.query_sequences.count)) {}
+
+  /// Calls `body(worker, task)`, with `parts_of(place)` parts for each head.
+  template <class Parts, class Body>
+  void run(const Context& context, int workers, const Parts& parts_of, const Body& body) const {
+    const int64_t sequences = in_.query_sequences.count;
+    int64_t total = 0;
+    for (int64_t n = 0; n < sequences; ++n)
+      ends_[n] = total += parts_of(in_.place(n)) * in_.key_heads;
+    for_each_task(context, workers, total, [&](int64_t worker, int64_t number) {
+      int64_t low = 0;
+      for (int64_t high = sequences - 1; low < high;) {
+        const int64_t middle = (low + high) / 2;
+        ends_[middle] > number ? high = middle : low = middle + 1;
+      }
+      // From the end, where causal tiles are longest, so that the threads finish together.
+      const Place at = in_.place(low);
+      const int64_t left = ends_[low] - 1 - number, parts = parts_of(at);
+      body(worker, Task{at, left / parts, left % parts});
+    });
+  }
+
+ private:
+  const Inputs& in_;
+  int64_t* ends_;
+};
+
+POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
+  const double pairs =
+      1.0 * in.query_sequences.rows * in.query_sequences.length * in.key_sequences.length;
+  return threads_for(context, lesser(pairs * in.heads * (in.size + in.value_size) / 16, 1e15));
+}
+
+/// Zeroes the steps of a packed [1, length, heads, size] tensor that follow its last sequence.
+void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size) {
+  if (!sequences.packed()) return;
+  const float zeros[kMostPitch] = {};
+  for (int64_t step = sequences.offsets.integer(sequences.count); step < sequences.length; ++step) {
+    for (int64_t head = 0; head < heads; ++head)
+      write_row(tensor, tensor.offset(0, step, head, 0), size, zeros);
+  }
+}
+
+}  // namespace
+}  // namespace polykern::attention
