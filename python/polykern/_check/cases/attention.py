@@ -28,7 +28,8 @@ def _reference_grads(grads: Named, **arguments: Any) -> Named:
 
 
 def _decode(k_cache: Tensor, v_cache: Tensor, **arguments: Any) -> Named:
-    caches = {"k_cache": k_cache * 1, "v_cache": v_cache * 1}
+    given = {"k_cache": k_cache, "v_cache": v_cache}
+    caches = {name: x.clone() if hasattr(x, "clone") else x.copy() for name, x in given.items()}
     out, lse = pk.attention_decode(**caches, **arguments, return_lse=True)
     return {"out": out, "lse": lse, **caches}
 
