@@ -178,6 +178,16 @@ def wrong_shape(function: str, name: str, expected: str, tensor: Tensor) -> Valu
     return ValueError(f"{function}: {name} must have shape {expected}, got {list(tensor.shape)}")
 
 
+def sequence_count(function: str, rows: int, cu_seqlens: Tensor | None) -> int:
+    """N: one for each row, or as many as are packed."""
+    if cu_seqlens is None:
+        return rows
+    if len(cu_seqlens.shape) != 1 or cu_seqlens.shape[0] == 0:
+        raise wrong_shape(function, "cu_seqlens", "[N+1]", cu_seqlens)
+    count: int = cu_seqlens.shape[0] - 1
+    return count
+
+
 def check_size(function: str, name: str, size: Any, least: int, most: int) -> None:
     """For an attr that output shapes rest on. While a graph is traced, it may be symbolic."""
     if not isinstance(size, int) and not hasattr(size, "__index__"):

@@ -17,6 +17,7 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
+    sequence_count,
     wrong_shape,
 )
 
@@ -142,11 +143,7 @@ def _allocate(new: Allocator, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) ->
         raise wrong_shape("kda", "q", "[B,T,H,K], or [total,H,K] with cu_seqlens", q)
     if len(v.shape) != len(q.shape):
         raise wrong_shape("kda", "v", "[B,T,HV,V], with as many axes as q", v)
-    sequences = q.shape[0]
-    if cu_seqlens is not None:
-        if len(cu_seqlens.shape) != 1 or cu_seqlens.shape[0] == 0:
-            raise wrong_shape("kda", "cu_seqlens", "[N+1]", cu_seqlens)
-        sequences = cu_seqlens.shape[0] - 1
+    sequences = sequence_count("kda", q.shape[0], cu_seqlens)
     sizes = (v.shape[-1], q.shape[-1]) if state_v_first else (q.shape[-1], v.shape[-1])
     return new.like(v), new.empty((sequences, v.shape[-2], *sizes), accumulator(new.dtype(q)), q)
 

@@ -15,6 +15,7 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
+    sequence_count,
     wrong_shape,
 )
 
@@ -87,11 +88,7 @@ def _allocate(
     if len(shape) != 3 and (len(shape) != 2 or cu_seqlens is None):
         raise wrong_shape("wkv", "k", "[B,T,C], or [total,C] with cu_seqlens", k)
     rows, length, channels = shape if len(shape) == 3 else (1, *shape)
-    sequences = rows
-    if cu_seqlens is not None:
-        if len(cu_seqlens.shape) != 1 or cu_seqlens.shape[0] == 0:
-            raise wrong_shape("wkv", "cu_seqlens", "[N+1]", cu_seqlens)
-        sequences = cu_seqlens.shape[0] - 1
+    sequences = sequence_count("wkv", rows, cu_seqlens)
     dtype = accumulator(new.dtype(k))
     return (
         new.like(k),
