@@ -5,6 +5,7 @@ import math
 import platform
 import re
 import sys
+from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import torch
 
 from benchmarks import attention, batch_norm, kda, moe, nms, rope, wkv
 from benchmarks.timing import copy_rate, time_runs, with_backward
-from benchmarks.workload import Workload
-from polykern import _native
+from benchmarks.workload import Setup, Workload
+from polykern import _native, use_kernel
 
 _FAMILIES = (kda, attention, wkv, rope, moe, batch_norm, nms)
 _WORKLOADS = [row for family in _FAMILIES for row in family.WORKLOADS]
@@ -43,6 +44,11 @@ def _ratios(theirs: list[float], ours: list[float]) -> str:
 def _row(workload: Workload, rate: float) -> str:
     torch.manual_seed(0)
     setup = workload.setup(workload.device)
+    with use_kernel(setup.kernel) if setup.kernel else nullcontext():
+        return _measure(workload, setup, rate)
+
+
+def _measure(workload: Workload, setup: Setup, rate: float) -> str:
     setup.check()
     runs, absent = {"polykern": setup.ours}, []
     for name, make in setup.peers.items():

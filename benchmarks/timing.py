@@ -17,6 +17,8 @@ def time_runs(runs: Sequence[Run], device: str) -> list[float]:
     from triton.testing import do_bench
 
     def median(run: Run) -> float:
+        # Dense products lower the clock, which must not be charged to the run after them.
+        time.sleep(0.15)
         return float(do_bench(run, warmup=5, rep=30, return_mode="median")) * 1e-3
 
     # A training step wakes torch's backward thread once, not once for each operator.

@@ -28,6 +28,8 @@ class Setup:
     least_bytes: Sequence[int] = ()
     # With these, forward + backward is timed as well.
     differentiated: Sequence[Tensor] = ()
+    # To force, in place of the one that polykern would choose.
+    kernel: str | None = None
 
 
 @dataclass(frozen=True)

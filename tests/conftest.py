@@ -28,13 +28,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices)
 
 
-def pytest_runtest_setup(item):
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    on_gpu = given.get("device") == "cuda" or "gpu" in item.fixturenames
-    if on_gpu and "case" in given and not given["case"].family.on_gpu:
-        pytest.skip("this operator has no GPU kernel yet")
-
-
 @pytest.fixture
 def gpu(request):
     if "cuda" not in devices_under_test(request.config):

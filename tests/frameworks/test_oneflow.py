@@ -9,6 +9,7 @@ import pytest
 import polykern as pk
 import polykern.oneflow
 from helpers.common import EVERYWHERE, run_python
+from helpers.drop_ins import check_kvcache_drop_in
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import OneFlowDriver
 
@@ -138,3 +139,7 @@ def test_dropout_follows_the_generator():
         flow.manual_seed(0)
         outputs += [driver.array(pk.attention(q, q, q, dropout=0.5)) for _ in range(2)]
     assert np.array_equal(outputs[0], outputs[2]) and not np.array_equal(outputs[0], outputs[1])
+
+
+def test_flash_attn_with_kvcache_takes_oneflows_tensors():
+    check_kvcache_drop_in(flow.tensor)

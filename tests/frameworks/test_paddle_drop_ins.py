@@ -5,8 +5,15 @@ import paddle
 import pytest
 from paddle.incubate.nn.functional.moe_gate_dispatch import math_moe_gate_dispatch
 
+from helpers.drop_ins import check_kvcache_drop_in
 from helpers.nms import random_paddle_call
-from polykern.compat.paddle import batch_norm, moe_combine, moe_gate_dispatch, multiclass_nms3
+from polykern.compat.paddle import (
+    batch_norm,
+    flash_attention,
+    moe_combine,
+    moe_gate_dispatch,
+    multiclass_nms3,
+)
 
 
 def assert_close(got, expected, tolerance=1e-5):
@@ -165,3 +172,18 @@ def test_running_statistics_move_under_to_static():
             y = function(x, *state)
             results.append([y, *paddle.grad(y.sin().sum(), [x, *state[2:]]), *state[:2]])
         assert_close(*results)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention(causal):
+    inputs = [tracked(2, length, 4, 16) for length in (9, 14, 14)]
+    results = []
+    for function in (flash_attention, paddle.nn.functional.flash_attention.flash_attention):
+        out, softmax = function(*inputs, causal=causal)
+        assert softmax is None
+        results.append([out, *paddle.grad(out.sin().sum(), inputs)])
+    assert_close(*results)
+
+
+def test_flash_attn_with_kvcache_takes_paddles_tensors():
+    check_kvcache_drop_in(paddle.to_tensor)

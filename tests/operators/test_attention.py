@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 import polykern as pk
 from helpers.common import arguments_of
+from helpers.support import kernels_for
 from polykern._check.case import Case
 from polykern._check.cases import attention
 from polykern._check.compare import expected, measure
@@ -24,17 +25,17 @@ def in_torch(q, k, v, causal=False, mask=None):
     [{}, {"causal": True}, {"sizes": (256, 256)}, {"sizes": (32, 32), "spread": 20}],
     ids=str,
 )
-def test_errors_are_at_most_twice_torchs(options, dtype, cpu):
+def test_errors_are_at_most_twice_torchs(options, dtype, device):
     case = Case(
         attention.ATTENTION, "square", attention.inputs(2, 200, 200, **options), unused=["lse"]
     )
-    lse = torch.tensor(expected(case, dtype).outputs["lse"])
-    theirs = measure(
-        case, dtype, TorchDriver(), lambda **given: {"out": in_torch(**given), "lse": lse}
-    )
-    ours = measure(case, dtype, TorchDriver())
-    for result in ("out", "grad q", "grad k", "grad v"):
-        assert ours[result] <= 2 * theirs[result], result
+    lse, driver = torch.tensor(expected(case, dtype).outputs["lse"]), TorchDriver(device)
+    theirs = measure(case, dtype, driver, lambda **given: {"out": in_torch(**given), "lse": lse})
+    for kernel in kernels_for(case, device, dtype):
+        with pk.use_kernel(kernel):
+            ours = measure(case, dtype, driver)
+        for result in ("out", "grad q", "grad k", "grad v"):
+            assert ours[result] <= 2 * theirs[result], (kernel, result)
 
 
 def kept_weights(dropout, **options):
@@ -89,11 +90,14 @@ def test_compiles_for_dynamic_lengths_with_dropout(cpu):
         assert not torch.equal(dropped, dropped_again)
 
 
-def test_huge_logits_pick_the_best_key(cpu):
-    arguments = arguments_of("attention-plain", TorchDriver(), needs_grad=True)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_huge_logits_pick_the_best_key(dtype, device):
+    arguments = arguments_of("attention-plain", TorchDriver(device), dtype, needs_grad=True)
     q, k, v = (arguments[name] for name in "qkv")
     out = pk.attention(q, k, v, scale=1e30)
-    best = torch.einsum("bihd,bjhd->bihj", q, k.repeat_interleave(2, 2)).argmax(-1)
+    best = torch.einsum("bihd,bjhd->bihj", q.double(), k.double().repeat_interleave(2, 2)).argmax(
+        -1
+    )
     picked = v.repeat_interleave(2, 2).gather(1, best[..., None].expand_as(q))
     torch.testing.assert_close(
         (out, *torch.autograd.grad(out.sum(), v)), (picked, *torch.autograd.grad(picked.sum(), v))
@@ -107,7 +111,33 @@ def test_a_full_cache_is_refused_before_any_row_is_written(cpu):
     assert not cache.any()
 
 
-def test_gpu_tensors_are_refused(gpu):
-    q = torch.ones(1, 4, 1, 8, device=gpu)
-    with pytest.raises(RuntimeError, match="attention: there is no kernel yet for cuda"):
-        pk.attention(q, q, q)
+def test_a_graph_draws_new_dropout_at_each_replay(gpu):
+    q = torch.randn(1, 100, 2, 32, device=gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = pk.attention(q, q, q, dropout=0.5)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert not torch.equal(out, first)
+
+
+def test_a_gpu_drops_what_a_full_cache_has_no_room_for(gpu):
+    q, cache = torch.ones(2, 1, 1, 8, device=gpu), torch.zeros(2, 2, 4, 1, 8, device=gpu)
+    pk.attention_decode(q, *cache, torch.tensor([4, 1], device=gpu), k=q, v=q)
+    assert cache.sum((0, 3, 4)).tolist() == [[0, 0, 0, 0], [0, 16, 0, 0]]
+
+
+def test_the_gradient_of_a_sum_stays_on_the_fastest_kernel(gpu):
+    q = torch.randn(2, 300, 4, 64, device=gpu, dtype=torch.bfloat16, requires_grad=True)
+    with pk.use_kernel(pk.explain(pk.attention, q, q, q).kernel):
+        out = pk.attention(q, q, q, deterministic=True)
+        whole = torch.autograd.grad(out, q, torch.ones_like(out), retain_graph=True)
+        assert torch.equal(*torch.autograd.grad(out.sum(), q), *whole)
+
+
+def test_a_gpu_refuses_more_positions_than_it_can_count(gpu):
+    q = torch.ones(1, 1, 1, 8, device=gpu)
+    k = q.expand(1, 2**31, 1, 8)
+    with pytest.raises(ValueError, match="k must give a key head at most 1000000000 positions"):
+        pk.attention(q, k, k)

@@ -26,10 +26,19 @@ BUSY = [
         "two heads",
         attention.inputs(1, 500, 900, causal=True, dropout=0.1, seed=3),
     ),
+    Case(attention.ATTENTION, "many keys", attention.inputs(2, 300, 1500, (4, 2), (128, 128))),
+    Case(
+        attention.ATTENTION,
+        "sliding",
+        attention.inputs(1, 1200, 1200, (6, 1), (64, 64), window=(500, 0)),
+    ),
+    Case(attention.DECODE, "shares", attention.cached([3000, 50, 1200], 1, 1)),
 ]
 
 
 def outputs_and_grads(case, arguments):
+    if case.family is attention.ATTENTION:
+        arguments = arguments | {"deterministic": True}
     outputs = list(case.family.run(**arguments).values())
     tracked = [x for x in outputs if x.requires_grad]
     inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
@@ -127,6 +136,10 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
             elif any(tensor is arguments.get(name) for name in ("rows", "state_indices")):
                 # They must stay distinct.
                 tensor.sub_(1).clamp_(min=-1)
+            elif tensor.dtype == torch.bool:
+                tensor.logical_not_()
+            elif tensor is arguments.get("block_table"):
+                tensor.copy_(tensor.flip(0))
             else:
                 tensor.floor_divide_(2)
         graph.replay()

@@ -20,6 +20,15 @@ INDEXED = [
     ("kda_decode-packed", "cu_seqlens"),
     ("kda_decode-pool", "state_indices"),
     ("kda_decode-prefill", "state_indices"),
+    ("attention-long and packed", "cu_seqlens_q"),
+    ("attention-long, packed and in order", "cu_seqlens_q"),
+    ("attention-long, packed and in order", "cu_seqlens_k"),
+    ("attention-long and padded", "valid"),
+    ("attention_decode-long", "cache_seqlens"),
+    ("attention_decode-long and paged", "cache_seqlens"),
+    ("attention_decode-chunk of a prompt", "cache_seqlens"),
+    ("attention_decode-long and paged", "block_table"),
+    ("attention_decode-chunk of a paged prompt", "block_table"),
 ]
 
 
@@ -43,7 +52,7 @@ def test_polykern_check_makes_bad_indices_raise(name, argument, gpu, memory, mon
     case = case_named(name)
     arguments = arguments_of(case, GuardedDriver(gpu, memory))
     case.family.run(**arguments)
-    arguments[argument].view(-1)[-1] = 10**6
+    arguments[argument].view(-1)[0 if argument == "block_table" else -1] = 10**6
     with pytest.raises(ValueError, match=f"{argument} must .* got .*1000000"):
         case.family.run(**arguments)
 

@@ -142,3 +142,40 @@ def test_kda_on_2050_sequences_of_32_heads(gpu, length):
     q, g = torch.randn(2, 2050, length, 32, 64, dtype=torch.bfloat16, device=gpu)
     last = [x[-2:] for x in kda_and_grads(q, g)]
     torch.testing.assert_close(last, list(kda_and_grads(q[-2:], g[-2:])), rtol=0, atol=0)
+
+
+def attention_and_grads(x, **options):
+    x = x.detach().requires_grad_()
+    out = pk.attention(
+        x, x[..., ::2, :], x[..., 1::2, :], causal=True, deterministic=True, **options
+    )
+    return out, *torch.autograd.grad(out, x, x.detach())
+
+
+def test_attention_at_a_stride_of_2_to_the_30(device):
+    x = torch.randn(3, 70, 4, 32, dtype=torch.bfloat16, device=device)
+    spread = far_apart(x, device)
+    for axis in range(2):
+        results = [attention_and_grads(t.transpose(0, axis)) for t in (x, spread)]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("softcap", [0, 20])
+def test_attention_on_more_than_2_to_the_31_elements(gpu, softcap):
+    x = torch.randn(262_208, 64, 128, dtype=torch.bfloat16, device=gpu)
+    offsets = torch.tensor([0, len(x) - 300, len(x)], device=gpu)
+    options = {"window": (200, 0), "softcap": softcap}
+    whole = attention_and_grads(x, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **options)
+    alone = attention_and_grads(x[None, -300:], **options)
+    torch.testing.assert_close([t[None, -300:] for t in whole], list(alone), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.large
+def test_decoding_from_a_cache_of_more_than_2_to_the_31_elements(gpu):
+    cache = torch.randn(2050, 260, 32, 128, dtype=torch.bfloat16, device=gpu)
+    q, lengths = cache[:, :1].clone(), torch.full((len(cache),), 260, device=gpu)
+    alone = pk.attention_decode(q[-2:], cache[-2:], cache[-2:].clone(), lengths[-2:])
+    torch.testing.assert_close(
+        pk.attention_decode(q, cache, cache.clone(), lengths)[-2:], alone, rtol=0.02, atol=0.02
+    )

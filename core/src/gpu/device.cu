@@ -22,6 +22,13 @@ int current_device() {
   return device;
 }
 
+int attribute(POLYKERN_GPU_API(DeviceAttr) which) {
+  int value;
+  throw_on_failure(POLYKERN_GPU_API(DeviceGetAttribute)(&value, which, current_device()),
+                   "asking about the device");
+  return value;
+}
+
 }  // namespace
 
 DeviceScope::DeviceScope(int device) {
@@ -35,12 +42,10 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) (void)POLYKERN_GPU_API(SetDevice)(previous_);
 }
 
-int multiprocessor_count() {
-  int count;
-  throw_on_failure(POLYKERN_GPU_API(DeviceGetAttribute)(
-                       &count, POLYKERN_GPU_API(DevAttrMultiProcessorCount), current_device()),
-                   "counting multiprocessors");
-  return count;
+int multiprocessor_count() { return attribute(POLYKERN_GPU_API(DevAttrMultiProcessorCount)); }
+
+size_t most_shared_bytes() {
+  return attribute(POLYKERN_GPU_API(DevAttrMaxSharedMemoryPerBlockOptin));
 }
 
 void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes) {

@@ -12,6 +12,7 @@ inline Stream stream_of(const Context& context) { return static_cast<Stream>(con
 
 /// Of the current device.
 int multiprocessor_count();
+size_t most_shared_bytes();  ///< That a block can have.
 
 void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes);
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/tile.cuh"
-#include "gpu/vendor_hopper.cuh"
+#include "gpu/vendor_hopper_products.cuh"
 
 namespace polykern::gpu {
 
@@ -65,25 +65,23 @@ struct TeamPipeline<Float16> {
   __device__ __forceinline__ static void begin() { hopper::begin_products(); }
   __device__ __forceinline__ static void group() { hopper::group_products(); }
   __device__ __forceinline__ static void wait() { hopper::wait_for_products(); }
-  __device__ __forceinline__ static void pin(Sums& sums) {
-#pragma unroll
-    for (float& element : sums.x) hopper::pin(element);
-  }
-  __device__ __forceinline__ static void pin(Tile<Float16>& tile) {
-#pragma unroll
-    for (uint32_t& word : tile.words) hopper::pin(word);
+  template <class Element>
+  __device__ __forceinline__ static void pin(Tile<Element>& tile) {
+    hopper::pin(tile);
   }
 
   template <int Count>
   __device__ __forceinline__ static void start_dots(Sums (&sums)[Count], const Tile<Float16>& tile,
                                                     SwizzledPanel* panels, int first, int column) {
-    hopper::start_product<Count>(sums, tile.words, panels,
-                                 first * sizeof *panels + column * sizeof(Float16));
+    const int offset = first * sizeof *panels + column * sizeof(Float16);
+    hopper::start_product<Float16, Count>(sums, tile.words,
+                                          hopper::Operand<false>::at(panels) + offset);
   }
 
   __device__ __forceinline__ static void start_row(Sums* sums, const Tile<Float16>& tile,
                                                    SwizzledPanel* panels, int index) {
-    hopper::start_product<kPanelTiles>(sums, tile.words, panels, index * sizeof *panels);
+    hopper::start_product<Float16, kPanelTiles>(
+        sums, tile.words, hopper::Operand<true>::at(panels) + index * sizeof *panels);
   }
 };
 #endif

@@ -1,5 +1,5 @@
-// 16 x 16 matrices spread over a team of 32 lanes, and their products: on tensor cores for float16,
-// and by plain arithmetic for float32. The whole team must call each function together.
+// 16 x 16 matrices spread over a team of 32 lanes, and their products: on tensor cores for 16-bit
+// floats, and by plain arithmetic for float32. The whole team must call each function together.
 //
 // Lane 4r + c holds columns 2c and 2c + 1 of row r in each 8 x 8 block. The blocks come in the
 // order top left, bottom left, top right, bottom right.
@@ -71,12 +71,28 @@ struct Tile<float> {
 
 using Sums = Tile<float>;
 
-/// `As` may name bfloat16 for a tile that is only being moved.
-template <>
-struct Tile<Float16> {
+/// Word i of lane j of each four lanes becomes word j of lane i.
+__device__ __forceinline__ uint4 trade_words(TileWords& w) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      uint32_t &low = w[pair * (3 - bit)], &high = w[pair * (3 - bit) + bit];
+      const bool upper = tile_lane() & bit;
+      const uint32_t received = shuffle_xor(upper ? low : high, bit);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+  return {w[0], w[1], w[2], w[3]};
+}
+
+/// Of 16-bit floats. `As` may name the other type for a tile that is only being moved.
+template <class T>
+struct Tile {
   TileWords words;
 
-  template <class As = Float16>
+  template <class As = T>
   __device__ __forceinline__ static Tile of(const Sums& sums) {
     Tile tile;
 #pragma unroll
@@ -84,7 +100,7 @@ struct Tile<Float16> {
     return tile;
   }
 
-  template <class As = Float16>
+  template <class As = T>
   __device__ __forceinline__ Sums sums() const {
     Sums sums;
 #pragma unroll
@@ -104,6 +120,15 @@ struct Tile<Float16> {
     return tile;
   }
 
+  template <class Matrix>
+  __device__ __forceinline__ void store(Matrix& matrix, int row, int column) const {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      T* to = matrix.at(row + tile_row(i), column + tile_column(i));
+      *reinterpret_cast<uint32_t*>(to) = words[i / 2];
+    }
+  }
+
   /// To global memory.
   __device__ __forceinline__ void store(BlockedTile& to) const {
 #pragma unroll
@@ -117,19 +142,7 @@ struct Tile<Float16> {
     TileWords w;
 #pragma unroll
     for (int i = 0; i < 4; ++i) w[i] = transpose_block(words[i % 2 * 2 + i / 2]);
-    // Four lanes trade words until each holds one block's whole row.
-#pragma unroll
-    for (int bit = 1; bit <= 2; bit *= 2) {
-#pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        uint32_t &low = w[pair * (3 - bit)], &high = w[pair * (3 - bit) + bit];
-        const bool upper = tile_lane() & bit;
-        const uint32_t received = shuffle_xor(upper ? low : high, bit);
-        low = upper ? received : low;
-        high = upper ? high : received;
-      }
-    }
-    return {w[0], w[1], w[2], w[3]};
+    return trade_words(w);
   }
   __device__ __forceinline__ static int piece_row() {
     return tile_lane() / 4 + tile_lane() % 2 * 8;
@@ -139,21 +152,19 @@ struct Tile<Float16> {
 
 /// The left side of products. The right side is in shared memory, or anywhere for float32.
 template <class T>
-class Left;
-
-template <>
-class Left<Float16> {
+class Left {
  public:
-  __device__ __forceinline__ explicit Left(const Tile<Float16>& tile) : tile_(tile) {}
+  __device__ __forceinline__ explicit Left(const Tile<T>& tile) : tile_(tile) {}
 
   template <Read How, class Matrix>
   __device__ __forceinline__ void add_product(Sums& sums, Matrix& right, int row,
                                               int column) const {
-    multiply_add(sums.x, tile_.words, Tile<Float16>::load<How, true>(right, row, column).words);
+    multiply_add<T>(sums.x, tile_.words,
+                    Tile<T>::template load<How, true>(right, row, column).words);
   }
 
  private:
-  Tile<Float16> tile_;
+  Tile<T> tile_;
 };
 
 template <>

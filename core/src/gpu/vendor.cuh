@@ -90,6 +90,30 @@ __device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
                "r"(words.y), "r"(words.z), "r"(words.w));
 }
 
+/// Waits until another block has raised `counter` to `count`, and then sees that block's writes.
+__device__ __forceinline__ void wait_for_count(const int* counter, int count) {
+  for (int seen = -1; seen < count;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  }
+}
+
+__device__ __forceinline__ void raise_count(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+/// How many neighbouring floats `add_atomically` takes.
+#if __CUDA_ARCH__ >= 900
+constexpr int kAtomicFloats = 4;
+__device__ __forceinline__ void add_atomically(float* to, const float* x) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]),
+               "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
+}
+#else
+constexpr int kAtomicFloats = 1;
+__device__ __forceinline__ void add_atomically(float* to, const float* x) { atomicAdd(to, x[0]); }
+#endif
+
 /// The block's `Grid::shared_bytes`.
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
@@ -113,6 +137,18 @@ __device__ __forceinline__ void start_copy(void* shared, const void* global, boo
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
                "r"(present ? 16 : 0)
                : "memory");
+}
+
+/// Like `start_copy`, for data that is read once and so should push nothing out of the cache.
+__device__ __forceinline__ void start_streaming_copy(void* shared, const void* global,
+                                                     bool present = true) {
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
+      "l"(global), "r"(present ? 16 : 0), "l"(policy)
+      : "memory");
 }
 
 /// Makes a group of the copies that this thread has started since the last group.

@@ -1,5 +1,5 @@
-// Hopper's own instructions: bulk copies, and products that four warps make together while they
-// go on with other work. POLYKERN_HOPPER says whether the code being compiled has them.
+// Hopper's own instructions for moving data and sharing out work: barriers, bulk copies and roles.
+// POLYKERN_HOPPER says whether the code being compiled has them.
 #pragma once
 
 #include "gpu/vendor_matrix.cuh"
@@ -13,13 +13,46 @@ __device__ __forceinline__ uint32_t shared_address(const void* shared) {
   return __cvta_generic_to_shared(shared);
 }
 
-/// Each phase of the barrier ends when `copies` bulk copies have arrived. Sync the block after
-/// this.
-__device__ __forceinline__ void start_barrier(uint64_t& barrier, int copies) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
-               "r"(copies)
-               : "memory");
+/// Lets bulk copies and products see what this thread has written to shared memory.
+__device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Each phase ends after so many arrivals, of which a bulk copy is one. Sync the block after this.
+__device__ __forceinline__ void start_barrier(uint64_t& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(arrivals)
+               : "memory");
+  publish_shared();
+}
+
+__device__ __forceinline__ void arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
+/// The whole warp calls this, and arrives once.
+__device__ __forceinline__ void arrive_as_warp(uint64_t& barrier) {
+  asm volatile(
+      "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;"
+      "  @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+/// Arrives, and also makes the phase wait for `bytes` of the copies that name this barrier.
+__device__ __forceinline__ void arrive_expecting(uint64_t& barrier, int bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+/// True in one lane. The whole warp must call it.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
+               : "=r"(elected));
+  return elected;
 }
 
 /// The whole warp calls this with the same arguments, and one copy starts.
@@ -44,60 +77,70 @@ __device__ __forceinline__ void wait_for_phase(uint64_t& barrier, int parity) {
       : "memory");
 }
 
-/// Keeps the compiler from moving a register's uses across this point.
-__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-__device__ __forceinline__ void begin_products() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-__device__ __forceinline__ void group_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-__device__ __forceinline__ void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+/// One thread starts to copy bytes that the barrier has been told to expect.
+__device__ __forceinline__ void start_counted_copy(void* shared, const void* global, int bytes,
+                                                   uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
-#define POLYKERN_EIGHT(sums)                                                           \
-  "+f"(sums.x[0]), "+f"(sums.x[1]), "+f"(sums.x[2]), "+f"(sums.x[3]), "+f"(sums.x[4]), \
-      "+f"(sums.x[5]), "+f"(sums.x[6]), "+f"(sums.x[7])
-
-/// Starts c += a b, where b lies in swizzled panels, `offset` bytes past `base`. One or two tiles
-/// of c take 16 columns from as many panels, transposed. Four take one whole panel as it lies.
-template <int Tiles, class Sums>
-__device__ __forceinline__ void start_product(Sums* c, const TileWords& a, const void* base,
-                                              int offset) {
-  // The 128-byte swizzle, and 1024 bytes from each eight rows to the next.
-  constexpr uint32_t kSwizzle = 1 << 30, kPitch = 1024 / 16;
-  const uint32_t low = (shared_address(base) / 16 % (1 << 14) | kPitch << 16) + offset / 16;
-  const uint64_t descriptor = uint64_t{kSwizzle | kPitch} << 32 | low;
-  if constexpr (Tiles == 1) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7}, "
-        "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
-        : POLYKERN_EIGHT(c[0])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
-  } else if constexpr (Tiles == 2) {
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
-        "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
-        : POLYKERN_EIGHT(c[0]), POLYKERN_EIGHT(c[1])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
-  } else {
-    static_assert(Tiles == 4);
-    asm volatile(
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-        "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-        : POLYKERN_EIGHT(c[0]), POLYKERN_EIGHT(c[1]), POLYKERN_EIGHT(c[2]), POLYKERN_EIGHT(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
-  }
+/// One thread starts to copy the box at these coordinates of a five-axis `TensorMap`.
+__device__ __forceinline__ void start_box_copy(void* shared, const void* map, const int (&at)[5],
+                                               uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(shared)),
+      "l"(map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(at[4])
+      : "memory");
 }
 
-#undef POLYKERN_EIGHT
+/// One thread starts to add floats from shared memory to global memory, each atomically.
+__device__ __forceinline__ void start_bulk_add(float* global, const void* shared, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(shared_address(shared)), "r"(bytes)
+      : "memory");
+}
+
+/// Until the bulk writes that this thread has started have read their shared memory.
+__device__ __forceinline__ void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// Until they have also written, and orders them against this thread's plain accesses.
+__device__ __forceinline__ void wait_for_bulk_writes() {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+}
+
+/// Stores four 8 x 8 blocks. Lane i passes row i % 8 of block i / 8.
+__device__ __forceinline__ void store_matrix(void* shared, const TileWords& w) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
+}
+
+/// Barriers 1 to 15 each join some of a block's threads, of which those that only pass don't wait.
+__device__ __forceinline__ void meet(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void pass_by(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/// A group of four warps changes how many registers each of its threads has.
+template <int Count>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 }  // namespace polykern::gpu::hopper
 

@@ -1,6 +1,8 @@
 // The tensor cores' instructions, on 16 x 16 tiles of 16-bit numbers. tile.cuh gives the layout.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/vendor.cuh"
 
 namespace polykern::gpu {
@@ -30,17 +32,28 @@ __device__ __forceinline__ uint32_t transpose_block(uint32_t word) {
   return word;
 }
 
-/// c += a b, for float16 a and b. Each block of b is held transposed.
+#define POLYKERN_MMA(type)                                                                     \
+  asm volatile(                                                                                \
+      "mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
+      ".f32 "                                                                                  \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
+      : "+f"(c[4 * half]), "+f"(c[4 * half + 1]), "+f"(c[4 * half + 2]), "+f"(c[4 * half + 3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
+
+/// c += a b, where a and b hold T. Each block of b is held transposed.
+template <class T>
 __device__ __forceinline__ void multiply_add(float (&c)[8], const TileWords& a,
                                              const TileWords& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[4 * half]), "+f"(c[4 * half + 1]), "+f"(c[4 * half + 2]), "+f"(c[4 * half + 3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]));
+    if constexpr (std::is_same_v<T, Float16>) {
+      POLYKERN_MMA("f16");
+    } else {
+      POLYKERN_MMA("bf16");
+    }
   }
 }
+
+#undef POLYKERN_MMA
 
 }  // namespace polykern::gpu

@@ -33,7 +33,6 @@ class Family:
     constant: Sequence[str] = ()
     # Splits an output into the parts to compare, where several forms of it are equally right.
     parts: Callable[[str, Array], Named] = lambda name, output: {name: output}
-    on_gpu: bool = True
 
 
 @dataclass(frozen=True, eq=False)

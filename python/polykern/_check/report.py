@@ -38,9 +38,7 @@ def check_library(name: str) -> bool:
     passed = True
     for device in DRIVERS[name]().devices():
         driver = DRIVERS[name](device)
-        for family in dict.fromkeys(
-            c.family.name for c in CASES if c.family.on_gpu or device == "cpu"
-        ):
+        for family in dict.fromkeys(c.family.name for c in CASES):
             for dtype in driver.dtypes():
                 cases = [
                     c

@@ -49,7 +49,7 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """`softmax(scale * q k^T) v` for each head. It has only CPU kernels so far.
+    """`softmax(scale * q k^T) v` for each head.
 
     Args:
         q: `[B,Sq,H,D]`, or `[total,H,D]` or `[1,total,H,D]` when packed. D is at most 256.
@@ -68,7 +68,7 @@ def attention(
             the framework's generator.
         cu_seqlens_q: `[N+1]` offsets of packed sequences.
         cu_seqlens_k: The same for k and v.
-        max_seqlen_q: An upper bound that can only help speed. The CPU kernels have no use for it.
+        max_seqlen_q: An upper bound that can only help speed. Today's kernels don't need it.
         max_seqlen_k: Likewise.
         deterministic: Ask for the same bits from every backward pass. The CPU always gives them.
         return_lse: Also return the log of each row's sum of exponentials, `[B,H,Sq]`.
@@ -85,8 +85,8 @@ def attention(
     elif isinstance(seed, shim_for(ATTENTION, q).tensor_types):
         seed, seed_tensor = 0, seed
     inputs = (q, k, v, alibi_slopes, mask, valid, cu_seqlens_q, cu_seqlens_k, seed_tensor)
-    scoring = (scale, *_sides("attention", window), softcap)
-    attrs = (*scoring, causal, align == "top_left", dropout, seed)
+    scoring = (scale, *window_sides("attention", window), softcap)
+    attrs = (*scoring, causal, align == "top_left", dropout, seed, deterministic)
     out, lse, _ = call(ATTENTION, inputs, attrs)
     return AttentionResult(out, lse) if return_lse else out
 
@@ -121,11 +121,13 @@ def attention_decode(
     The other arguments and the results are those of `attention`.
     """
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
-    out, lse = call(DECODE, inputs, (scale, *_sides("attention_decode", window), softcap))
+    out, lse = call(
+        DECODE, inputs, (scale, *window_sides("attention_decode", window), softcap, True)
+    )
     return AttentionResult(out, lse) if return_lse else out
 
 
-def _sides(function: str, window: _Window | None) -> _Window:
+def window_sides(function: str, window: _Window | None) -> _Window:
     if window is None:
         return None, None
     if not isinstance(window, tuple | list) or len(window) != 2:
@@ -153,7 +155,7 @@ def _allocate(new: Allocator, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Te
 def _batched(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, mask: Tensor, *rest: Tensor
 ) -> list[str]:
-    cu_seqlens_q, dropout = rest[1], rest[-2]
+    cu_seqlens_q, dropout = rest[1], rest[-3]
     # Dropout's mask depends on a row's place in the whole batch.
     if cu_seqlens_q is not None or dropout:
         return []
@@ -189,6 +191,7 @@ _ATTRS = (
     Attr("top_left", "bool", False),
     Attr("dropout", "float", 0.0),
     Attr("fixed_seed", "int", 0),
+    Attr("deterministic", "bool", False),
 )
 
 BACKWARD = Operator(
@@ -229,7 +232,7 @@ DECODE = Operator(
         *(Input(name, optional=True, autocast="policy") for name in "kv"),
         *_optional("block_table", "valid", "alibi_slopes"),
     ),
-    attrs=_SCORING,
+    attrs=(*_SCORING, Attr("causal", "bool", True)),
     outputs=(Output("out"), Output("lse")),
     allocate=lambda new, q, _, v_cache, *rest: _results(
         new, "attention_decode", q, "v_cache", v_cache

@@ -58,6 +58,7 @@ def _sequences(
     seed: int | Array = 0,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    deterministic: bool = False,
 ) -> Iterator[_Sequence]:
     places: list[Any] = [((n,), (n,)) for n in range(len(q))]
     if cu_seqlens_q is not None and cu_seqlens_k is not None:

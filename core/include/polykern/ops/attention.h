@@ -26,12 +26,13 @@ struct AttentionInputs : AttentionScoring {
   bool causal = false, top_left = false;
   double dropout = 0;
   int64_t fixed_seed = 0;
+  bool deterministic = false;  ///< The backward pass adds in a fixed order on a GPU too.
 };
 
 #define POLYKERN_ATTENTION_OPERATOR(name, ...)                                                  \
   POLYKERN_OPERATOR(name, q, k, v, alibi_slopes, mask, valid, cu_seqlens_q, cu_seqlens_k, seed, \
                     scale, window_left, window_right, softcap, causal, top_left, dropout,       \
-                    fixed_seed, __VA_ARGS__)
+                    fixed_seed, deterministic, __VA_ARGS__)
 
 struct Attention : AttentionInputs {
   Output out;               ///< [B,Sq,H,Dv].
@@ -52,16 +53,18 @@ struct AttentionBackward : AttentionInputs {
 
 #undef POLYKERN_ATTENTION_OPERATOR
 
-/// Appends k and v to the caches, and then attends to them causally.
+/// Appends k and v to the caches, and then attends to them.
 struct AttentionDecode : AttentionScoring {
   Output k_cache, v_cache;    ///< [B,Smax,Hk,D], or [pages,page,Hk,D] with `block_table`.
   Input cache_seqlens;        ///< [B]: the tokens that each row has before the append.
   OptionalInput k, v;         ///< [B,T,Hk,D].
   OptionalInput block_table;  ///< [B,most pages].
+  bool causal = true;
   Output out, lse;
 
   POLYKERN_OPERATOR("attention_decode", q, k_cache, v_cache, cache_seqlens, k, v, block_table,
-                    valid, alibi_slopes, scale, window_left, window_right, softcap, out, lse)
+                    valid, alibi_slopes, scale, window_left, window_right, softcap, causal, out,
+                    lse)
 };
 
 }  // namespace polykern

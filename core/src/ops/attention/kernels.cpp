@@ -14,7 +14,8 @@ int64_t reach(const std::optional<int64_t>& window) {
 }  // namespace
 
 int64_t cache_capacity(const AttentionDecode& op) {
-  return op.k_cache.size(1) * (op.block_table ? op.block_table.size(1) : 1);
+  if (!op.block_table) return op.k_cache.size(1);
+  return op.k_cache.size(0) ? op.k_cache.size(1) * op.block_table.size(1) : 0;
 }
 
 Inputs::Inputs(const AttentionScoring& op, const TensorView& k, const TensorView& v,
@@ -37,7 +38,8 @@ Inputs::Inputs(const AttentionScoring& op, const TensorView& k, const TensorView
       left(reach(op.window_left)),
       right(reach(op.window_right)),
       cache_seqlens(kAbsent),
-      block_table(kAbsent) {}
+      block_table(kAbsent),
+      pages(k.size(-4)) {}
 
 Inputs::Inputs(const AttentionInputs& op)
     : Inputs(op, op.k, op.v, op.k.size(-3), op.cu_seqlens_q, op.cu_seqlens_k) {
@@ -46,12 +48,13 @@ Inputs::Inputs(const AttentionInputs& op)
   dropout = op.dropout;
   fixed_seed = op.fixed_seed;
   top_left = op.top_left;
+  deterministic = op.deterministic;
   if (op.causal) right = 0;
 }
 
 Inputs::Inputs(const AttentionDecode& op)
     : Inputs(op, op.k_cache, op.v_cache, cache_capacity(op), kAbsent, kAbsent) {
-  right = 0;
+  if (op.causal) right = 0;
   cache_seqlens = op.cache_seqlens;
   block_table = op.block_table;
   page_size = op.k_cache.size(1);

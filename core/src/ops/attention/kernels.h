@@ -28,20 +28,23 @@ struct Inputs {
   Strided<1> seed;
   double scale, softcap, dropout = 0;
   int64_t left, right, fixed_seed = 0;
-  bool top_left = false;
+  bool top_left = false, deterministic = false;
 
   // Only when decoding.
   Strided<1> cache_seqlens;
   Strided<2> block_table;
-  int64_t page_size = 0, appended = 0;
+  int64_t pages = 0, page_size = 0, appended = 0;
 
   explicit Inputs(const AttentionInputs& op);
   explicit Inputs(const AttentionDecode& op);
 
+  /// Inside the tensors whatever the indices hold, since on a GPU they go unchecked.
   POLYKERN_INLINE Place place(int64_t sequence) const {
     const Span queries = query_sequences.span(sequence), used = key_sequences.span(sequence);
     Span keys = key_sequences.packed() ? used : Span{0, key_sequences.length};
-    if (cache_seqlens) keys.end = cache_seqlens.integer(sequence) + appended;
+    if (cache_seqlens)
+      keys.end = lesser(clamped<int64_t>(cache_seqlens.integer(sequence), 0, keys.end) + appended,
+                        keys.end);
     return {sequence,
             query_sequences.row_of(sequence),
             queries.begin,
@@ -61,11 +64,17 @@ struct Inputs {
     return {greater(at.present.begin, middle - left), lesser(at.present.end, middle + right + 1)};
   }
 
+  POLYKERN_INLINE uint64_t dropout_seed() const {
+    return uint64_t(fixed_seed) + (seed ? seed.integer(0) : 0);
+  }
+
   /// Of a key's first channel, in k, v or their gradients.
   POLYKERN_INLINE int64_t key_offset(const Strided<4>& tensor, const Place& at, int64_t key,
                                      int64_t head) const {
     if (!block_table) return tensor.offset(at.row, at.first_key + key, head, 0);
-    return tensor.offset(block_table.integer(at.row, key / page_size), key % page_size, head, 0);
+    const int64_t page =
+        clamped<int64_t>(block_table.integer(at.row, key / page_size), 0, pages - 1);
+    return tensor.offset(page, key % page_size, head, 0);
   }
 
  private:
@@ -95,5 +104,16 @@ template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);
 template <Isa>
 void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace);
+
+void forward_split(const Forward& pass, const Context& context, Workspace& workspace);
+void forward_hopper(const Forward& pass, const Context& context, Workspace& workspace);
+void forward_portable(const Forward& pass, const Context& context, Workspace& workspace);
+void backward_hopper(const Backward& pass, const Context& context, Workspace& workspace);
+void backward_portable(const Backward& pass, const Context& context, Workspace& workspace);
+
+/// Why these kernels won't take the arguments, or null if they will.
+const char* why_not_split(const Inputs& in);
+const char* why_not_hopper(const Forward& pass, int device);
+const char* why_not_hopper(const Backward& pass, int device);
 
 }  // namespace polykern::attention

@@ -29,11 +29,22 @@ class AttentionChecks {
       checks.fail(view, "must have a head size of at most ", kAttentionMaxHeadSize, ", got ",
                   view->size(-1));
     }
+    for (const TensorView* view : {static_cast<const TensorView*>(&op.q), &k}) {
+      const int64_t group = view == &k ? 1 : heads / greater<int64_t>(key_heads, 1);
+      positions(*view, view->size(-3) * group);
+    }
     if (op.scale && !std::isfinite(*op.scale))
       checks.fail(&op.scale, "must be finite, got ", *op.scale);
     if (!(op.softcap >= 0) || std::isinf(static_cast<float>(op.softcap))) {
       checks.fail(&op.softcap, "must be finite and at least 0, got ", op.softcap);
     }
+  }
+
+  /// GPU kernels count positions in 32 bits.
+  void positions(const TensorView& view, int64_t count) const {
+    constexpr int64_t kMost = 1'000'000'000;
+    if (view.device.device_type == kDLCPU || count <= kMost) return;
+    checks_.fail(&view, "must give a key head at most ", kMost, " positions on a GPU, got ", count);
   }
 
   void slopes(int64_t sequences) const {
@@ -121,20 +132,44 @@ void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
 
 template <class Op>
 struct Entries {
+  using Pass = std::conditional_t<std::is_same_v<Op, AttentionBackward>, attention::Backward,
+                                  attention::Forward>;
+
   template <Isa isa>
   static void cpu(const Op& op, const Context& context, Workspace& workspace) {
     if constexpr (std::is_same_v<Op, AttentionBackward>) {
-      attention::backward_cpu<isa>(attention::Backward(op), context, workspace);
+      attention::backward_cpu<isa>(Pass(op), context, workspace);
     } else {
-      attention::forward_cpu<isa>(attention::Forward(op), context, workspace);
+      attention::forward_cpu<isa>(Pass(op), context, workspace);
     }
   }
 
-  static Kernels<Op> all() {
-    static constexpr Kernel<Op> table[] = {POLYKERN_CPU_KERNELS(cpu)};
-    return table;
+  template <auto kernel>
+  static void gpu(const Op& op, const Context& context, Workspace& workspace) {
+    kernel(Pass(op), context, workspace);
+  }
+
+  static const char* decline_split(const Op& op) { return attention::why_not_split(Pass(op)); }
+  static const char* decline_hopper(const Op& op) {
+    return attention::why_not_hopper(Pass(op), op.q.device.device_id);
   }
 };
+
+#define POLYKERN_TILED_AND_CPU_KERNELS(Op, hopper, portable)                        \
+  POLYKERN_GPU_KERNEL("gpu_hopper", Entries<Op>::decline_hopper,                    \
+                      Entries<Op>::template gpu<hopper>)                            \
+  POLYKERN_GPU_KERNEL("gpu_portable", nullptr, Entries<Op>::template gpu<portable>) \
+  POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)
+
+template <class Op>
+Kernels<Op> forward_kernels() {
+  static constexpr Kernel<Op> table[] = {
+      POLYKERN_GPU_KERNEL("gpu_split", Entries<Op>::decline_split,
+                          Entries<Op>::template gpu<attention::forward_split>)
+          POLYKERN_TILED_AND_CPU_KERNELS(Op, attention::forward_hopper,
+                                         attention::forward_portable)};
+  return table;
+}
 
 }  // namespace
 
@@ -181,7 +216,8 @@ void check(const AttentionDecode& op, Checks& checks) {
   if (op.block_table) {
     checks.integer(op.block_table);
     checks.shape(op.block_table, {rows, op.block_table.size(-1)}, "[B,most pages]");
-    if (page == 0 || page % 16)
+    sizes.positions(op.block_table, attention::cache_capacity(op));
+    if (page == 0 || (page % 16 && op.block_table.size(1) > 1))
       checks.fail(&op.k_cache, "must have pages of a multiple of 16 tokens, got ", page);
   }
   check_sequences(checks, op.q, rows, attention::cache_capacity(op), {}, op.valid);
@@ -190,17 +226,19 @@ void check(const AttentionDecode& op, Checks& checks) {
 
 template <>
 Kernels<Attention> kernels() {
-  return Entries<Attention>::all();
+  return forward_kernels<Attention>();
 }
 
 template <>
 Kernels<AttentionBackward> kernels() {
-  return Entries<AttentionBackward>::all();
+  static constexpr Kernel<AttentionBackward> table[] = {POLYKERN_TILED_AND_CPU_KERNELS(
+      AttentionBackward, attention::backward_hopper, attention::backward_portable)};
+  return table;
 }
 
 template <>
 Kernels<AttentionDecode> kernels() {
-  return Entries<AttentionDecode>::all();
+  return forward_kernels<AttentionDecode>();
 }
 
 template class Plan<Attention>;

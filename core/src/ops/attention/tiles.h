@@ -61,7 +61,7 @@ class QueryTile {
         vectors(ceil_div(rows, kLanes<R>)),
         in_(in),
         at_(at) {
-    const uint64_t seed = uint64_t(in.fixed_seed) + (in.seed ? in.seed.integer(0) : 0);
+    const uint64_t seed = in.dropout_seed();
     for (int r = 0; r < vectors * kLanes<R>; ++r) {
       // Spare lanes repeat the last row.
       const int64_t row = index * kRows + lesser(r, rows - 1);

@@ -44,7 +44,6 @@ ATTENTION = Family(
     main=("q", "k", "v", "out"),
     differentiable=("q", "k", "v"),
     parts=_parts,
-    on_gpu=False,
 )
 DECODE = Family(
     "attention_decode",
@@ -60,7 +59,6 @@ DECODE = Family(
     main=("q", "k", "v", "k_cache", "v_cache", "out"),
     differentiable=(),
     parts=_parts,
-    on_gpu=False,
 )
 
 
@@ -149,6 +147,10 @@ _PACKED: dict[str, Any] = {
     "cu_seqlens_q": [0, 0, 5, 9, 9, 130, 140],
     "cu_seqlens_k": [0, 3, 8, 8, 8, 220, 224],
 }
+_LONG: dict[str, Any] = {
+    "cu_seqlens_q": [0, 1, 300, 300, 690],
+    "cu_seqlens_k": [0, 140, 270, 300, 820],
+}
 _BOUNDS = [[0, 120], [17, 120], [0, 97], [40, 40]]
 _SCORING: dict[str, Any] = {"window": (40, 7), "softcap": 3.0, "scale": 0.4}
 
@@ -205,6 +207,30 @@ CASES = (
     ),
     Case(
         ATTENTION,
+        "long and packed",
+        inputs(None, 700, 830, (4, 1), (128, 128), **_LONG, causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "long, packed and in order",
+        inputs(None, 700, 830, (2, 2), (64, 40), **_LONG, window=(150, 20), deterministic=True),
+    ),
+    Case(
+        ATTENTION,
+        "long and padded",
+        inputs(
+            3,
+            400,
+            400,
+            (2, 1),
+            (96, 96),
+            valid=[[0, 259], [131, 400], [70, 90]],
+            deterministic=True,
+        ),
+    ),
+    Case(ATTENTION, "many short rows", inputs(140, 33, 20, sizes=(8, 8), causal=True)),
+    Case(
+        ATTENTION,
         "packed without sequences",
         inputs(None, 5, 6, cu_seqlens_q=[0], cu_seqlens_k=[0]),
     ),
@@ -216,6 +242,15 @@ CASES = (
     Case(DECODE, "one token", cached([0, 200, 95, 96], 1, 1), everywhere=True),
     Case(DECODE, "paged", cached([0, 200, 47, 31], 3, 3, page=16), everywhere=True),
     Case(DECODE, "nothing appended", cached([0, 130], 2, 0, sizes=(192, 128), page=48)),
+    Case(DECODE, "long", cached([3, 2500, 0, 700], 1, 1, sizes=(128, 128))),
+    Case(
+        DECODE,
+        "long and paged",
+        cached([1500, 40], 5, 5, sizes=(256, 64), page=32, window=(900, 0)),
+    ),
+    Case(DECODE, "many rows", cached(list(range(0, 350, 5)), 1, 1, (2, 1), (8, 8))),
+    Case(DECODE, "chunk of a prompt", cached([300, 7], 150, 150, (2, 1), (64, 64))),
+    Case(DECODE, "chunk of a paged prompt", cached([300, 7], 70, 70, (2, 1), (64, 64), page=16)),
     Case(DECODE, "prefill", cached([0, 20], 100, 100, (2, 2), (100, 100))),
     Case(
         DECODE,

@@ -1,12 +1,12 @@
 from __future__ import annotations
 
-import os
 import sys
 from typing import Any
 
 from polykern._dispatch import call
 from polykern._operator import Tensor, Tensors
 from polykern._shim import type_name
+from polykern.compat.paddle._flags import is_set
 from polykern.ops.batch_norm import EVALUATE, TRAIN
 
 _CHANNEL_AXES = {"NC": 1, "NCL": 1, "NCHW": 1, "NCDHW": 1, "NLC": -1, "NHWC": -1, "NDHWC": -1}
@@ -36,7 +36,7 @@ def batch_norm(
     axis, inputs = _CHANNEL_AXES[data_format], (x, running_mean, running_var, weight, bias)
     uses_batch = training if use_global_stats is None else not use_global_stats
 
-    if os.environ.get(_FLAG, "0").lower() in ("1", "true", "t", "yes", "y"):
+    if is_set(_FLAG):
         return _frameworks_own(inputs, uses_batch, momentum, epsilon, data_format)
     if not uses_batch:
         return call(EVALUATE, inputs, (epsilon, axis))[0]

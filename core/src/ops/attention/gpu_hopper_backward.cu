@@ -1,0 +1,267 @@
+// A block stays on its multiprocessor and draws gradients.cuh's jobs, of 128 keys. One thread feeds
+// it through the copy engine. Two groups of warps take 64 keys each, and find the weights and the
+// scores' gradients transposed, so that those feed dv and dk from registers. The gradients also go
+// through shared memory, for each group to find half of dq, which one more thread for each adds to
+// the sums in global memory.
+#include "gpu/launch.cuh"
+#include "ops/attention/gradients.cuh"
+#include "ops/attention/hopper_tokens.cuh"
+
+namespace polykern::attention {
+namespace {
+
+using namespace gpu;
+using namespace gpu::hopper;
+
+constexpr int kKeys = kWorkerGroups * kGroupRows;
+template <int Size>
+constexpr int kQueries = kWorkerGroups * kGroupRows * kPanelColumns / Size;
+constexpr int kGroupTiles = kGroupRows / kTile;
+
+struct Work : Gradients {
+  TensorMap q_map, k_map, v_map, grad_out_map;
+};
+
+/// A group's 64 x 64 of dq on its way out.
+struct Parcel {
+  TileSums sums[kGroupTiles][kGroupTiles];
+  TileSums* to;  ///< Null ends the work.
+  int* turns;
+  int turn;
+  Ring<1> ring;
+};
+
+template <class T, int Size>
+struct Shared {
+  Panels<T, kKeys, Size> k, v;
+  Panels<T, kQueries<Size>, Size> q[2], grad_out[2];
+  Panels<T, kKeys, kQueries<Size>> grad_scores[2];
+  Parcel parcels[kWorkerGroups];
+  QueryFacts facts[2][kQueries<Size> / kTile];
+  KeyJob jobs[2];
+  Ring<1> key_ring;
+  Ring<2> query_ring;
+};
+
+#if POLYKERN_HOPPER
+
+template <class T, int Size>
+__device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) {
+  uint32_t jobs = 0, steps = 0;
+  for (uint32_t number; (number = atomicAdd(work.drawn, 1)) < work.schedule.jobs();) {
+    const KeyJob job(work, number);
+    if (job.steps < 0) continue;
+    Step step(job);
+    const auto start_queries = [&] {
+      uint64_t& arrivals = shared.query_ring.arrivals(steps);
+      const TokenRun run{job.row, step.head, job.query_origin + step.query,
+                         job.band.queries - step.query};
+      shared.query_ring.wait_for_room(steps);
+      arrive_expecting(arrivals, 2 * sizeof shared.q[0] + sizeof shared.facts[0]);
+      shared.q[steps % 2].start_copy(work.q_map, run, arrivals);
+      shared.grad_out[steps % 2].start_copy(work.grad_out_map, run, arrivals);
+      start_counted_copy(shared.facts[steps % 2], work.facts + step.strip(work, job),
+                         sizeof shared.facts[0], arrivals);
+      ++steps, step.advance(job, kQueries<Size>);
+    };
+    // There is room for queries a step before there is for keys.
+    if (job.steps > 0) start_queries();
+    uint64_t& arrivals = shared.key_ring.arrivals(jobs);
+    const TokenRun run{job.row, job.key_head, job.key_origin + job.keys.begin,
+                       job.keys.end - job.keys.begin};
+    shared.key_ring.wait_for_room(jobs);
+    shared.jobs[jobs++ % 2] = job;
+    arrive_expecting(arrivals, 2 * sizeof shared.k);
+    shared.k.start_copy(work.k_map, run, arrivals);
+    shared.v.start_copy(work.v_map, run, arrivals);
+    for (int i = 1; i < job.steps; ++i) start_queries();
+  }
+  shared.key_ring.wait_for_room(jobs);
+  shared.jobs[jobs % 2].steps = -1;
+  arrive(shared.key_ring.arrivals(jobs));
+}
+
+template <int Size>
+__device__ __forceinline__ void deliver(const Work& work, Parcel& parcel) {
+  for (uint32_t count = 0; parcel.ring.wait_for(count), parcel.to; ++count) {
+    int* turns = parcel.turns;
+    if (work.deterministic) wait_for_count(turns, parcel.turn), wait_for_bulk_writes();
+    for (int i = 0; i < kGroupTiles; ++i)
+      start_bulk_add(parcel.to[i * Size / kTile].values, parcel.sums[i], sizeof parcel.sums[i]);
+    wait_for_bulk_reads();
+    parcel.ring.release_alone(count);
+    if (work.deterministic) wait_for_bulk_writes(), raise_count(turns);
+  }
+  wait_for_bulk_writes();
+}
+
+template <class T, int Size>
+class Worker {
+  static constexpr int kStrips = kQueries<Size> / kTile;
+
+ public:
+  __device__ __forceinline__ Worker(const Work& work, Shared<T, Size>& shared, int warp)
+      : work_(work),
+        shared_(shared),
+        parcel_(shared.parcels[warp / 4]),
+        warp_(warp),
+        group_(warp / 4) {}
+
+  __device__ __forceinline__ void run() {
+    for (uint32_t jobs = 0;; ++jobs) {
+      shared_.key_ring.wait_for(jobs);
+      const KeyJob& job = shared_.jobs[jobs % 2];
+      int left = shuffle(job.steps, 0);
+      if (left < 0) break;
+      Sums grad_k[Size / kTile] = {}, grad_v[Size / kTile] = {};
+      for (Step step(job); left > 0; --left, ++step_, step.advance(job, kQueries<Size>))
+        take(job, step, grad_k, grad_v);
+      shared_.key_ring.release(jobs);
+      write_key_gradients<T>(work_, job, false, warp_ * kTile, 0, grad_k,
+                             RowLayout::whole_pieces(work_.size));
+      write_key_gradients<T>(work_, job, true, warp_ * kTile, 0, grad_v,
+                             RowLayout::whole_pieces(work_.value_size));
+    }
+    parcel_.ring.wait_for_room(step_);
+    if (threadIdx.x % kGroupThreads == 0) parcel_.to = nullptr;
+    arrive(parcel_.ring.arrivals(step_));
+  }
+
+ private:
+  __device__ __forceinline__ void take(const KeyJob& job, const Step& step,
+                                       Sums (&grad_k)[Size / kTile], Sums (&grad_v)[Size / kTile]) {
+    const int stage = step_ % 2;
+    const QueryFacts* facts = shared_.facts[stage];
+    Sums weights[kStrips], grads[kStrips];
+    shared_.query_ring.wait_for(step_);
+    start_dots(weights, shared_.k, group_ * kGroupRows, shared_.q[stage]);
+    start_dots(grads, shared_.v, group_ * kGroupRows, shared_.grad_out[stage]);
+
+    const int key = job.keys.begin + warp_ * kTile;
+    const bool whole =
+        job.band.sees_all({step.query, step.query + kQueries<Size>}, {key, key + kTile});
+    const bool ordinary = are_ordinary<kStrips>(facts, whole);
+    wait_for_products<1>();
+    pin(weights);
+    if (ordinary) {
+#pragma unroll
+      for (int j = 0; j < kStrips; ++j)
+        find_ordinary_exponents(weights[j], facts[j], work_.scoring.scale * kLog2E);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kStrips; ++j) find_exponents(weights[j], facts[j], work_.scoring.scale);
+      hide_queries(weights, job.band, key, step.query);
+    }
+#pragma unroll
+    for (int j = 0; j < 8 * kStrips; ++j)
+      weights[j / 8].x[j % 8] = fast_exp2(weights[j / 8].x[j % 8]);
+    pin(weights);
+
+    Tile<T> rounded_weights[kStrips], grad_scores[kStrips];
+    // This wait is long over. Its branch keeps the assembler from moving the next one upwards.
+    shared_.query_ring.wait_for(step_);
+    wait_for_products();
+    pin(grads);
+#pragma unroll
+    for (int j = 0; j < kStrips; ++j) {
+      const Sums pull = across(facts[j].pull);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) grads[j].x[i] = (grads[j].x[i] - pull.x[i]) * weights[j].x[i];
+      rounded_weights[j] = Tile<T>::of(weights[j]);
+      grad_scores[j] = Tile<T>::of(grads[j]);
+    }
+    start_weighted(grad_v, rounded_weights, shared_.grad_out[stage]);
+
+    auto& shared_grads = shared_.grad_scores[stage];
+#pragma unroll
+    for (int j = 0; j < kStrips; ++j) shared_grads.store(grad_scores[j], warp_ * kTile, j * kTile);
+    publish_shared();
+    meet(1, kWorkerGroups * kGroupThreads);
+
+    // The groups part the queries if the head is one panel wide, and else the channels.
+    const int query_panel = Size == kPanelColumns ? group_ : 0,
+              channel_panel = group_ - query_panel;
+    const auto a = shared_grads.down(query_panel), b = shared_.k.down(channel_panel);
+    Sums grad_q[kGroupTiles];
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kKeys / kTile; ++i)
+      start_product<T, kGroupTiles>(grad_q, a + shared_grads.down_offset(i),
+                                    b + shared_.k.down_offset(i), i > 0);
+    group_products();
+    start_weighted(grad_k, grad_scores, shared_.q[stage]);
+
+    parcel_.ring.wait_for_room(step_);
+    if (threadIdx.x % kGroupThreads == 0) {
+      const int64_t strip = step.strip(work_, job);
+      parcel_.to = work_.grad_q_sums + (strip + query_panel * kGroupTiles) * (Size / kTile) +
+                   channel_panel * kGroupTiles;
+      parcel_.turns = work_.turns + strip + group_;
+      parcel_.turn = job.turn(step.query, kKeys);
+    }
+    wait_for_products<1>();
+    pin(grad_q), pin(grad_v), pin(rounded_weights);
+#pragma unroll
+    for (int j = 0; j < kGroupTiles; ++j) parcel_.sums[warp_ % 4][j].store(grad_q[j]);
+    publish_shared();
+    arrive(parcel_.ring.arrivals(step_));
+
+    wait_for_products();
+    pin(grad_k), pin(grad_scores);
+    shared_.query_ring.release(step_);
+  }
+
+  const Work& work_;
+  Shared<T, Size>& shared_;
+  Parcel& parcel_;
+  const int warp_, group_;
+  uint32_t step_ = 0;
+};
+
+#endif
+
+template <class T, int Size>
+__global__ void __launch_bounds__(kHopperThreads, 1)
+    differentiate_on_hopper(const POLYKERN_GRID_CONSTANT Work work) {
+#if POLYKERN_HOPPER
+  auto& shared = *dynamic_shared<Shared<T, Size>>();
+  if (threadIdx.x == 0) {
+    shared.key_ring.prepare(1, kWorkerWarps);
+    shared.query_ring.prepare(1, kWorkerWarps);
+    for (Parcel& parcel : shared.parcels) parcel.ring.prepare(kGroupThreads, 1);
+  }
+  __syncthreads();
+  const int warp = uniform_warp();
+  if (warp < 4) {
+    shrink_registers<40>();
+    if (warp == 0 && is_elected()) feed(work, shared);
+    if (warp >= 2 && is_elected()) deliver<Size>(work, shared.parcels[warp - 2]);
+  } else {
+    grow_registers<232>();
+    Worker<T, Size>(work, shared, warp - 4).run();
+  }
+#endif
+}
+
+template <class T, int Size>
+void run(const Backward& backward, const Context& context, Workspace& workspace) {
+  const Gradients pass(backward, {kQueries<Size>, kKeys, Size, Size}, context, workspace);
+  if (workspace.counting()) return;
+  const Work work{
+      pass, map_tokens(pass.q, pass.query_sequences, pass.heads, pass.size, kQueries<Size>),
+      map_tokens(pass.k, pass.key_sequences, pass.key_heads, pass.size, kKeys),
+      map_tokens(pass.v, pass.key_sequences, pass.key_heads, pass.value_size, kKeys),
+      map_tokens(pass.grad_out, pass.query_sequences, pass.heads, pass.value_size, kQueries<Size>)};
+  const int blocks = lesser<uint32_t>(pass.schedule.jobs(), multiprocessor_count());
+  launch(context, differentiate_on_hopper<T, Size>,
+         {blocks, kHopperThreads, sizeof(Shared<T, Size>)}, work);
+  pass.finish(context);
+}
+
+}  // namespace
+
+void backward_hopper(const Backward& pass, const Context& context, Workspace& workspace) {
+  with_hopper_sizes(pass, [&]<class T, int Size>() { run<T, Size>(pass, context, workspace); });
+}
+
+}  // namespace polykern::attention

@@ -1,0 +1,17 @@
+#include "ops/attention/edges.cuh"
+#include "ops/attention/portable_tiles.cuh"
+
+namespace polykern::attention {
+
+void forward_portable(const Forward& pass, const Context& context, Workspace& workspace) {
+  if (workspace.counting()) return;
+  prepare_forward(pass, context);
+  gpu::with_float_type(pass.q.dtype, [&]<class T>(T) { forward_in_tiles<T>(pass, context); });
+}
+
+void backward_portable(const Backward& pass, const Context& context, Workspace& workspace) {
+  gpu::with_float_type(pass.q.dtype,
+                       [&]<class T>(T) { backward_in_tiles<T>(pass, context, workspace); });
+}
+
+}  // namespace polykern::attention

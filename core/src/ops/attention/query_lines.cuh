@@ -1,0 +1,147 @@
+// What the portable forward kernels share. A line is one query with one head of a key head's
+// group, so the heads of a group share every read of k and v.
+#pragma once
+
+#include "gpu/tile_products.cuh"
+#include "ops/attention/scoring.cuh"
+
+namespace polykern::attention {
+
+struct LinedForward : Forward {
+  Scoring scoring;
+  gpu::RowLayout q_rows, k_rows, v_rows, out_rows;
+  gpu::Divisor per_query, per_page;
+
+  explicit LinedForward(const Forward& pass)
+      : Forward(pass),
+        scoring(pass),
+        q_rows(q, size),
+        k_rows(k, size),
+        v_rows(v, value_size),
+        out_rows(out, value_size),
+        per_query(group),
+        per_page(page_size) {}
+
+  /// Where a key lies along the caches' first two axes. It may be any key of the row's table.
+  struct Paged {
+    int64_t page;
+    uint32_t step;
+  };
+
+  __device__ __forceinline__ Paged look_up(int64_t row, uint32_t key) const {
+    const uint32_t step = per_page.split_off(key);
+    return {block_table.integer(row, key), step};
+  }
+
+  template <class T>
+  __device__ __forceinline__ const T* paged_row(const Strided<4>& cache, Paged at, int head) const {
+    return cache.at<T>(clamped<int64_t>(at.page, 0, pages - 1), at.step, head, 0);
+  }
+};
+
+/// The lines of one key head of one sequence. With `Plain`, the call `has_plain_scores`.
+template <class T, bool Plain>
+class QueryLines {
+ public:
+  __device__ __forceinline__ QueryLines(const LinedForward& pass, int64_t sequence, int key_head)
+      : at(pass.place(sequence)),
+        band(pass, at),
+        count(at.queries * pass.group),
+        pass_(pass),
+        first_head_(key_head * pass.group) {}
+
+  /// Lines past the last one repeat it.
+  __device__ __forceinline__ Pair pair(int line, int key = 0) const {
+    uint32_t query = lesser(line, count - 1);
+    const int head = first_head_ + pass_.per_query.split_off(query);
+    return {int(query), head, key};
+  }
+
+  __device__ __forceinline__ Range queries_in(int first_line, int lines) const {
+    return {pair(first_line).query, pair(first_line + lines - 1).query + 1};
+  }
+
+  __device__ __forceinline__ T* row_of(const Strided<4>& tokens, int line) const {
+    const Pair own = pair(line);
+    return tokens.at<T>(at.row, at.first_query + own.query, own.head, 0);
+  }
+
+  __device__ __forceinline__ float unit() const { return Plain ? pass_.scoring.scale : 1; }
+
+  /// Turns the products of strips of 16 lines into weights, and rescales their earlier sums.
+  /// `partial` says that the band may hide some of the keys.
+  template <int Down, int Count, int Width>
+  __device__ __forceinline__ void weigh(gpu::Sums (&scores)[Down][Count], int first_line,
+                                        int first_key, bool partial, Softmax (&softmax)[Down],
+                                        gpu::Sums (&out)[Down][Width]) const {
+    static_assert(Plain || Down == 1);
+    const auto pair_of = [&](int j, int strip = 0) {
+      return pair(first_line + strip * gpu::kTile + gpu::tile_row(j % 8),
+                  first_key + j / 8 * gpu::kTile + gpu::tile_column(j % 8));
+    };
+    if constexpr (!Plain) pass_.scoring.score(pass_, at, scores[0], pair_of);
+    if (partial) {
+#pragma unroll
+      for (int i = 0; i < Down; ++i) {
+        const int upper = pair_of(0, i).query, lower = pair_of(2, i).query;
+        hide(scores[i], first_key, {band.keys_of(upper, upper), band.keys_of(lower, lower)});
+      }
+    }
+    // The exact form has no branch, so the products that follow can start among its instructions.
+#pragma unroll
+    for (int i = 0; i < Down; ++i) {
+      float shrink[2];
+      softmax[i].template weigh<true>(scores[i], unit() * kLog2E, shrink);
+      scale_rows(out[i], shrink);
+    }
+    if (Plain || !pass_.scoring.drops) return;
+    const uint64_t seed = pass_.dropout_seed();
+    const uint64_t secrets[] = {row_secret(seed, at.sequence, pair_of(0).head, pair_of(0).query),
+                                row_secret(seed, at.sequence, pair_of(2).head, pair_of(2).query)};
+#pragma unroll
+    for (int j = 0; j < 8 * Count; ++j)
+      scores[0][j / 8].x[j % 8] *= pass_.scoring.kept(secrets[half_of(j)], pair_of(j).key);
+  }
+
+  /// The results of 16 lines.
+  template <int Width>
+  __device__ __forceinline__ void write(int first_line, const Softmax& softmax,
+                                        const gpu::Sums (&out)[Width]) const {
+    T* rows[2];
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int line = first_line + gpu::tile_row(2 * half);
+      const RowTotal total = softmax.finish(half, unit());
+      rows[half] = line < count ? row_of(pass_.out, line) : nullptr;
+      factors[half] = total.inverse();
+      if (line < count && gpu::tile_lane() % 4 == 0)
+        total.write(pass_, at.row, pair(line).head, at.first_query + pair(line).query);
+    }
+    gpu::write_rows(rows, 0, pass_.out_rows, out, factors);
+  }
+
+  const Place at;
+  const Band band;
+  const int count;
+
+ private:
+  const LinedForward& pass_;
+  const int first_head_;
+};
+
+/// out += weights times the values.
+template <class T, int Down, int Count, int Width, int Keys, int Size>
+__device__ __forceinline__ void add_values(gpu::Sums (&out)[Down][Width],
+                                           const gpu::Sums (&weights)[Down][Count],
+                                           gpu::Padded<T, Keys, Size>& values) {
+#pragma unroll
+  for (int j = 0; j < Count; ++j) {
+    gpu::Tile<T> left[Down];
+#pragma unroll
+    for (int i = 0; i < Down; ++i) left[i] = gpu::Tile<T>::of(weights[i][j]);
+    gpu::add_outer<gpu::Read::plain>(out, left, values, j * gpu::kTile, 0);
+  }
+}
+
+}  // namespace polykern::attention
