@@ -87,6 +87,10 @@ struct Access {
 template <int Bytes>
 struct WordOf;
 template <>
+struct WordOf<1> {
+  using type = uint8_t;
+};
+template <>
 struct WordOf<2> {
   using type = uint16_t;
 };

@@ -11,9 +11,9 @@ namespace polykern::gpu {
 constexpr int kTile = 16;
 constexpr int kPanelColumns = 64;
 
-template <class T, int Rows, int Columns>
+template <class T, int Rows, int Columns, int PadBytes = 16>
 struct alignas(16) Padded {
-  T rows[Rows][Columns + 16 / sizeof(T)];
+  T rows[Rows][Columns + PadBytes / sizeof(T)];
 
   __device__ __forceinline__ T* at(int row, int column) { return &rows[row][column]; }
 };

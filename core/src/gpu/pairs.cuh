@@ -31,6 +31,27 @@ __device__ __forceinline__ void unpack_pair(uint32_t word, float* values) {
   }
 }
 
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
+
+/// `operation` on words as pairs of T.
+template <class T, class Operation, class... Words>
+__device__ __forceinline__ uint32_t on_pairs(const Operation& operation, Words... words) {
+  const PairOf<T> result = operation(reinterpret_cast<const PairOf<T>&>(words)...);
+  return reinterpret_cast<const uint32_t&>(result);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>([](auto x, auto y) { return __hsub2(x, y); }, a, b);
+}
+
+/// a b + c, rounded once.
+template <class T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return on_pairs<T>([](auto x, auto y, auto z) { return __hfma2(x, y, z); }, a, b, c);
+}
+
 /// An even number of neighbours of any floating type, in one access.
 template <int Count, class T>
 __device__ __forceinline__ void load_pairs(const T* from, float* values) {

@@ -86,8 +86,8 @@ struct PieceWalk {
 
 /// The block starts to fill a matrix. Rows `first` to `end` are at `row_at(row)`, and all else is
 /// zero. Nothing outside them is read, though `row_at` may be asked.
-template <int Threads, bool Streaming = false, class T, int Rows, int Columns, class RowAt>
-__device__ __forceinline__ void start_rows(Padded<T, Rows, Columns>& to, int first, int end,
+template <int Threads, bool Streaming = false, class T, int Rows, int Columns, int Pad, class RowAt>
+__device__ __forceinline__ void start_rows(Padded<T, Rows, Columns, Pad>& to, int first, int end,
                                            const RowLayout& layout, const RowAt& row_at) {
   using Walk = PieceWalk<T, Columns, Threads>;
   constexpr int kDown = Walk::kDown;
@@ -118,8 +118,8 @@ __device__ __forceinline__ void start_rows(Padded<T, Rows, Columns>& to, int fir
 }
 
 /// Likewise for rows that are `pitch` apart, which takes few instructions if they fill the matrix.
-template <int Threads, bool Streaming = false, class T, int Rows, int Columns>
-__device__ __forceinline__ void start_rows(Padded<T, Rows, Columns>& to, int first, int end,
+template <int Threads, bool Streaming = false, class T, int Rows, int Columns, int Pad>
+__device__ __forceinline__ void start_rows(Padded<T, Rows, Columns, Pad>& to, int first, int end,
                                            const RowLayout& layout, const T* from, int64_t pitch) {
   using Walk = PieceWalk<T, Columns, Threads>;
   if (!layout.aligned || layout.size < Columns || first > 0 || end < Rows) {
@@ -136,15 +136,22 @@ __device__ __forceinline__ void start_rows(Padded<T, Rows, Columns>& to, int fir
   }
 }
 
-/// Writes tiles that lie side by side, from `column` on. This lane's two rows of them are each
-/// multiplied by a factor, and go to `rows` unless that is null.
+/// Multiplies each of this lane's two rows of some tiles by a factor.
+template <int Count>
+__device__ __forceinline__ void scale_rows(Sums (&sums)[Count], const float (&factors)[2]) {
+#pragma unroll
+  for (int j = 0; j < 8 * Count; ++j) sums[j / 8].x[j % 8] *= factors[j / 2 % 2];
+}
+
+/// Writes tiles that lie side by side, from `column` on. This lane's two rows of them go to `rows`,
+/// unless those are null.
 template <class T, int Count>
 __device__ __forceinline__ void write_rows(T* const (&rows)[2], int column, const RowLayout& layout,
-                                           const Sums (&sums)[Count], const float (&factors)[2]) {
+                                           const Sums (&sums)[Count]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto element = [&](int block, int i) {
-      return sums[block / 2].x[block % 2 * 4 + half * 2 + i] * factors[half];
+      return sums[block / 2].x[block % 2 * 4 + half * 2 + i];
     };
     // Lanes trade what they hold of 8 x 8 blocks, until each has a whole piece.
     if constexpr (sizeof(T) == 2) {

@@ -32,28 +32,44 @@ __device__ __forceinline__ uint32_t transpose_block(uint32_t word) {
   return word;
 }
 
-#define POLYKERN_MMA(type)                                                                     \
-  asm volatile(                                                                                \
-      "mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 "                                                                                  \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
-      : "+f"(c[4 * half]), "+f"(c[4 * half + 1]), "+f"(c[4 * half + 2]), "+f"(c[4 * half + 3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
+#define POLYKERN_MMA(shape_and_types, kind)                                              \
+  asm volatile("mma.sync.aligned." shape_and_types                                       \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+               : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                          \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-/// c += a b, where a and b hold T. Each block of b is held transposed.
-template <class T>
-__device__ __forceinline__ void multiply_add(float (&c)[8], const TileWords& a,
-                                             const TileWords& b) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if constexpr (std::is_same_v<T, Float16>) {
-      POLYKERN_MMA("f16");
-    } else {
-      POLYKERN_MMA("bf16");
-    }
+/// Eight columns of c += a b, where the words of a and b hold T: a 16-bit float or int8. b's two
+/// blocks are held transposed.
+template <class T, class Sum>
+__device__ __forceinline__ void multiply_add_eight(Sum* c, const TileWords& a, const uint32_t* b) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    POLYKERN_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    POLYKERN_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else {
+    POLYKERN_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   }
 }
 
 #undef POLYKERN_MMA
+
+/// All 16 columns.
+template <class T>
+__device__ __forceinline__ void multiply_add(float (&c)[8], const TileWords& a, const TileWords& b) {
+  multiply_add_eight<T>(c, a, b);
+  multiply_add_eight<T>(c + 4, a, b + 2);
+}
+
+/// Likewise with sums in float16.
+template <class T>
+__device__ __forceinline__ void multiply_add(TileWords& c, const TileWords& a, const TileWords& b) {
+  static_assert(std::is_same_v<T, Float16>);
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+        : "+r"(c[i]), "+r"(c[i + 1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]));
+  }
+}
 
 }  // namespace polykern::gpu

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <utility>
 
 #include "gpu/device.h"
 #include "gpu/launch.cuh"
@@ -42,27 +43,26 @@ bool runs_on(int device) {
   return answers[device] == yes;
 }
 
+void bind_context() {
+  thread_local bool bound = false;
+  if (std::exchange(bound, true)) return;
+  int device;
+  throw_on_failure(cudaGetDevice(&device), "asking for the current device");
+  throw_on_failure(cudaSetDevice(device), "setting the device");
+}
+
 TensorMap describe(const MappedTensor& tensor) {
   static const auto encode = find_encoder();
   const uint32_t box[] = {128u / tensor.element_bytes, tensor.box_rows, 1, 1, 1};
   const uint32_t steps[] = {1, 1, 1, 1, 1};
   TensorMap map;
-  const auto try_to_encode = [&] {
-    return encode(
+  bind_context();
+  const CUresult result = encode(
         reinterpret_cast<CUtensorMap*>(&map),
         tensor.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
         5, const_cast<void*>(tensor.data), tensor.sizes, tensor.byte_strides, box, steps,
         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = try_to_encode();
-  if (result == CUDA_ERROR_INVALID_CONTEXT) {
-    // A thread that has launched nothing yet has no context until it sets its device.
-    int device;
-    throw_on_failure(cudaGetDevice(&device), "asking for the current device");
-    throw_on_failure(cudaSetDevice(device), "setting the device");
-    result = try_to_encode();
-  }
   if (result != CUDA_SUCCESS) {
     throw DeviceError(concat("GPU error ", int{result}, " while describing a tensor"));
   }

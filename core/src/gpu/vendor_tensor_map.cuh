@@ -8,6 +8,9 @@ namespace polykern::gpu::hopper {
 /// Whether the device is a Hopper, and this build has its code.
 bool runs_on(int device);
 
+/// The driver describes tensors only for a thread with a context, which a new one lacks.
+void bind_context();
+
 /// Tells the copy engine about a tensor. It must be a grid-constant parameter of the kernel.
 struct alignas(128) TensorMap {
   uint64_t words[16];

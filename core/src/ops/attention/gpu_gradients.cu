@@ -135,8 +135,8 @@ __global__ void __launch_bounds__(kThreads) round_sums(const POLYKERN_GRID_CONST
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[j] += in.sums[strip * in.width + first + j].load();
     }
-    write_rows<T>({row_of(tile_row(0)), row_of(tile_row(2))}, first * kTile, in.layout, sums,
-                  {in.factor, in.factor});
+    scale_rows(sums, {in.factor, in.factor});
+    write_rows<T>({row_of(tile_row(0)), row_of(tile_row(2))}, first * kTile, in.layout, sums);
   }
 }
 

@@ -1,6 +1,7 @@
-// For a few queries on many keys, where only the reading counts. A block of one team takes 16 lines
-// of one key head through one share of a sequence's keys, with its own queue of copies. Sequences
-// get shares in proportion to their lengths, and a second kernel joins each one's results.
+// For a few queries on many keys, where only the reading counts. A team takes 16 lines of one key
+// head through one share of a sequence's keys, with its own queue of copies. A block's teams take
+// neighbouring heads in step, so that they read the same pages of memory. Sequences get shares in
+// proportion to their lengths, and a second kernel joins each one's results.
 #include "gpu/launch.cuh"
 #include "gpu/wave.cuh"
 #include "ops/attention/edges.cuh"
@@ -11,7 +12,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kMostLines = 64, kLeastShare = 64;
+constexpr int kMostLines = 64, kLeastShare = 64, kMostTeams = 8;
 
 /// Shares are numbered through the batch.
 struct Shares {
@@ -75,21 +76,18 @@ struct Split : LinedForward {
 
 template <class T, int Size>
 struct Queue {
-  /// Blocks that fill a multiprocessor's shared memory spread evenly over its schedulers.
-  static constexpr int kRowBytes = sizeof(T) * Size, kPerProcessor = kRowBytes == 128 ? 8
-                                                                     : kRowBytes == 256
-                                                                         ? 4
-                                                                         : 1024 / kRowBytes * 2;
-  static constexpr int kStages = kRowBytes == 128 ? 5 : kRowBytes == 256 ? 6 : 2;
+  static constexpr int kRowBytes = sizeof(T) * Size, kStages = kRowBytes <= 256 ? 3 : 2;
+  /// Teams that keep a multiprocessor's reading busy, and fill its shared memory over half.
+  static constexpr int kPerProcessor = kRowBytes == 128 ? 8 : kRowBytes <= 512 ? 4 : 2;
   Padded<T, kTile, Size> q, k[kStages], v[kStages];
 };
 
 template <class T, int Size, bool Plain>
-__global__ void __launch_bounds__(kTileLanes)
+__global__ void __launch_bounds__(kMostTeams * kTileLanes)
     attend_to_share(const POLYKERN_GRID_CONSTANT Split pass) {
   constexpr int kStages = Queue<T, Size>::kStages;
-  auto& queue = *dynamic_shared<Queue<T, Size>>();
-  uint32_t share = blockIdx.x, key_head = pass.per_share.split_off(share);
+  auto& queue = dynamic_shared<Queue<T, Size>>()[threadIdx.y];
+  uint32_t share = blockIdx.x * blockDim.y + threadIdx.y, key_head = pass.per_share.split_off(share);
   const int first_line = pass.per_key_head.split_off(key_head) * kTile;
   Shares shares;
   const int sequence = pass.find(share, shares), nth = share - shares.first;
@@ -114,7 +112,7 @@ __global__ void __launch_bounds__(kTileLanes)
   const auto start_keys = [&](int key, int stage) {
     if (key < end) {
       const auto start = [&](auto& to, const Strided<4>& tensor, const RowLayout& layout) {
-        start_rows<kTileLanes, true>(to, keys.begin - key, keys.end - key, layout,
+        start_rows<kTileLanes>(to, keys.begin - key, keys.end - key, layout,
                                      pass.paged_row<T>(tensor, next, key_head), tensor.strides[1]);
       };
       start(queue.k[stage], pass.k, pass.k_rows);
@@ -153,7 +151,7 @@ __global__ void __launch_bounds__(kTileLanes)
     rows[half] = line < lines.count ? pass.sums + partial * pass.sums_rows.size : nullptr;
     if (line < lines.count && tile_lane() % 4 == 0) pass.totals[partial] = total;
   }
-  write_rows(rows, 0, pass.sums_rows, out[0], {1, 1});
+  write_rows(rows, 0, pass.sums_rows, out[0]);
 }
 
 constexpr int kMostJoinThreads = 1024;
@@ -233,12 +231,14 @@ void run(const Forward& forward, const Context& context, Workspace& workspace) {
   pass.sums_rows = RowLayout::whole_pieces(Size);
   if (workspace.counting()) return;
 
+  int teams = lesser<int>(per_processor, most_shared_bytes() / sizeof(Queue<T, Size>));
+  while (per_share % teams) --teams;
   prepare_forward(pass, context);
   constexpr bool kHalves = sizeof(T) == 2;
   launch(context,
          kHalves && has_plain_scores(pass) ? attend_to_share<T, Size, kHalves>
                                            : attend_to_share<T, Size, false>,
-         {shares * per_share, kTileLanes, sizeof(Queue<T, Size>)}, pass);
+         {shares * per_share / teams, dim3(kTileLanes, teams), teams * sizeof(Queue<T, Size>)}, pass);
   if (!split) return;
   const int threads =
       lanes_for(greater<int64_t>(at_once / (4 * sequences + 1), 4) * Size / 4, kMostJoinThreads);

@@ -181,7 +181,7 @@ __device__ __forceinline__ void hide_queries(gpu::Sums (&exponents)[Count], cons
 template <class T, int Count>
 __device__ __forceinline__ void write_key_gradients(const Gradients& pass, const KeyJob& job,
                                                     bool of_values, int down, int column,
-                                                    const gpu::Sums (&sums)[Count],
+                                                    gpu::Sums (&sums)[Count],
                                                     const gpu::RowLayout& layout) {
   if (pass.parts > 1) {
     const int width = (of_values ? pass.tiles.value_size : pass.tiles.size) / gpu::kTile;
@@ -197,8 +197,8 @@ __device__ __forceinline__ void write_key_gradients(const Gradients& pass, const
     return key < job.keys.end ? tensor.at<T>(job.row, job.key_origin + key, job.key_head, 0)
                               : nullptr;
   };
-  const float factor = of_values ? 1 : pass.scoring.scale;
-  gpu::write_rows<T>({row_of(0), row_of(1)}, column, layout, sums, {factor, factor});
+  if (!of_values) gpu::scale_rows(sums, {pass.scoring.scale, pass.scoring.scale});
+  gpu::write_rows<T>({row_of(0), row_of(1)}, column, layout, sums);
 }
 
 }  // namespace polykern::attention

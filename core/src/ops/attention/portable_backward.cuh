@@ -139,7 +139,7 @@ class KeyTileBackward {
   }
 
   template <class Of>
-  __device__ __forceinline__ void write(const typename Of::Sums& sums, bool of_values) const {
+  __device__ __forceinline__ void write(typename Of::Sums& sums, bool of_values) const {
 #pragma unroll
     for (int i = 0; i < Of::kDown; ++i) {
       write_key_gradients<T>(pass_, job_, of_values, Of::row(i), Of::column(), sums[i],

@@ -87,12 +87,13 @@ class QueryLines {
         hide(scores[i], first_key, {band.keys_of(upper, upper), band.keys_of(lower, lower)});
       }
     }
-    // The exact form has no branch, so the products that follow can start among its instructions.
+    // The exact form has no branch, which narrow heads gain more from than its subtractions cost.
+    constexpr bool kExact = !Plain || Width <= 4;
 #pragma unroll
     for (int i = 0; i < Down; ++i) {
       float shrink[2];
-      softmax[i].template weigh<true>(scores[i], unit() * kLog2E, shrink);
-      scale_rows(out[i], shrink);
+      softmax[i].template weigh<kExact>(scores[i], unit() * kLog2E, shrink);
+      gpu::scale_rows(out[i], shrink);
     }
     if (Plain || !pass_.scoring.drops) return;
     const uint64_t seed = pass_.dropout_seed();
@@ -106,7 +107,7 @@ class QueryLines {
   /// The results of 16 lines.
   template <int Width>
   __device__ __forceinline__ void write(int first_line, const Softmax& softmax,
-                                        const gpu::Sums (&out)[Width]) const {
+                                        gpu::Sums (&out)[Width]) const {
     T* rows[2];
     float factors[2];
 #pragma unroll
@@ -118,7 +119,8 @@ class QueryLines {
       if (line < count && gpu::tile_lane() % 4 == 0)
         total.write(pass_, at.row, pair(line).head, at.first_query + pair(line).query);
     }
-    gpu::write_rows(rows, 0, pass_.out_rows, out, factors);
+    gpu::scale_rows(out, factors);
+    gpu::write_rows(rows, 0, pass_.out_rows, out);
   }
 
   const Place at;

@@ -33,12 +33,6 @@ __device__ __forceinline__ void hide(gpu::Sums (&scores)[Count], int first_colum
   }
 }
 
-template <int Count>
-__device__ __forceinline__ void scale_rows(gpu::Sums (&sums)[Count], const float (&factors)[2]) {
-#pragma unroll
-  for (int j = 0; j < 8 * Count; ++j) sums[j / 8].x[j % 8] *= factors[half_of(j)];
-}
-
 /// Of a whole row.
 struct RowTotal {
   float largest, total;  ///< The sum of exponentials is total * exp(largest).
