@@ -6,6 +6,7 @@ project(polykern VERSION ${version} LANGUAGES CXX)
 
 set(POLYKERN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO (if nvcc is found)")
 set(POLYKERN_DLPACK_DIR "" CACHE PATH "Folder holding dlpack/dlpack.h, 1.2 or later")
+set(POLYKERN_CUTLASS_DIR "" CACHE PATH "Folder holding cutlass/cutlass.h, 4.2")
 option(POLYKERN_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -14,7 +15,7 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Toolchain)
-include(DLPack)
+include(Headers)
 
 add_subdirectory(core)
 if(SKBUILD)

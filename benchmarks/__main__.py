@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, batch_norm, kda, moe, nms, rope, wkv
+from benchmarks import attention, batch_norm, kda, linear, moe, nms, rope, wkv
 from benchmarks.timing import copy_rate, time_runs, with_backward
 from benchmarks.workload import Setup, Workload
 from polykern import _native, use_kernel
 
-_FAMILIES = (kda, attention, wkv, rope, moe, batch_norm, nms)
+_FAMILIES = (kda, attention, linear, wkv, rope, moe, batch_norm, nms)
 _WORKLOADS = [row for family in _FAMILIES for row in family.WORKLOADS]
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 _PACKAGES = (

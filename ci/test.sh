@@ -24,7 +24,7 @@ fi
 ctest --test-dir build/cmake --output-on-failure
 # One framework a process.
 python -m pytest -q tests/operators tests/reference tests/integration \
-  tests/frameworks/test_{torch,compat,fla_drop_ins,flash_attn_drop_ins,arrays}.py
+  tests/frameworks/test_{torch,compat,fla_drop_ins,flash_attn_drop_ins,int8_drop_ins,arrays}.py
 python -m pytest -q tests/frameworks/test_paddle*.py
 if [[ -n $python310 ]]; then
   "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/test_{oneflow,arrays}.py

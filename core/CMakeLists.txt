@@ -37,6 +37,17 @@ foreach(isa ${POLYKERN_ISAS})
 endforeach()
 
 if(POLYKERN_HAS_CUDA)
-  target_sources(polykern_core PRIVATE ${gpu_sources})
+  # Only sm_90 runs these, so they are built for nothing else.
+  file(GLOB hopper_sources CONFIGURE_DEPENDS src/ops/*/gpu_hopper_*.cu)
+  list(REMOVE_ITEM gpu_sources ${hopper_sources})
+  add_library(polykern_hopper OBJECT ${hopper_sources})
+  set_target_properties(polykern_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(polykern_hopper PRIVATE polykern_settings)
+  target_include_directories(polykern_hopper SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+  # CUTLASS's assertions are calls, which would make its products wait for each other.
+  target_compile_definitions(polykern_hopper PRIVATE NDEBUG)
+  set_source_files_properties(src/ops/linear/gpu_ampere_int8.cu PROPERTIES
+    COMPILE_OPTIONS "-isystem=${CUTLASS_INCLUDE_DIR}")
+  target_sources(polykern_core PRIVATE ${gpu_sources} $<TARGET_OBJECTS:polykern_hopper>)
   target_link_libraries(polykern_core PRIVATE CUDA::cudart_static)
 endif()

@@ -10,28 +10,38 @@ from polykern._kernel_choice import explain, use_kernel
 from polykern.ops.attention import attention, attention_decode
 from polykern.ops.batch_norm import batch_norm
 from polykern.ops.kda import kda, kda_decode
+from polykern.ops.linear import a8w8_linear, int8_matmul, matmul, weight_only_linear
 from polykern.ops.moe import moe_combine, moe_dispatch, moe_permute
 from polykern.ops.nms import multiclass_nms
+from polykern.ops.quantize import dequantize, dequantize_weight, quantize, quantize_weight
 from polykern.ops.rope import rope
 from polykern.ops.wkv import wkv
 
 __version__: str = _native.version
 __all__ = [
     "GateReport",
+    "a8w8_linear",
     "amp",
     "attention",
     "attention_decode",
     "batch_norm",
+    "dequantize",
+    "dequantize_weight",
     "explain",
+    "int8_matmul",
     "kda",
     "kda_decode",
     "kda_gate_report",
+    "matmul",
     "moe_combine",
     "moe_dispatch",
     "moe_permute",
     "multiclass_nms",
+    "quantize",
+    "quantize_weight",
     "record_kda_gates",
     "rope",
     "use_kernel",
+    "weight_only_linear",
     "wkv",
 ]

@@ -57,6 +57,7 @@ class Attr:
     name: str
     type: Literal["bool", "float", "float?", "int", "int?"]
     default: object = ...  # Required if left out.
+    in_core: bool = True  # False if only `allocate` reads it.
 
 
 class Operator:
@@ -108,7 +109,7 @@ class Operator:
         self.constants = (*(constants or {}).values(), None)
         given = [*_names(inputs), *_names(outputs), *_names(attrs), *(constants or {})]
         wanted = [(aliases or {}).get(field, field) for field in self.core.fields]
-        if unknown := set(given) - set(wanted):
+        if unknown := set(given) - set(wanted) - {a.name for a in attrs if not a.in_core}:
             raise TypeError(f"{name}: the core has no field for {sorted(unknown)}")
         # Takes inputs + outputs + attrs + constants, whose last is the None for absent fields.
         self.core_values = itemgetter(*(given.index(n) if n in given else -1 for n in wanted))

@@ -9,7 +9,7 @@ import pytest
 import polykern as pk
 import polykern.oneflow
 from helpers.common import EVERYWHERE, run_python
-from helpers.drop_ins import check_kvcache_drop_in
+from helpers.drop_ins import check_kvcache_drop_in, check_quantised_drop_ins
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import OneFlowDriver
 
@@ -143,3 +143,7 @@ def test_dropout_follows_the_generator():
 
 def test_flash_attn_with_kvcache_takes_oneflows_tensors():
     check_kvcache_drop_in(flow.tensor)
+
+
+def test_the_quantised_drop_ins_take_oneflows_tensors():
+    check_quantised_drop_ins(flow.tensor)

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle.incubate.nn.functional.moe_gate_dispatch import math_moe_gate_dispatch
 
-from helpers.drop_ins import check_kvcache_drop_in
+from helpers.drop_ins import check_kvcache_drop_in, check_quantised_drop_ins
 from helpers.nms import random_paddle_call
 from polykern.compat.paddle import (
     batch_norm,
@@ -13,6 +13,7 @@ from polykern.compat.paddle import (
     moe_combine,
     moe_gate_dispatch,
     multiclass_nms3,
+    weight_quantize,
 )
 
 
@@ -187,3 +188,28 @@ def test_flash_attention(causal):
 
 def test_flash_attn_with_kvcache_takes_paddles_tensors():
     check_kvcache_drop_in(paddle.to_tensor)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("algo", ["weight_only_int8", "weight_only_int4", "llm.int8"])
+@pytest.mark.parametrize("arch", [70, 80, 90])
+@pytest.mark.parametrize(
+    ("size", "group"), [(64, -1), (320, -1), (192, 64), (256, 128), (192, 128)]
+)
+def test_weight_quantize_gives_paddles_bytes(dtype, algo, arch, size, group):
+    weight = np.random.default_rng(size).normal(size=(size, 48)).astype(np.float32)
+    weight[:, 1] = 0
+    weight[:, 2] *= 1e-6
+    weight[:, 3] = np.resize([127, 0.5, -0.5, 1.5, 2.5, -63.5], size)
+    weight = paddle.to_tensor(weight).astype(dtype)
+    results = [
+        function(weight, algo, arch, group)
+        for function in (weight_quantize, paddle.nn.quant.weight_quantize)
+    ]
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
+def test_the_quantised_drop_ins_take_paddles_tensors():
+    check_quantised_drop_ins(paddle.to_tensor)

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import polykern as pk
+from helpers.common import run_script
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -49,3 +50,11 @@ def test_smollm2_generates_the_same_text_with_our_attention(monkeypatch):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", attend)
     assert torch.equal(model.generate(**options), expected)
     assert len(caches) == model.config.num_hidden_layers
+
+
+def test_weight_only_int8_keeps_smollm2s_perplexity_within_one_percent():
+    script = """
+        from benchmarks.perplexity import perplexity
+        print(perplexity("weight-only int8", 6) / perplexity("float32", 6))
+    """
+    assert abs(float(run_script(script)) - 1) < 0.01

@@ -6,7 +6,7 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.case import Case
-from polykern._check.cases import attention, batch_norm, kda, moe, nms, rope, wkv
+from polykern._check.cases import attention, batch_norm, kda, linear, moe, nms, rope, wkv
 from polykern._check.drivers import TorchDriver
 
 # Large enough to be split between threads and between blocks.
@@ -33,6 +33,10 @@ BUSY = [
         attention.inputs(1, 1200, 1200, (6, 1), (64, 64), window=(500, 0)),
     ),
     Case(attention.DECODE, "shares", attention.cached([3000, 50, 1200], 1, 1)),
+    Case(linear.A8W8, "busy", linear.layer((200,), 600, 512)),
+    Case(linear.WEIGHT_ONLY, "split sums", linear.layer((5,), 500, 4096, 4, 128)),
+    Case(linear.WEIGHT_ONLY, "busy", linear.layer((300,), 600, 512)),
+    Case(linear.MATMUL, "busy", linear.factors((300,), 600, 512)),
 ]
 
 

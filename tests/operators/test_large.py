@@ -179,3 +179,47 @@ def test_decoding_from_a_cache_of_more_than_2_to_the_31_elements(gpu):
     torch.testing.assert_close(
         pk.attention_decode(q, cache, cache.clone(), lengths)[-2:], alone, rtol=0.02, atol=0.02
     )
+
+
+def test_linears_at_a_stride_of_2_to_the_30(device):
+    x = torch.randn(3, 30, 64, dtype=torch.bfloat16, device=device)
+    weight = pk.quantize_weight(x[0])
+
+    def results(x):
+        linears = [
+            f(t, *weight) for f in (pk.a8w8_linear, pk.weight_only_linear) for t in (x, x[:, 0])
+        ]
+        return (
+            *pk.quantize(x),
+            *linears,
+            pk.matmul(x[:, 0], x[:, 1].T),
+            pk.matmul(x[:, 0].T, x[:, 1]),
+        )
+
+    torch.testing.assert_close(results(far_apart(x, device)), results(x), rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kernel", ["gpu_hopper", "gpu_ampere", "gpu_portable"])
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms"), [(32769, 65536, 64), (32769, 70, 65536), (70, 32769, 65536)]
+)
+def test_products_of_more_than_2_to_the_31_elements(gpu, kernel, rows, columns, terms):
+    if kernel == "gpu_hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper")
+    x, weight = (
+        torch.randn(count, terms, dtype=torch.bfloat16, device=gpu) for count in (rows, columns)
+    )
+
+    def last_corner(x, weight):
+        quantized = pk.quantize_weight(weight)
+        with pk.use_kernel(kernel):
+            results = [pk.a8w8_linear(x, *quantized)[-70:, -70:].float()]
+            if kernel != "gpu_ampere":
+                results.append(pk.weight_only_linear(x, *quantized)[-70:, -70:].float())
+                results.append(pk.matmul(x, weight.T)[-70:, -70:].float())
+        return results
+
+    torch.testing.assert_close(
+        last_corner(x, weight), last_corner(x[-70:], weight[-70:]), rtol=0.01, atol=0.1
+    )

@@ -4,8 +4,10 @@
 #include "polykern/ops/attention.h"
 #include "polykern/ops/batch_norm.h"
 #include "polykern/ops/kda.h"
+#include "polykern/ops/linear.h"
 #include "polykern/ops/moe.h"
 #include "polykern/ops/nms.h"
+#include "polykern/ops/quantize.h"
 #include "polykern/ops/rope.h"
 #include "polykern/ops/wkv.h"
 
@@ -18,6 +20,8 @@ struct OperatorList {};
 using Operators =
     OperatorList<Wkv, WkvBackward, Rope, MoeDispatch, MoeDispatchBackward, MoePermute, MoeCombine,
                  MoeCombineBackward, BatchNorm, BatchNormBackward, MulticlassNms, Kda, KdaDecode,
-                 KdaBackward, Attention, AttentionBackward, AttentionDecode>;
+                 KdaBackward, Attention, AttentionBackward, AttentionDecode, Quantize, Dequantize,
+                 QuantizeWeight, DequantizeWeight, RepackWeight, Int8Matmul, A8w8Linear,
+                 WeightOnlyLinear, WeightOnlyLinearBackward, Matmul, MatmulBackward>;
 
 }  // namespace polykern

@@ -43,4 +43,11 @@ const char* why_unavailable(Isa isa) {
   return isa > allowed ? "POLYKERN_ISA rules it out" : nullptr;
 }
 
+const char* why_no_vnni() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni")) return why_unavailable(Isa::avx512);
+#endif
+  return "this CPU lacks the instructions";
+}
+
 }  // namespace polykern

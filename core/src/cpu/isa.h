@@ -9,5 +9,7 @@ const char* name_of(Isa isa);
 
 /// Null if this CPU, its operating system and POLYKERN_ISA all allow `isa`.
 const char* why_unavailable(Isa isa);
+/// Likewise for AVX-512 with its products of bytes.
+const char* why_no_vnni();
 
 }  // namespace polykern

@@ -57,6 +57,21 @@ POLYKERN_INLINE V tanh(V x) {
   return x < 0 ? negative : -negative;
 }
 
+/// For x of at least 0. In float it is within 2e-7, by Abramowitz and Stegun's formula 7.1.26.
+template <class V>
+POLYKERN_INLINE V erfc(V x) {
+  if constexpr (sizeof(LaneOf<V>) == 4) {
+    const V t = 1 / (1 + 0.3275911f * x);
+    return t *
+           (0.254829592f +
+            t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)))) *
+           exp(-x * x);
+  } else {
+    for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = __builtin_erfc(x[lane]);
+    return x;
+  }
+}
+
 /// The cosine and sine of an angle given in whole turns.
 POLYKERN_INLINE void cos_sin_of_turns(Vec<double> turns, Vec<double>& cos, Vec<double>& sin) {
   const Vec<double> whole = (turns + kRounder<double>)-kRounder<double>;

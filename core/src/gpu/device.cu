@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "gpu/device.h"
 #include "gpu/launch.cuh"
 #include "polykern/error.h"
@@ -16,7 +14,7 @@ void throw_on_failure(Status status, const char* doing) {
 
 namespace {
 
-constexpr size_t kDefaultSharedBytes = 48 << 10, kReservedSharedBytes = 1 << 10;
+constexpr size_t kDefaultSharedBytes = 48 << 10;
 
 int current_device() {
   int device;
@@ -67,12 +65,6 @@ void launch_untyped(const Context& context, const void* kernel, const Grid& grid
         POLYKERN_GPU_API(FuncSetAttribute)(
             kernel, POLYKERN_GPU_API(FuncAttributeMaxDynamicSharedMemorySize), grid.shared_bytes),
         "asking for more shared memory");
-  }
-  if (grid.resident_blocks) {
-    const size_t wanted = grid.resident_blocks * (grid.shared_bytes + kReservedSharedBytes);
-    const int percent = std::min<size_t>(100 * wanted / most_shared_bytes(), 100);
-    throw_on_failure(POLYKERN_GPU_API(FuncSetAttribute)(kernel, POLYKERN_GPU_API(FuncAttributePreferredSharedMemoryCarveout), percent),
-                     "dividing shared memory and cache");
   }
   throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads,
                                                   arguments, grid.shared_bytes, stream_of(context)),

@@ -21,9 +21,6 @@ struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  /// If set, a multiprocessor keeps shared memory for only so many blocks. The rest is L1 cache,
-  /// which limits how many bytes can be on their way.
-  int resident_blocks = 0;
 };
 
 void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments);

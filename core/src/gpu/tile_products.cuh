@@ -8,8 +8,9 @@ namespace polykern::gpu {
 /// sums += a column of tiles times the 16 rows of the right side from `term` on, starting at
 /// `column`. Both count after any transposing.
 template <Read How, class T, class Sum, int Down, int Across, class Matrix>
-__device__ __forceinline__ void add_outer(Tile<Sum> (&sums)[Down][Across], const Tile<T> (&left)[Down],
-                                          Matrix& right, int term, int column) {
+__device__ __forceinline__ void add_outer(Tile<Sum> (&sums)[Down][Across],
+                                          const Tile<T> (&left)[Down], Matrix& right, int term,
+                                          int column) {
   const auto row_of = [&](int j) { return How == Read::plain ? term : column + j * kTile; };
   const auto column_of = [&](int j) { return How == Read::plain ? column + j * kTile : term; };
   if constexpr (std::is_same_v<T, float>) {
@@ -37,8 +38,8 @@ __device__ __forceinline__ void add_outer(Tile<Sum> (&sums)[Down][Across], const
 }
 
 /// sums += the part of left times right whose corner is at `row` and `column`.
-template <Read HowLeft, Read HowRight, int Terms, class T, class Sum, int LeftRows, int LeftColumns, int Down,
-          int Across, class Matrix>
+template <Read HowLeft, Read HowRight, int Terms, class T, class Sum, int LeftRows, int LeftColumns,
+          int Down, int Across, class Matrix>
 __device__ __forceinline__ void add_matrix_product(Tile<Sum> (&sums)[Down][Across],
                                                    Padded<T, LeftRows, LeftColumns>& left,
                                                    Matrix& right, int row, int column) {

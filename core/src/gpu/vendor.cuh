@@ -154,7 +154,9 @@ __device__ __forceinline__ void start_streaming_copy(void* shared, const void* g
 /// Like `start_copy`, for one float.
 __device__ __forceinline__ void start_float_copy(float* shared, const float* global, bool present) {
   const uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global), "r"(present ? 4 : 0) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global),
+               "r"(present ? 4 : 0)
+               : "memory");
 }
 
 /// Makes a group of the copies that this thread has started since the last group.

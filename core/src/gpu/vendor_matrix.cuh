@@ -32,10 +32,10 @@ __device__ __forceinline__ uint32_t transpose_block(uint32_t word) {
   return word;
 }
 
-#define POLYKERN_MMA(shape_and_types, kind)                                              \
-  asm volatile("mma.sync.aligned." shape_and_types                                       \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-               : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                          \
+#define POLYKERN_MMA(shape_and_types, kind)                                       \
+  asm volatile("mma.sync.aligned." shape_and_types                                \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 /// Eight columns of c += a b, where the words of a and b hold T: a 16-bit float or int8. b's two
@@ -55,7 +55,8 @@ __device__ __forceinline__ void multiply_add_eight(Sum* c, const TileWords& a, c
 
 /// All 16 columns.
 template <class T>
-__device__ __forceinline__ void multiply_add(float (&c)[8], const TileWords& a, const TileWords& b) {
+__device__ __forceinline__ void multiply_add(float (&c)[8], const TileWords& a,
+                                             const TileWords& b) {
   multiply_add_eight<T>(c, a, b);
   multiply_add_eight<T>(c + 4, a, b + 2);
 }
@@ -66,7 +67,9 @@ __device__ __forceinline__ void multiply_add(TileWords& c, const TileWords& a, c
   static_assert(std::is_same_v<T, Float16>);
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, "
+        "{%0, %1};"
         : "+r"(c[i]), "+r"(c[i + 1])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[i]), "r"(b[i + 1]));
   }

@@ -84,12 +84,8 @@ const Kernel<Op>& choose_kernel(const Op& op, const Context& context) {
   for (const Kernel<Op>& kernel : kernels<Op>()) {
     if (suits_device(kernel, context)) names += concat(names.empty() ? "" : ", ", kernel.name);
   }
-  if (names.empty()) {
-    const bool built = POLYKERN_GPU && context.device.device_type == gpu::kDeviceType;
-    throw DeviceError(concat(
-        Op::name, built ? ": there is no kernel yet for " : ": this build has no back end for ",
-        context.device));
-  }
+  if (names.empty())
+    throw DeviceError(concat(Op::name, ": this build has no back end for ", context.device));
   throw ValueError(concat(Op::name, ": kernel must be one of ", names, " on ", context.device,
                           ", got ", context.kernel));
 }

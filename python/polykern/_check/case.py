@@ -31,6 +31,8 @@ class Family:
     differentiable: Sequence[str]
     # Floating outputs that carry no gradient.
     constant: Sequence[str] = ()
+    # Floats that are float32 even beside float64.
+    single: Sequence[str] = ()
     # Splits an output into the parts to compare, where several forms of it are equally right.
     parts: Callable[[str, Array], Named] = lambda name, output: {name: output}
 

@@ -36,6 +36,8 @@ def rounded(array: Array, dtype: str) -> Array:
 def dtype_of(case: Case, name: str, array: Array, dtype: str) -> str:
     if array.dtype.kind != "f":
         return str(array.dtype)
+    if name in case.family.single:
+        return "float32"
     return dtype if name in case.family.main else accumulator(dtype)
 
 

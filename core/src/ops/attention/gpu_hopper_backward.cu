@@ -58,8 +58,8 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
                          job.band.queries - step.query};
       shared.query_ring.wait_for_room(steps);
       arrive_expecting(arrivals, 2 * sizeof shared.q[0] + sizeof shared.facts[0]);
-      shared.q[steps % 2].start_copy(work.q_map, run, arrivals);
-      shared.grad_out[steps % 2].start_copy(work.grad_out_map, run, arrivals);
+      start_tokens(shared.q[steps % 2], work.q_map, run, arrivals);
+      start_tokens(shared.grad_out[steps % 2], work.grad_out_map, run, arrivals);
       start_counted_copy(shared.facts[steps % 2], work.facts + step.strip(work, job),
                          sizeof shared.facts[0], arrivals);
       ++steps, step.advance(job, kQueries<Size>);
@@ -72,8 +72,8 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     shared.key_ring.wait_for_room(jobs);
     shared.jobs[jobs++ % 2] = job;
     arrive_expecting(arrivals, 2 * sizeof shared.k);
-    shared.k.start_copy(work.k_map, run, arrivals);
-    shared.v.start_copy(work.v_map, run, arrivals);
+    start_tokens(shared.k, work.k_map, run, arrivals);
+    start_tokens(shared.v, work.v_map, run, arrivals);
     for (int i = 1; i < job.steps; ++i) start_queries();
   }
   shared.key_ring.wait_for_room(jobs);

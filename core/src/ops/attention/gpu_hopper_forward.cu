@@ -48,7 +48,7 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
                          TokenRun run) {
     ring.wait_for_room(tile);
     arrive_expecting(ring.arrivals(tile), sizeof stages[0]);
-    stages[tile % kStages].start_copy(map, run, ring.arrivals(tile));
+    start_tokens(stages[tile % kStages], map, run, ring.arrivals(tile));
   };
   // Values are used a step after their keys, so they are asked for a step later.
   TokenRun values;
@@ -71,9 +71,9 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     shared.q_ring.wait_for_room(jobs);
     shared.jobs[jobs % 2] = {band, row, drawn.head, origin, first_query, keys.begin, count};
     arrive_expecting(shared.q_ring.arrivals(jobs), sizeof shared.q[0]);
-    shared.q[jobs % 2].start_copy(
-        work.q_map, {row, drawn.head, origin + first_query, band.queries - first_query},
-        shared.q_ring.arrivals(jobs));
+    start_tokens(shared.q[jobs % 2], work.q_map,
+                 {row, drawn.head, origin + first_query, band.queries - first_query},
+                 shared.q_ring.arrivals(jobs));
     ++jobs;
     TokenRun run{row, drawn.head / int(work.group), int(at.first_key) + keys.begin,
                  keys.end - keys.begin};

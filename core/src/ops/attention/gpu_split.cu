@@ -83,11 +83,12 @@ struct Queue {
 };
 
 template <class T, int Size, bool Plain>
-__global__ void __launch_bounds__(kMostTeams * kTileLanes)
+__global__ void __launch_bounds__(kMostTeams* kTileLanes)
     attend_to_share(const POLYKERN_GRID_CONSTANT Split pass) {
   constexpr int kStages = Queue<T, Size>::kStages;
   auto& queue = dynamic_shared<Queue<T, Size>>()[threadIdx.y];
-  uint32_t share = blockIdx.x * blockDim.y + threadIdx.y, key_head = pass.per_share.split_off(share);
+  uint32_t share = blockIdx.x * blockDim.y + threadIdx.y,
+           key_head = pass.per_share.split_off(share);
   const int first_line = pass.per_key_head.split_off(key_head) * kTile;
   Shares shares;
   const int sequence = pass.find(share, shares), nth = share - shares.first;
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kMostTeams * kTileLanes)
     if (key < end) {
       const auto start = [&](auto& to, const Strided<4>& tensor, const RowLayout& layout) {
         start_rows<kTileLanes>(to, keys.begin - key, keys.end - key, layout,
-                                     pass.paged_row<T>(tensor, next, key_head), tensor.strides[1]);
+                               pass.paged_row<T>(tensor, next, key_head), tensor.strides[1]);
       };
       start(queue.k[stage], pass.k, pass.k_rows);
       start(queue.v[stage], pass.v, pass.v_rows);
@@ -238,7 +239,8 @@ void run(const Forward& forward, const Context& context, Workspace& workspace) {
   launch(context,
          kHalves && has_plain_scores(pass) ? attend_to_share<T, Size, kHalves>
                                            : attend_to_share<T, Size, false>,
-         {shares * per_share / teams, dim3(kTileLanes, teams), teams * sizeof(Queue<T, Size>)}, pass);
+         {shares * per_share / teams, dim3(kTileLanes, teams), teams * sizeof(Queue<T, Size>)},
+         pass);
   if (!split) return;
   const int threads =
       lanes_for(greater<int64_t>(at_once / (4 * sequences + 1), 4) * Size / 4, kMostJoinThreads);

@@ -1,6 +1,6 @@
 """One seeded table of cases for each family of operators."""
 
-from polykern._check.cases import attention, batch_norm, kda, moe, nms, rope, wkv
+from polykern._check.cases import attention, batch_norm, kda, linear, moe, nms, rope, wkv
 
 CASES = (
     *wkv.CASES,
@@ -10,4 +10,5 @@ CASES = (
     *nms.CASES,
     *kda.CASES,
     *attention.CASES,
+    *linear.CASES,
 )

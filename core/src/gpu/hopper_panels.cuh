@@ -1,0 +1,124 @@
+// Matrices of 16-bit floats in swizzled panels of 64 columns, for Hopper's blocks of one feeding
+// group of warps and two working ones.
+#pragma once
+
+#include "gpu/hopper_ring.cuh"
+#include "gpu/vendor_hopper_products.cuh"
+#include "gpu/vendor_tensor_map.cuh"
+
+namespace polykern::gpu::hopper {
+
+constexpr int kWorkerGroups = 2, kWorkerWarps = 4 * kWorkerGroups;
+constexpr int kHopperThreads = (kWorkerGroups + 1) * kGroupThreads;
+constexpr int kGroupRows = 64;
+
+template <class T, int Rows, int Columns>
+struct alignas(1024) Panels {
+  static constexpr int kPanelBytes = Rows * kPanelRowBytes;
+  T rows[Columns / kPanelColumns][Rows][kPanelColumns];
+
+#if POLYKERN_HOPPER
+  __device__ __forceinline__ T* own_piece(int row, int column) {
+    const int lane = tile_lane(), own = column % kPanelColumns + lane / 16 * 8;
+    return &rows[column / kPanelColumns][row + lane % 16][own ^ lane % 8 * 8];
+  }
+
+  __device__ __forceinline__ Tile<T> load(int row, int column) {
+    Tile<T> tile;
+    load_matrix<false>(tile.words, own_piece(row, column));
+    return tile;
+  }
+
+  __device__ __forceinline__ void store(const Tile<T>& tile, int row, int column) {
+    store_matrix(own_piece(row, column), tile.words);
+  }
+
+  /// A warp writes tiles to `count` rows of `size` channels, in whole cache lines. They pass
+  /// through the 16 rows here from `row` on, which a copy may then overwrite.
+  __device__ __forceinline__ void write_through(int row, const Sums (&sums)[Columns / kTile], T* to,
+                                                int64_t pitch, int count, int size) {
+#pragma unroll
+    for (int j = 0; j < Columns / kTile; ++j) store(Tile<T>::of(sums[j]), row, j * kTile);
+    publish_shared();
+    sync_wave();
+    const int top = tile_lane() / 8, left = tile_lane() % 8 * 8;
+    to += top * pitch + left;
+#pragma unroll
+    for (int down = top, i = 0; i < 4; ++i, down += 4, to += 4 * pitch) {
+#pragma unroll
+      for (int panel = 0; panel < Columns / kPanelColumns; ++panel) {
+        const auto piece = Pack<T, 8>::load(&rows[panel][row + down][left ^ down % 8 * 8]);
+        if (down < count && panel * kPanelColumns + left < size)
+          piece.store(to + panel * kPanelColumns);
+      }
+    }
+  }
+
+  /// For sums along the rows from `row` on.
+  __device__ __forceinline__ auto along(int row = 0) const {
+    return Operand<false>::at(rows[0][row]);
+  }
+  /// From `along` to the terms from 16 * `step` on.
+  __device__ __forceinline__ static int along_offset(int step) {
+    return step / 4 * kPanelBytes + step % 4 * kTile * sizeof(T);
+  }
+
+  /// For sums down the columns from a panel on.
+  __device__ __forceinline__ auto down(int panel = 0) const {
+    return Operand<true>::at(rows[panel], kPanelBytes);
+  }
+  __device__ __forceinline__ static int down_offset(int step) {
+    return step * kTile * kPanelRowBytes;
+  }
+#endif
+};
+
+#if POLYKERN_HOPPER
+
+/// Starts sums = 64 rows of `left`, from `row` on, times the transpose of `right`.
+template <class T, int LeftRows, int Rows, int Size>
+__device__ __forceinline__ void start_dots(Sums (&sums)[Rows / kTile],
+                                           const Panels<T, LeftRows, Size>& left, int row,
+                                           const Panels<T, Rows, Size>& right) {
+  const auto a = left.along(row), b = right.along();
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < Size / kTile; ++step) {
+    start_product<T, Rows / kTile>(sums, a + left.along_offset(step), b + right.along_offset(step),
+                                   step > 0);
+  }
+  group_products();
+}
+
+/// Likewise, from registers.
+template <class T, int Rows, int Size>
+__device__ __forceinline__ void start_dots(Sums (&sums)[Rows / kTile],
+                                           Tile<T> (&left)[Size / kTile],
+                                           const Panels<T, Rows, Size>& right) {
+  const auto b = right.along();
+  pin(left);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < Size / kTile; ++step) {
+    start_product<T, Rows / kTile>(sums, left[step].words, b + right.along_offset(step), step > 0);
+  }
+  group_products();
+}
+
+/// Starts sums += weights times `right`.
+template <class T, int Rows, int Size>
+__device__ __forceinline__ void start_weighted(Sums (&sums)[Size / kTile],
+                                               Tile<T> (&weights)[Rows / kTile],
+                                               const Panels<T, Rows, Size>& right) {
+  const auto b = right.down();
+  pin(sums), pin(weights);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < Rows / kTile; ++step)
+    start_product<T, Size / kTile>(sums, weights[step].words, b + right.down_offset(step));
+  group_products();
+}
+
+#endif
+
+}  // namespace polykern::gpu::hopper

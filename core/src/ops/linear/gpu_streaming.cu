@@ -1,0 +1,274 @@
+// The portable kernel for quantised weights, which reads them at memory speed for a few tokens. A
+// block takes 128 channels and up to 64 tokens through a part of the terms, and each of its four
+// teams 32 of the channels. Weights are the left side of the tensor cores' products, with their
+// terms in whichever order they come out of their words. If there are several parts, a second
+// kernel adds them in order.
+//
+// float32 tokens are split into three bfloat16 tokens each, which that kernel adds too.
+#include "gpu/wave.cuh"
+#include "ops/linear/codes.cuh"
+#include "ops/linear/epilogue.cuh"
+#include "ops/linear/staging.cuh"
+
+namespace polykern::linear {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 128, kChannels = 128, kDown = 2;
+/// The smallest group. Sums are scaled after so many terms.
+constexpr int kUnit = 32;
+constexpr int kFloat32Pieces = 3;
+
+struct Work {
+  RowsView x, weight, scale;
+  Epilogue epilogue;
+  int group_shift;  ///< From a unit's number to its group's.
+  int token_tiles, parts, steps;
+  int summands;  ///< For each result. With one, there are no `partials`.
+  void* partials;
+};
+
+/// X is the tokens' type: a 16-bit float, or int8.
+template <class X, int Bits, int Tokens>
+struct Stage {
+  static constexpr bool kIntegers = sizeof(X) == 1;
+  static constexpr int kTerms = Bits == 4 && Tokens <= 32 ? 256 : 128, kUnits = kTerms / kUnit;
+  using Sum = std::conditional_t<kIntegers, int32_t, float>;
+
+  Padded<uint8_t, kChannels, kTerms * Bits / 8> weight;
+  /// Padded so that no two lanes of an access share a bank.
+  Padded<X, Tokens, kTerms, kIntegers ? 16 : 256 / Bits> x;
+  float scales[kIntegers ? 1 : kUnits][kChannels];
+};
+
+template <class S>
+constexpr int kStages = lesser<int>(4, (99 << 10) / sizeof(S));
+
+/// A team's products for the 32 bytes of its weights from `byte` on.
+template <class X, int Bits, int Tokens, class Sum>
+__device__ __forceinline__ void multiply(Stage<X, Bits, Tokens>& stage, int byte, int group_shift,
+                                         Sum (&sums)[kDown][Tokens / 8][4]) {
+  const int lane = tile_lane(), top = tile_team() * kDown * kTile;
+  TileWords codes[kDown];
+#pragma unroll
+  for (int i = 0; i < kDown; ++i)
+    load_matrix<false>(codes[i],
+                       stage.weight.at(top + i * kTile + lane % 16, byte + lane / 16 * 16));
+
+  if constexpr (sizeof(X) == 1) {
+#pragma unroll
+    for (int j = 0; j < Tokens / 8; ++j) {
+      const auto* x =
+          reinterpret_cast<const uint32_t*>(stage.x.at(j * 8 + lane / 4, byte)) + lane % 4;
+      const uint32_t right[] = {x[0], x[4]};
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) multiply_add_eight<X>(sums[i][j], codes[i], right);
+    }
+  } else {
+#pragma unroll
+    for (int nth = 0; nth < 8 / Bits; ++nth) {
+      const int unit = byte * 8 / Bits / kUnit + nth;
+      TileWords left[kDown][2];
+      float scales[kDown][2];
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+        for (int w = 0; w < 8; ++w) {
+          const int step = w / 4, half = w % 2, later = w / 2 % 2;
+          left[i][step][w % 4] =
+              Bits == 8 ? pair_of_bytes<X>(codes[i][2 * step + half], 2 * later)
+                        : pair_of_nibbles<X>(codes[i][2 * nth + half], 2 * step + later);
+        }
+        const float* own = stage.scales[unit >> group_shift] + top + i * kTile + lane / 4;
+        scales[i][0] = own[0], scales[i][1] = own[8];
+      }
+#pragma unroll
+      for (int j = 0; j < Tokens / 8; ++j) {
+        uint32_t right[4];
+        const X* x = stage.x.at(j * 8 + lane / 4, unit * kUnit + lane % 4 * 32 / Bits);
+        if constexpr (Bits == 8) {
+          const uint2 halves[] = {*reinterpret_cast<const uint2*>(x),
+                                  *reinterpret_cast<const uint2*>(x + 16)};
+          memcpy(right, halves, sizeof right);
+        } else {
+          const uint4 whole = *reinterpret_cast<const uint4*>(x);
+          memcpy(right, &whole, sizeof right);
+        }
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) {
+          float plain[4] = {};
+          multiply_add_eight<X>(plain, left[i][0], right);
+          multiply_add_eight<X>(plain, left[i][1], right + 2);
+#pragma unroll
+          for (int e = 0; e < 4; ++e) sums[i][j][e] += plain[e] * scales[i][e / 2];
+        }
+      }
+    }
+  }
+}
+
+template <class X, int Bits, int Tokens>
+__global__ void __launch_bounds__(kThreads, 2)
+    stream_weights(const POLYKERN_GRID_CONSTANT Work work) {
+  using S = Stage<X, Bits, Tokens>;
+  using Sum = typename S::Sum;
+  constexpr int kDepth = kStages<S>, kBytes = S::kTerms * Bits / 8;
+  S* stages = dynamic_shared<S>();
+  const int token = blockIdx.x % work.token_tiles * Tokens,
+            part = blockIdx.x / work.token_tiles % work.parts;
+  const int channel = blockIdx.x / work.token_tiles / work.parts * kChannels;
+  const int tokens = work.x.count - token, channels = work.weight.count - channel;
+  const int begin = int64_t{work.steps} * part / work.parts,
+            end = int64_t{work.steps} * (part + 1) / work.parts;
+
+  const auto start = [&](int step, S& stage) {
+    if (step < end) {
+      const RowsView &weight = work.weight, &x = work.x;
+      start_rows<kThreads, Tokens <= 32>(stage.weight, 0, channels,
+                                         RowLayout::whole_pieces(weight.size - step * kBytes),
+                                         static_cast<const uint8_t*>(weight.elements.data) +
+                                             channel * weight.pitch() + step * kBytes,
+                                         weight.pitch());
+      start_rows<kThreads>(
+          stage.x, 0, tokens, RowLayout::whole_pieces(x.size - step * S::kTerms),
+          static_cast<const X*>(x.elements.data) + token * x.pitch() + step * S::kTerms, x.pitch());
+      if constexpr (!S::kIntegers) {
+        const RowsView& scale = work.scale;
+        const int first = step * S::kUnits >> work.group_shift;
+        const float* own = static_cast<const float*>(scale.elements.data) +
+                           (channel + threadIdx.x) * scale.pitch();
+        for (int i = 0; i <= (S::kUnits - 1) >> work.group_shift; ++i)
+          start_float_copy(&stage.scales[i][threadIdx.x], own + (first + i) * scale.stride(),
+                           int(threadIdx.x) < channels && first + i < scale.size);
+      }
+    }
+    group_copies();
+  };
+#pragma unroll 1
+  for (int i = 0; i < kDepth - 1; ++i) start(begin + i, stages[i]);
+
+  Sum sums[kDown][Tokens / 8][4] = {};
+  for (int step = begin, own = 0, spare = kDepth - 1; step < end;
+       ++step, spare = own, own = (own + 1) % kDepth) {
+    wait_for_copies<kDepth - 2>();
+    __syncthreads();
+    start(step + kDepth - 1, stages[spare]);
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += 32)
+      multiply(stages[own], byte, work.group_shift, sums);
+  }
+
+  __syncthreads();
+  auto& results = *dynamic_shared<Padded<Sum, Tokens, kChannels>>();
+#pragma unroll
+  for (int i = 0; i < kDown * Tokens / 2; ++i) {
+    const int tile = i / (Tokens / 2), eight = i / 4 % (Tokens / 8), e = i % 4;
+    *results.at(eight * 8 + tile_column(e), (tile_team() * kDown + tile) * kTile + tile_row(e)) =
+        sums[tile][eight][e];
+  }
+  __syncthreads();
+  if (int(threadIdx.x) >= channels) return;
+#pragma unroll 2
+  for (int i = 0; i < lesser(Tokens, tokens); ++i) {
+    const Sum sum = *results.at(i, threadIdx.x);
+    if (work.summands == 1) {
+      finish_one(work.epilogue, token + i, channel + threadIdx.x, sum);
+    } else {
+      static_cast<Sum*>(work.partials)[(part * work.x.count + token + i) * work.weight.count +
+                                       channel + threadIdx.x] = sum;
+    }
+  }
+}
+
+template <class Sum>
+__global__ void __launch_bounds__(kThreads) add_partials(const POLYKERN_GRID_CONSTANT Work work) {
+  const RowsView& out = work.epilogue.out;
+  const int across = (int(out.size) + kThreads - 1) / kThreads;
+  const int row = blockIdx.x / across, column = blockIdx.x % across * kThreads + threadIdx.x;
+  if (column >= out.size) return;
+  Sum sum = 0;
+#pragma unroll 4
+  for (int i = 0; i < work.summands; ++i)
+    sum += static_cast<const Sum*>(work.partials)[(i * out.count + row) * out.size + column];
+  finish_one(work.epilogue, row, column, sum);
+}
+
+struct Splitting {
+  RowsView from, to;
+};
+
+__global__ void __launch_bounds__(kThreads)
+    split_floats(const POLYKERN_GRID_CONSTANT Splitting work) {
+  const int across = (int(work.to.pitch()) + kThreads - 1) / kThreads;
+  const int row = blockIdx.x / across, column = blockIdx.x % across * kThreads + threadIdx.x;
+  if (column >= work.to.pitch()) return;
+  float rest = column < work.from.size ? *work.from.at<float>(row, column) : 0;
+  for (int i = 0; i < kFloat32Pieces; ++i) {
+    // Cut off and not rounded, which could overflow. The three pieces hold all 24 bits.
+    const float piece = rest == rest ? __uint_as_float(__float_as_uint(rest) & 0xffff0000) : rest;
+    round_into(*work.to.at<BFloat16>(i * work.from.count + row, column), piece);
+    rest = isinf(rest) ? 0 : rest - piece;
+  }
+}
+
+template <class X, int Bits, int Tokens>
+void run_tiles(Work work, const Context& context, Workspace& workspace) {
+  using S = Stage<X, Bits, Tokens>;
+  const RowsView& out = work.epilogue.out;
+  work.token_tiles = ceil_div(work.x.count, Tokens);
+  work.steps = ceil_div(work.x.size, S::kTerms);
+  const int64_t tiles = work.token_tiles * ceil_div(out.size, kChannels);
+  work.parts = clamped<int64_t>(2 * multiprocessor_count() / tiles, 1, greater(work.steps / 2, 1));
+  work.summands = work.parts * (work.x.count / out.count);
+  work.partials =
+      workspace.take<typename S::Sum>(work.summands > 1 ? work.summands * out.count * out.size : 0);
+  if (workspace.counting()) return;
+  launch(context, stream_weights<X, Bits, Tokens>,
+         {tiles * work.parts, kThreads, kStages<S> * sizeof(S)}, work);
+  if (work.summands > 1)
+    launch(context, add_partials<typename S::Sum>,
+           {out.count * ceil_div(out.size, kThreads), kThreads}, work);
+}
+
+template <class X, int Bits>
+void run(const Work& work, const Context& context, Workspace& workspace) {
+  if (!work.epilogue.out) return;
+  const int64_t tokens = work.x.count;
+  constexpr int kFew = 16 / sizeof(X);
+  (tokens <= kFew ? run_tiles<X, Bits, kFew>
+   : tokens <= 32 ? run_tiles<X, Bits, 32>
+                  : run_tiles<X, Bits, 64>)(work, context, workspace);
+}
+
+RowsView split(const RowsView& x, const Context& context, Workspace& workspace) {
+  const int64_t count = kFloat32Pieces * x.count, pitch = ceil_div(x.size, 8) * 8;
+  const RowsView to(workspace.take<BFloat16>(count * pitch), DType::bfloat16, count, x.size, pitch);
+  if (!workspace.counting())
+    launch(context, split_floats, {x.count * ceil_div(pitch, kThreads), kThreads},
+           Splitting{x, to});
+  return to;
+}
+
+}  // namespace
+
+void multiply_int8_portable(const Product& pass, const Context& context, Workspace& workspace) {
+  const RowsView x = stage(pass.left, false, true, context, workspace);
+  run<int8_t, 8>({x, stage(pass.right, false, true, context, workspace), {}, pass.epilogue},
+                 context, workspace);
+}
+
+void multiply_weight_portable(const WeightOnly& pass, const Context& context,
+                              Workspace& workspace) {
+  const quantize::Codes& weight = pass.weight;
+  const RowsView x = pass.x.dtype() == DType::float32
+                         ? split(pass.x, context, workspace)
+                         : stage({pass.x}, false, true, context, workspace);
+  const Work work{x, stage({weight.q}, false, true, context, workspace), weight.scale,
+                  pass.epilogue, weight.scale.size > 1 ? __builtin_ctz(weight.group / kUnit) : 30};
+  if (x.dtype() == DType::float16)
+    return (weight.nibbles() ? run<Float16, 4> : run<Float16, 8>)(work, context, workspace);
+  (weight.nibbles() ? run<BFloat16, 4> : run<BFloat16, 8>)(work, context, workspace);
+}
+
+}  // namespace polykern::linear

@@ -1,0 +1,295 @@
+#include "ops/linear/kernels.h"
+#include "runtime/kernel.h"
+
+#if POLYKERN_GPU
+#include "gpu/vendor_tensor_map.cuh"
+#endif
+
+namespace polykern {
+namespace {
+
+using linear::Steps;
+
+/// A contiguous matrix in the workspace, whose rows are rounded up to 16 bytes.
+RowsView take_rows(Workspace& workspace, DType dtype, int64_t count, int64_t size) {
+  const int64_t pitch = ceil_div(size * size_of(dtype), 16) * 16 / size_of(dtype);
+  return {workspace.take<char>(count * pitch * size_of(dtype)), dtype, count, size, pitch};
+}
+
+void run(const Steps& steps, const Int8Matmul& op, const Context& context, Workspace& workspace) {
+  steps.multiply_int8({{RowsView(op.a)}, {RowsView(op.b), true}, {RowsView(op.out)}}, context,
+                      workspace);
+}
+
+void run(const Steps& steps, const A8w8Linear& op, const Context& context, Workspace& workspace) {
+  linear::Product product{{RowsView(op.x)},
+                          {RowsView(op.qweight)},
+                          {RowsView(op.out), {}, op.scale, op.bias, Activation{op.activation}}};
+  RowsView scales = RowsView::column(op.x_scale);
+  if (op.x.dtype != DType::int8) {
+    const RowsView q =
+        take_rows(workspace, DType::int8, product.left.lines(), product.left.terms());
+    scales = {workspace.take<float>(q.count), DType::float32, q.count, 1, 1};
+    if (!workspace.counting())
+      steps.quantize({op.x, {q, scales, 0}, op.x_scale, op.fixed_x_scale}, context);
+    product.left.rows = q;
+  }
+  product.epilogue.row_scale = scales.transposed().elements;
+  steps.multiply_int8(product, context, workspace);
+}
+
+void run(const Steps& steps, const WeightOnlyLinear& op, const Context& context,
+         Workspace& workspace) {
+  steps.multiply_weight({RowsView(op.x), quantize::Codes(op), {RowsView(op.out), {}, {}, op.bias}},
+                        context, workspace);
+}
+
+void run(const Steps& steps, const WeightOnlyLinearBackward& op, const Context& context,
+         Workspace& workspace) {
+  const RowsView grad_out(op.grad_out);
+  steps.multiply_weight_back({grad_out, quantize::Codes(op), {RowsView(op.grad_x)}}, context,
+                             workspace);
+  if (op.grad_bias && !workspace.counting()) steps.sum_columns({grad_out, op.grad_bias}, context);
+}
+
+void run(const Steps& steps, const Matmul& op, const Context& context, Workspace& workspace) {
+  steps.multiply_floats(
+      {{RowsView(op.a)}, {RowsView(op.b), true}, {RowsView(op.out)}, op.float16_sums}, context,
+      workspace);
+}
+
+void run(const Steps& steps, const MatmulBackward& op, const Context& context,
+         Workspace& workspace) {
+  const RowsView grad_out(op.grad_out);
+  steps.multiply_floats({{grad_out}, {RowsView(op.b)}, {RowsView(op.grad_a)}}, context, workspace);
+  steps.multiply_floats({{RowsView(op.a), true}, {grad_out, true}, {RowsView(op.grad_b)}}, context,
+                        workspace);
+}
+
+template <class Op, const Steps& steps>
+void run_with(const Op& op, const Context& context, Workspace& workspace) {
+  run(steps, op, context, workspace);
+}
+
+template <Isa isa, auto multiply_int8 = linear::multiply_int8_cpu<isa>>
+constexpr Steps kOnCpu{quantize::run_cpu<isa>,
+                       multiply_int8,
+                       linear::multiply_floats_cpu<isa>,
+                       linear::multiply_weight_cpu<isa>,
+                       linear::multiply_weight_back_cpu<isa>,
+                       linear::sum_columns_cpu<isa>};
+
+template <class Op>
+constexpr bool kInIntegers = std::is_same_v<Op, Int8Matmul> || std::is_same_v<Op, A8w8Linear>;
+
+#if POLYKERN_GPU
+template <auto multiply_floats>
+void dequantize_and_multiply(const linear::WeightOnly& pass, const Context& context,
+                             Workspace& workspace) {
+  const RowsView weight =
+      take_rows(workspace, pass.x.dtype(), pass.weight.q.count, pass.weight.size);
+  if (!workspace.counting())
+    quantize::run_gpu(quantize::Dequantizing(pass.weight, weight), context);
+  multiply_floats({{pass.x}, {weight, true}, pass.epilogue}, context, workspace);
+}
+
+template <auto multiply_int8, auto multiply_floats, auto multiply_weight>
+constexpr Steps kOnGpu{quantize::run_gpu,
+                       multiply_int8,
+                       multiply_floats,
+                       multiply_weight,
+                       dequantize_and_multiply<multiply_floats>,
+                       linear::sum_columns_gpu};
+constexpr Steps kHopper = kOnGpu<linear::multiply_int8_hopper, linear::multiply_floats_hopper,
+                                 linear::multiply_weight_hopper>;
+constexpr Steps kAmpere = kOnGpu<linear::multiply_int8_ampere, linear::multiply_floats_portable,
+                                 linear::multiply_weight_portable>;
+constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, linear::multiply_floats_portable,
+                                   linear::multiply_weight_portable>;
+
+/// The product that decides an operator's kernel.
+struct Sizes {
+  const TensorView& left;
+  int64_t columns;
+
+  int64_t rows() const { return RowsView(left).count; }
+  bool empty() const { return left.elements() == 0 || columns == 0; }
+};
+
+Sizes sizes_of(const Int8Matmul& op) { return {op.a, op.b.size(1)}; }
+Sizes sizes_of(const A8w8Linear& op) { return {op.x, op.qweight.size(0)}; }
+Sizes sizes_of(const WeightOnlyLinear& op) { return {op.x, op.qweight.size(0)}; }
+Sizes sizes_of(const WeightOnlyLinearBackward& op) { return {op.grad_out, op.grad_x.size(-1)}; }
+Sizes sizes_of(const Matmul& op) { return {op.a, op.b.size(1)}; }
+Sizes sizes_of(const MatmulBackward& op) { return {op.a, op.b.size(1)}; }
+
+template <class Op>
+const char* decline_large_tiles(const Op& op) {
+  const Sizes sizes = sizes_of(op);
+  if (sizes.empty()) return "a tensor is empty";
+  if (!kInIntegers<Op> && size_of(sizes.left.dtype) != 2)
+    return "the inputs are not float16 or bfloat16";
+  const bool streams = kInIntegers<Op> || std::is_same_v<Op, WeightOnlyLinear>;
+  return streams && sizes.rows() <= 64 ? "there are at most 64 rows, so only the reading counts"
+                                       : nullptr;
+}
+
+template <class Op>
+const char* decline_hopper(const Op& op) {
+  if (const char* reason = decline_large_tiles(op)) return reason;
+  return gpu::hopper::runs_on(sizes_of(op).left.device.device_id)
+             ? nullptr
+             : "it needs sm_90, and a build for sm_90a";
+}
+#endif
+
+template <class Op>
+struct Entries {
+  template <Isa isa>
+  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
+    run(kOnCpu<isa>, op, context, workspace);
+  }
+};
+
+#define POLYKERN_ON_GPU(name, decline, steps) \
+  POLYKERN_GPU_KERNEL(name, decline, (run_with<Op, steps>))
+
+template <class Op>
+Kernels<Op> linear_kernels() {
+  if constexpr (kInIntegers<Op>) {
+    static constexpr Kernel<Op> table[] = {
+        POLYKERN_ON_GPU("gpu_hopper", decline_hopper<Op>, kHopper)
+            POLYKERN_ON_GPU("gpu_ampere", decline_large_tiles<Op>, kAmpere)
+                POLYKERN_ON_GPU("gpu_portable", nullptr, kPortable)
+#if defined(__x86_64__)
+                    {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
+                     run_with<Op, kOnCpu<Isa::avx512, linear::multiply_int8_vnni>>},
+#endif
+        POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
+    return table;
+  } else {
+    static constexpr Kernel<Op> table[] = {
+        POLYKERN_ON_GPU("gpu_hopper", decline_hopper<Op>, kHopper) POLYKERN_ON_GPU(
+            "gpu_portable", nullptr, kPortable) POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
+    return table;
+  }
+}
+
+/// `left` is [...,K], and `out` is [...,N].
+void check_sides(const TensorView& left, int64_t terms, const TensorView& out, int64_t columns,
+                 const Checks& checks) {
+  checks.rank(left, 1, TensorView::kMaxRank, "[...,K]");
+  if (left.size(-1) != terms)
+    checks.fail(&left, "must have a last axis of ", terms, ", got ", shape_of(left));
+  quantize::check_rows_like(out, left, columns, checks);
+  // GPU kernels count along each side in 32 bits.
+  constexpr int64_t kMost = 1'000'000'000;
+  const int64_t longest = greater(RowsView(left).count, greater(terms, columns));
+  if (longest > kMost && left.device.device_type != kDLCPU)
+    checks.fail(&left, "must give an M, N and K of at most ", kMost, " on a GPU, got ", longest);
+}
+
+void check_int8_terms(const TensorView& left, const Checks& checks) {
+  if (left.size(-1) <= kMostInt8Terms) return;
+  checks.fail(&left, "must have a K of at most ", kMostInt8Terms, ", or int32 could overflow, got ",
+              left.size(-1));
+}
+
+void check_bias(const TensorView& bias, int64_t columns, const Checks& checks) {
+  checks.floating(bias);
+  checks.shape(bias, {columns}, "[N]");
+}
+
+void check_factors(const TensorView& a, const TensorView& b, const Checks& checks) {
+  checks.same_dtype(b, a);
+  checks.rank(b, 2, 2, "[K,N]");
+}
+
+}  // namespace
+
+template <>
+void check(const Int8Matmul& op, Checks& checks) {
+  checks.dtype(op.a, DType::int8);
+  check_factors(op.a, op.b, checks);
+  check_sides(op.a, op.b.size(0), op.out, op.b.size(1), checks);
+  check_int8_terms(op.a, checks);
+  checks.dtype(op.out, DType::int32);
+}
+
+template <>
+void check(const A8w8Linear& op, Checks& checks) {
+  if (op.x.dtype != DType::int8 || op.x.rank != 2 || !op.x_scale || op.out.dtype == DType::int8) {
+    checks.floating(op.x);
+    checks.same_dtype(op.out, op.x);
+  }
+  checks.floating(op.out);
+  checks.dtype(op.qweight, DType::int8);
+  checks.rank(op.qweight, 2, 2, "[N,K]");
+  const int64_t columns = op.qweight.size(0);
+  checks.dtype(op.scale, DType::float32);
+  checks.shape(op.scale, {columns}, "[N]");
+  check_sides(op.x, op.qweight.size(1), op.out, columns, checks);
+  check_int8_terms(op.x, checks);
+  check_bias(op.bias, columns, checks);
+  quantize::check_row_scale(op.x_scale, op.fixed_x_scale, op.x, checks);
+  checks.between(&op.activation, op.activation, 0, 3);
+}
+
+template <>
+void check(const WeightOnlyLinear& op, Checks& checks) {
+  checks.floating(op.x);
+  const int64_t terms = quantize::check_weight(op, checks);
+  check_sides(op.x, terms, op.out, op.qweight.size(0), checks);
+  check_bias(op.bias, op.qweight.size(0), checks);
+  checks.same_dtype(op.out, op.x);
+}
+
+template <>
+void check(const WeightOnlyLinearBackward& op, Checks& checks) {
+  checks.floating(op.grad_out);
+  const int64_t size = quantize::check_weight(op, checks);
+  check_sides(op.grad_out, op.qweight.size(0), op.grad_x, size, checks);
+  check_bias(op.bias, op.qweight.size(0), checks);
+  checks.together(op.bias, op.grad_bias);
+  checks.like(op.grad_bias, op.bias);
+  checks.same_dtype(op.grad_x, op.grad_out);
+}
+
+template <>
+void check(const Matmul& op, Checks& checks) {
+  checks.floating(op.a);
+  if (op.float16_sums && op.a.dtype != DType::float16)
+    checks.fail<TypeError>(&op.a, "must be float16 for float16 sums, got ", op.a.dtype);
+  check_factors(op.a, op.b, checks);
+  check_sides(op.a, op.b.size(0), op.out, op.b.size(1), checks);
+  checks.same_dtype(op.out, op.a);
+}
+
+template <>
+void check(const MatmulBackward& op, Checks& checks) {
+  checks.floating(op.a);
+  check_factors(op.a, op.b, checks);
+  check_sides(op.a, op.b.size(0), op.grad_a, op.b.size(0), checks);
+  checks.same_dtype(op.grad_a, op.a);
+  checks.dense(op.grad_b, op.b.dtype, {op.b.size(0), op.b.size(1)}, "[K,N]");
+  checks.same_dtype(op.grad_out, op.a);
+  TensorView result = op.a;
+  result.shape[result.rank - 1] = op.b.size(1);
+  checks.same_shape(op.grad_out, result);
+}
+
+#define POLYKERN_LINEAR(Op)      \
+  template <>                    \
+  Kernels<Op> kernels() {        \
+    return linear_kernels<Op>(); \
+  }                              \
+  template class Plan<Op>
+
+POLYKERN_LINEAR(Int8Matmul);
+POLYKERN_LINEAR(A8w8Linear);
+POLYKERN_LINEAR(WeightOnlyLinear);
+POLYKERN_LINEAR(WeightOnlyLinearBackward);
+POLYKERN_LINEAR(Matmul);
+POLYKERN_LINEAR(MatmulBackward);
+
+}  // namespace polykern

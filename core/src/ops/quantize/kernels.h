@@ -1,0 +1,93 @@
+// The quantisers' kernels, and the arguments in the form that they read. The linears use them too.
+#pragma once
+
+#include "cpu/isa.h"
+#include "polykern/ops/quantize.h"
+#include "runtime/rows_view.h"
+#include "runtime/workspace.h"
+
+namespace polykern {
+class Checks;
+}
+
+namespace polykern::quantize {
+
+/// Integers with a scale for each group of a row. uint8 holds two of them.
+struct Codes {
+  RowsView q, scale;
+  int64_t size = 0, group = 1;
+
+  Codes() = default;
+  /// `group` is 0 for whole rows.
+  Codes(const RowsView& q, const RowsView& scale, int64_t group);
+  explicit Codes(const Dequantize& op);
+  explicit Codes(const QuantizedWeight& weight);
+
+  POLYKERN_INLINE bool nibbles() const { return q.dtype() == DType::uint8; }
+};
+
+struct Quantizing {
+  RowsView x;
+  Codes to;  ///< Contiguous, apart from its pitch.
+  RowsView given_scale;
+  bool has_fixed_scale = false;
+  float fixed_scale = 0;
+  Rounding rounding = Rounding::even;
+  Strided<1> shift = {}, smooth = {};
+  bool multiply = false, saturate = false;
+  float least = -127, most = 127;
+
+  Quantizing(const TensorView& x, const Codes& to, const TensorView& scale,
+             std::optional<double> fixed_scale);
+  explicit Quantizing(const Quantize& op);
+  explicit Quantizing(const QuantizeWeight& op);
+
+  POLYKERN_INLINE bool finds_scale() const { return !given_scale && !has_fixed_scale; }
+
+  /// The whole number for x, in x's type, which may be a vector of R.
+  template <class V, class R>
+  POLYKERN_INLINE V code(V x, R scale) const {
+    const V zero{}, low = zero + R(least), high = zero + R(most);
+    if (scale == 0 && !multiply && !saturate) return zero;
+    V ratio = multiply ? x * scale : x / scale;
+    ratio = ratio == ratio ? ratio : saturate ? high : zero;
+    ratio = ratio < low ? low : ratio > high ? high : ratio;
+    constexpr R kRounder = sizeof(R) == 4 ? 0x1.8p23 : 0x1.8p52;
+    const V nearest = (ratio + kRounder) - kRounder;
+    if (rounding == Rounding::even) return nearest;
+    const V sign = ratio < 0 ? zero - 1 : zero + 1, lost = (ratio - nearest) * sign;
+    return (rounding == Rounding::away ? lost == R(0.5) : lost > 0) ? nearest + sign : nearest;
+  }
+};
+
+struct Dequantizing {
+  Codes from;
+  RowsView out;  ///< Contiguous, apart from its pitch.
+
+  Dequantizing(const Codes& from, const RowsView& out) : from(from), out(out) {}
+  explicit Dequantizing(const Dequantize& op) : from(op), out(op.out) {}
+  explicit Dequantizing(const DequantizeWeight& op) : from(op), out(op.weight) {}
+};
+
+/// Checks the weight, and returns its K.
+int64_t check_weight(const QuantizedWeight& weight, const Checks& checks);
+/// Checks that at most one is given, and that it suits the rows of x.
+void check_row_scale(const TensorView& scale, const std::optional<double>& fixed,
+                     const TensorView& x, const Checks& checks);
+/// Checks that `view` is contiguous, and is shaped like `model` but for a last axis of `size`.
+void check_rows_like(const TensorView& view, const TensorView& model, int64_t size,
+                     const Checks& checks);
+
+template <Isa>
+void run_cpu(const Quantizing& pass, const Context& context);
+template <Isa>
+void run_cpu(const Dequantizing& pass, const Context& context);
+void run_gpu(const Quantizing& pass, const Context& context);
+void run_gpu(const Dequantizing& pass, const Context& context);
+
+struct Repacking;
+template <Isa>
+void run_cpu(const Repacking& pass, const Context& context);
+void run_gpu(const Repacking& pass, const Context& context);
+
+}  // namespace polykern::quantize
