@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "polykern/info.h"
+
 namespace polykern::bindings {
 namespace {
 
@@ -48,10 +50,17 @@ DLTensor& tensor_in(nb::handle capsule) {
 }
 
 TensorView Call::view_of(nb::handle tensor) {
-  const auto borrow = exchange_of(tensor).borrow;
-  if (!borrow) return tensor_in(kept_alive_.emplace_back(shim_.attr("export")(tensor)));
   DLTensor borrowed;
-  if (borrow(tensor.ptr(), &borrowed)) throw nb::python_error();
+  if (const auto borrow = exchange_of(tensor).borrow) {
+    if (borrow(tensor.ptr(), &borrowed)) throw nb::python_error();
+  } else {
+    borrowed = tensor_in(kept_alive_.emplace_back(shim_.attr("export")(tensor)));
+  }
+  static const bool kHip = std::string_view(gpu_back_end()) == "hip";
+  if (kHip && borrowed.device.device_type == kDLCUDA &&
+      nb::cast<bool>(shim_.attr("calls_rocm_cuda"))) {
+    borrowed.device.device_type = kDLROCM;
+  }
   return borrowed;
 }
 

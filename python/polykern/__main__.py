@@ -1,4 +1,4 @@
-"""The command line: `python -m polykern info`, `check` and `audit`."""
+"""The command line: `python -m polykern info`, `check`, `audit` and `--cmake-dir`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import sys
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
@@ -72,7 +73,12 @@ def _print_audit(options: argparse.Namespace) -> None:
 
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m polykern")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument(
+        "--cmake-dir",
+        action="store_true",
+        help="print the folder that find_package(polykern) needs",
+    )
+    commands = parser.add_subparsers(dest="command")
     commands.add_parser("info", help="show the build, the hardware and the frameworks found")
     checker = commands.add_parser("check", help="compare every operator with its float64 reference")
     checker.add_argument(
@@ -94,6 +100,11 @@ def _main() -> int:
         "--chunk-sizes", type=int, nargs="+", default=_audit.CHUNK_SIZES, metavar="SIZE"
     )
     options = parser.parse_args()
+    if options.cmake_dir == bool(options.command):
+        parser.error("give either a command or --cmake-dir")
+    if options.cmake_dir:
+        print(Path(_native.__file__).parent / "lib" / "cmake" / "polykern")
+        return 0
     if options.command != "check":
         try:
             _print_info() if options.command == "info" else _print_audit(options)

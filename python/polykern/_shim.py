@@ -15,6 +15,7 @@ class Shim(ABC):
 
     kind: str  # As in "a torch tensor".
     tensor_types: tuple[type, ...]
+    calls_rocm_cuda = False  # Whether its DLPack labels an AMD card's tensors as CUDA's.
 
     @abstractmethod
     def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -65,7 +66,11 @@ class Shim(ABC):
 
     def launch(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
         """Allocates the outputs and runs the core, below autograd."""
-        outputs = op.allocate(self, *inputs, *attrs)
+        try:
+            outputs = op.allocate(self, *inputs, *attrs)
+        except AttributeError:  # Checked only now, which costs good calls nothing.
+            self.check_types(op, inputs)
+            raise
         values = op.core_values(inputs + outputs + attrs + op.constants)
         override = _kernel_choice.current.get()
         if override is not None and override.explanations is not None:

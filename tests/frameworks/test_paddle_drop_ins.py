@@ -191,8 +191,14 @@ def test_flash_attn_with_kvcache_takes_paddles_tensors():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("algo", ["weight_only_int8", "weight_only_int4", "llm.int8"])
-@pytest.mark.parametrize("arch", [70, 80, 90])
+# Paddle's llm.int8 writes out of bounds with an arch of 70.
+@pytest.mark.parametrize(
+    ("algo", "arch"),
+    [
+        ("llm.int8", 80),
+        *((f"weight_only_int{bits}", arch) for bits in (8, 4) for arch in (70, 80, 90)),
+    ],
+)
 @pytest.mark.parametrize(
     ("size", "group"), [(64, -1), (320, -1), (192, 64), (256, 128), (192, 128)]
 )
@@ -200,6 +206,7 @@ def test_weight_quantize_gives_paddles_bytes(dtype, algo, arch, size, group):
     weight = np.random.default_rng(size).normal(size=(size, 48)).astype(np.float32)
     weight[:, 1] = 0
     weight[:, 2] *= 1e-6
+    weight[:, 4] *= 5e-8  # In float16, its scale rounds to 0.
     weight[:, 3] = np.resize([127, 0.5, -0.5, 1.5, 2.5, -63.5], size)
     weight = paddle.to_tensor(weight).astype(dtype)
     results = [

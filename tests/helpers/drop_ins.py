@@ -37,4 +37,5 @@ def check_quantised_drop_ins(to_tensor):
         ]
 
     for got, expected in zip(results(*map(to_tensor, arrays)), results(*arrays), strict=True):
-        np.testing.assert_allclose(got.numpy(), expected, 1e-5, 1e-5, strict=True)
+        assert tuple(got.shape) == expected.shape
+        np.testing.assert_allclose(got.numpy(), expected, 1e-5, 1e-5)

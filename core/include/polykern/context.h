@@ -4,7 +4,9 @@
 
 #include <string_view>
 
-namespace polykern {
+#include "polykern/visibility.h"
+
+namespace POLYKERN_PUBLIC polykern {
 
 /// A way to run CPU work on several threads.
 struct ParallelFor {
@@ -19,7 +21,7 @@ ParallelFor default_parallel_for();
 /// Where and how an operator runs.
 struct Context {
   DLDevice device = {kDLCPU, 0};
-  /// The `cudaStream_t` that GPU work is queued on.
+  /// The `cudaStream_t` or `hipStream_t` that GPU work is queued on.
   void* stream = nullptr;
   /// Without a `run` function, `default_parallel_for()` is used.
   ParallelFor parallel = {};
@@ -30,4 +32,4 @@ struct Context {
 /// Blocks until the context's stream is idle. No operator calls this.
 void wait(const Context& context);
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -2,7 +2,9 @@
 
 #include <stdexcept>
 
-namespace polykern {
+#include "polykern/visibility.h"
+
+namespace POLYKERN_PUBLIC polykern {
 
 /// A wrong shape, value or index. Thrown before anything is written.
 struct ValueError : std::invalid_argument {
@@ -19,4 +21,4 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

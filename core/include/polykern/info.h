@@ -3,9 +3,14 @@
 #include <string>
 #include <vector>
 
-namespace polykern {
+#include "polykern/visibility.h"
+
+namespace POLYKERN_PUBLIC polykern {
 
 const char* version();
+
+/// "cuda", "hip", or "" in a build for the CPU alone.
+const char* gpu_back_end();
 
 struct GpuInfo {
   std::string name;
@@ -26,4 +31,4 @@ struct Info {
 /// What this build holds and what it finds on this machine.
 Info info();
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

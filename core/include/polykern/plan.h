@@ -17,7 +17,7 @@
   auto fields() { return std::tie(__VA_ARGS__); }          \
   auto fields() const { return std::tie(__VA_ARGS__); }
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 template <class Op>
 struct Kernel;
@@ -53,4 +53,4 @@ class Plan {
 /// The members that POLYKERN_OPERATOR listed, one name each.
 std::vector<std::string> split_field_names(const char* field_names);
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -10,8 +10,9 @@
 #include "polykern/ops/quantize.h"
 #include "polykern/ops/rope.h"
 #include "polykern/ops/wkv.h"
+#include "polykern/run.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 template <class... Ops>
 struct OperatorList {};
@@ -24,4 +25,4 @@ using Operators =
                  QuantizeWeight, DequantizeWeight, RepackWeight, Int8Matmul, A8w8Linear,
                  WeightOnlyLinear, WeightOnlyLinearBackward, Matmul, MatmulBackward>;
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <initializer_list>
 
-namespace polykern {
+#include "polykern/visibility.h"
+
+namespace POLYKERN_PUBLIC polykern {
 
 enum class DType : uint8_t {
   float16,
@@ -77,4 +79,4 @@ using OptionalInput = Argument<false, true>;
 using Output = Argument<true, false>;
 using OptionalOutput = Argument<true, true>;
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

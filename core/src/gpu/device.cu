@@ -14,15 +14,13 @@ void throw_on_failure(Status status, const char* doing) {
 
 namespace {
 
-constexpr size_t kDefaultSharedBytes = 48 << 10;
-
 int current_device() {
   int device;
   throw_on_failure(POLYKERN_GPU_API(GetDevice)(&device), "asking for the current device");
   return device;
 }
 
-int attribute(POLYKERN_GPU_API(DeviceAttr) which) {
+int attribute(decltype(kSharedBytesAttribute) which) {
   int value;
   throw_on_failure(POLYKERN_GPU_API(DeviceGetAttribute)(&value, which, current_device()),
                    "asking about the device");
@@ -42,11 +40,9 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) (void)POLYKERN_GPU_API(SetDevice)(previous_);
 }
 
-int multiprocessor_count() { return attribute(POLYKERN_GPU_API(DevAttrMultiProcessorCount)); }
+int multiprocessor_count() { return attribute(kMultiprocessorsAttribute); }
 
-size_t most_shared_bytes() {
-  return attribute(POLYKERN_GPU_API(DevAttrMaxSharedMemoryPerBlockOptin));
-}
+size_t most_shared_bytes() { return attribute(kSharedBytesAttribute); }
 
 void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes) {
   if (bytes == 0) return;
@@ -54,21 +50,11 @@ void fill_bytes(const Context& context, void* memory, uint8_t value, size_t byte
                    "filling memory");
 }
 
-void launch_untyped(const Context& context, const void* kernel, const Grid& grid,
-                    void** arguments) {
-  if (grid.blocks == 0) return;
-  if (grid.blocks > INT32_MAX) {
+void prepare_launch(const void* kernel, const Grid& grid) {
+  if (grid.blocks > INT32_MAX || grid.blocks * grid.threads.x > kMostGridThreads) {
     throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
   }
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    throw_on_failure(
-        POLYKERN_GPU_API(FuncSetAttribute)(
-            kernel, POLYKERN_GPU_API(FuncAttributeMaxDynamicSharedMemorySize), grid.shared_bytes),
-        "asking for more shared memory");
-  }
-  throw_on_failure(POLYKERN_GPU_API(LaunchKernel)(kernel, dim3(grid.blocks), grid.threads,
-                                                  arguments, grid.shared_bytes, stream_of(context)),
-                   "launching a kernel");
+  throw_on_failure(allow_shared_bytes(kernel, grid.shared_bytes), "asking for more shared memory");
 }
 
 void copy_to_host(const Context& context, void* host, const void* device, size_t bytes) {
@@ -93,8 +79,7 @@ std::string list_devices(std::vector<GpuInfo>& devices) {
   for (int device = 0; device < count; ++device) {
     DeviceProperties properties;
     throw_on_failure(POLYKERN_GPU_API(GetDeviceProperties)(&properties, device), "listing devices");
-    devices.push_back({properties.name, concat("sm_", properties.major, properties.minor),
-                       properties.totalGlobalMem});
+    devices.push_back({properties.name, architecture_of(properties), properties.totalGlobalMem});
   }
   return count ? "" : "none was found";
 }

@@ -9,8 +9,8 @@
 
 namespace polykern::gpu {
 
-inline constexpr DLDeviceType kDeviceType = kDLCUDA;
-inline constexpr const char* kBackEndName = "cuda";
+inline constexpr DLDeviceType kDeviceType = POLYKERN_HIP ? kDLROCM : kDLCUDA;
+inline constexpr const char* kBackEndName = POLYKERN_HIP ? "hip" : "cuda";
 
 /// Makes a device current for as long as it lives.
 class DeviceScope {

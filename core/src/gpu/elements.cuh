@@ -31,7 +31,7 @@ struct AnyFloat {
   }
 
   __device__ __forceinline__ float value(DType dtype) const {
-    if (dtype == DType::float16) return __half2float(__ushort_as_half(half));
+    if (dtype == DType::float16) return to_float(float16_of_bits(half));
     return __uint_as_float(single | uint32_t{half} << 16);
   }
 };
@@ -50,7 +50,7 @@ struct SplitFloat {
   }
 
   __device__ __forceinline__ float value(DType dtype) const {
-    if (dtype == DType::float16) return __half2float(__ushort_as_half(high));
+    if (dtype == DType::float16) return to_float(float16_of_bits(high));
     return __uint_as_float(high << 16 | (dtype == DType::float32 ? low : 0));
   }
 };

@@ -25,7 +25,7 @@ struct alignas(1024) Panels {
 
   __device__ __forceinline__ Tile<T> load(int row, int column) {
     Tile<T> tile;
-    load_matrix<false>(tile.words, own_piece(row, column));
+    load_matrix<false>(tile.words, [&](int) { return own_piece(row, column); });
     return tile;
   }
 

@@ -23,13 +23,17 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-void launch_untyped(const Context& context, const void* kernel, const Grid& grid, void** arguments);
+/// Throws if no grid can be so large.
+void prepare_launch(const void* kernel, const Grid& grid);
 
 template <class Parameters>
 void launch(const Context& context, void (*kernel)(Parameters), const Grid& grid,
             const Parameters& parameters) {
-  void* arguments[] = {const_cast<Parameters*>(&parameters)};
-  launch_untyped(context, reinterpret_cast<const void*>(kernel), grid, arguments);
+  if (grid.blocks == 0) return;
+  prepare_launch(reinterpret_cast<const void*>(kernel), grid);
+  throw_on_failure(start_kernel(kernel, dim3(grid.blocks), grid.threads, grid.shared_bytes,
+                                stream_of(context), parameters),
+                   "launching a kernel");
 }
 
 }  // namespace polykern::gpu

@@ -7,7 +7,6 @@
 
 #include "gpu/matrices.cuh"
 #include "gpu/pairs.cuh"
-#include "gpu/vendor_matrix.cuh"
 
 namespace polykern::gpu {
 
@@ -112,11 +111,12 @@ struct Tile {
   template <Read How, bool FlipBlocks = false, class Matrix>
   __device__ __forceinline__ static Tile load(Matrix& matrix, int row = 0, int column = 0) {
     constexpr bool kTransposed = How == Read::transposed;
-    const int first = tile_lane() & 8, second = tile_lane() / 2 & 8;
     Tile tile;
-    load_matrix<kTransposed != FlipBlocks>(
-        tile.words, matrix.at(row + tile_lane() % 8 + (kTransposed ? second : first),
-                              column + (kTransposed ? first : second)));
+    load_matrix<kTransposed != FlipBlocks>(tile.words, [&](int lane) {
+      const int first = lane & 8, second = lane / 2 & 8;
+      return matrix.at(row + lane % 8 + (kTransposed ? second : first),
+                       column + (kTransposed ? first : second));
+    });
     return tile;
   }
 
@@ -176,7 +176,7 @@ class Left<float> {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         rows_[i / 2 % 2][2 * holder + i % 2 + i / 4 * 8] =
-            shuffle(tile.x[i], threadIdx.x % kWaveSize / 4 * 4 + holder);
+            team_shuffle(tile.x[i], threadIdx.x % kTileLanes / 4 * 4 + holder);
       }
     }
   }

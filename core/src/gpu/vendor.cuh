@@ -1,173 +1,20 @@
 // Only the vendor*.cuh headers name the GPU vendor. Kernels use what these define.
+//
+// A wave is the hardware's 32 or 64 lanes. A team is an aligned 32 of them, and the two teams of a
+// wide wave may take different branches.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_runtime.h>
-
-#include <cstdint>
-
-/// A type, function or constant of the vendor's runtime API.
-#define POLYKERN_GPU_API(name) cuda##name
-
-/// Lets a kernel index its parameters at run time without copying them.
-#define POLYKERN_GRID_CONSTANT __grid_constant__
+#if POLYKERN_HIP
+#include "gpu/vendor_hip.cuh"
+#include "gpu/vendor_hip_matrix.cuh"
+#else
+#include "gpu/vendor_cuda.cuh"
+#include "gpu/vendor_cuda_matrix.cuh"
+#endif
 
 namespace polykern::gpu {
 
-using Stream = cudaStream_t;
-using Status = cudaError_t;
-using DeviceProperties = cudaDeviceProp;
-using Float16 = __half;
-using BFloat16 = __nv_bfloat16;
-
-constexpr int kWaveSize = 32;
-
-// Every lane of the wave must call these together.
-
-/// One bit for each lane.
-using LaneMask = uint32_t;
-
-__device__ __forceinline__ LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
-__device__ __forceinline__ LaneMask lanes_sharing(int value) {
-  return __match_any_sync(~0u, value);
-}
-__device__ __forceinline__ uint32_t wave_max(uint32_t value) {
-  return __reduce_max_sync(~0u, value);
-}
-__device__ __forceinline__ void sync_wave() { __syncwarp(); }
-
-template <class T>
-__device__ __forceinline__ T shuffle_xor(T value, int lane_bits) {
-  return __shfl_xor_sync(~0u, value, lane_bits);
-}
-
-template <class T>
-__device__ __forceinline__ T shuffle(T value, int lane) {
-  return __shfl_sync(~0u, value, lane);
-}
-
-__device__ __forceinline__ int count_lanes(LaneMask lanes) { return __popc(lanes); }
-__device__ __forceinline__ int lowest_lane(LaneMask lanes) { return __ffs(lanes) - 1; }
-
-__device__ __forceinline__ float to_float(float value) { return value; }
-__device__ __forceinline__ float to_float(Float16 value) { return __half2float(value); }
-__device__ __forceinline__ float to_float(BFloat16 value) { return __bfloat162float(value); }
-
-__device__ __forceinline__ void round_into(float& to, float value) { to = value; }
-__device__ __forceinline__ void round_into(Float16& to, float value) {
-  to = __float2half_rn(value);
-}
-__device__ __forceinline__ void round_into(BFloat16& to, float value) {
-  to = __float2bfloat16_rn(value);
-}
-
-/// Within 2 units in the last place. Subnormal results are 0.
-__device__ __forceinline__ float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
-/// Within 1 unit in the last place, for normal x.
-__device__ __forceinline__ float fast_reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
-/// Four words that other running blocks write or read. Only each word on its own is atomic.
-__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
-  uint4 words;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(from));
-  return words;
-}
-
-__device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
-  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
-               "r"(words.y), "r"(words.z), "r"(words.w));
-}
-
-/// Waits until another block has raised `counter` to `count`, and then sees that block's writes.
-__device__ __forceinline__ void wait_for_count(const int* counter, int count) {
-  for (int seen = -1; seen < count;) {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  }
-}
-
-__device__ __forceinline__ void raise_count(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
-}
-
-/// How many neighbouring floats `add_atomically` takes.
-#if __CUDA_ARCH__ >= 900
-constexpr int kAtomicFloats = 4;
-__device__ __forceinline__ void add_atomically(float* to, const float* x) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]),
-               "f"(x[1]), "f"(x[2]), "f"(x[3])
-               : "memory");
-}
-#else
-constexpr int kAtomicFloats = 1;
-__device__ __forceinline__ void add_atomically(float* to, const float* x) { atomicAdd(to, x[0]); }
-#endif
-
-/// The block's `Grid::shared_bytes`.
-template <class T>
-__device__ __forceinline__ T* dynamic_shared() {
-  extern __shared__ __align__(1024) uint4 dynamic_shared_words[];
-  return reinterpret_cast<T*>(dynamic_shared_words);
-}
-
-/// For data that nothing will read while it is still in the cache.
-template <class Word>
-__device__ __forceinline__ void store_streaming(Word* to, Word value) {
-  __stcs(to, value);
-}
-
-__device__ __forceinline__ void prefetch(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
-/// Starts to copy 16 bytes to shared memory, or zeros, reading nothing, if they are not `present`.
-__device__ __forceinline__ void start_copy(void* shared, const void* global, bool present = true) {
-  const uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
-               "r"(present ? 16 : 0)
-               : "memory");
-}
-
-/// Like `start_copy`, for data that is read once and so should push nothing out of the cache.
-__device__ __forceinline__ void start_streaming_copy(void* shared, const void* global,
-                                                     bool present = true) {
-  const uint32_t address = __cvta_generic_to_shared(shared);
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
-      "l"(global), "r"(present ? 16 : 0), "l"(policy)
-      : "memory");
-}
-
-/// Like `start_copy`, for one float.
-__device__ __forceinline__ void start_float_copy(float* shared, const float* global, bool present) {
-  const uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(global),
-               "r"(present ? 4 : 0)
-               : "memory");
-}
-
-/// Makes a group of the copies that this thread has started since the last group.
-__device__ __forceinline__ void group_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-/// Until all of this thread's groups but the newest `Pending` have arrived.
-template <int Pending>
-__device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-}
+/// Whether kernels must take their smaller tiles.
+constexpr bool kTightShared = kSharedBytes <= 64 << 10;
 
 }  // namespace polykern::gpu

@@ -2,7 +2,7 @@
 // POLYKERN_HOPPER says whether the code being compiled has them.
 #pragma once
 
-#include "gpu/vendor_matrix.cuh"
+#include "gpu/vendor.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define POLYKERN_HOPPER 1

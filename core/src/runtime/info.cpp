@@ -7,6 +7,8 @@ namespace polykern {
 
 const char* version() { return POLYKERN_VERSION; }
 
+const char* gpu_back_end() { return POLYKERN_GPU ? gpu::kBackEndName : ""; }
+
 Info info() {
   Info info;
   info.back_ends = {"cpu"};

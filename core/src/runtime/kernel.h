@@ -55,6 +55,13 @@ Kernels<Op> kernels();
 #define POLYKERN_GPU_KERNEL(name, decline, function)
 #endif
 
+/// Likewise for a kernel that only NVIDIA cards run.
+#if POLYKERN_CUDA
+#define POLYKERN_CUDA_KERNEL POLYKERN_GPU_KERNEL
+#else
+#define POLYKERN_CUDA_KERNEL(name, decline, function)
+#endif
+
 /// Finishes an operator that has one GPU kernel and one CPU kernel, both of which take everything.
 #define POLYKERN_PLAN(Op, gpu_name, gpu_function, cpu_function)                                 \
   template <>                                                                                   \

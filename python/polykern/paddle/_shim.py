@@ -56,6 +56,7 @@ class _Attach(paddle.autograd.PyLayer):
 class PaddleShim(Shim):
     kind = "a Paddle tensor"
     tensor_types = (paddle.Tensor, paddle.pir.Value)
+    calls_rocm_cuda = paddle.is_compiled_with_rocm()
 
     def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
         self.check_types(op, inputs)

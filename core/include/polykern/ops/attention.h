@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 inline constexpr int kAttentionMaxHeadSize = 256;
 
@@ -67,4 +67,4 @@ struct AttentionDecode : AttentionScoring {
                     lse)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

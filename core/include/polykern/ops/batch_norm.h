@@ -2,7 +2,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// Takes each channel's moments, and normalises by them.
 ///
@@ -49,4 +49,4 @@ struct BatchNormBackward {
                     channel_axis, training, grad_x, grad_weight, grad_bias, sums)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

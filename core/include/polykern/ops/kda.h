@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 inline constexpr int kKdaMaxHeadSize = 256;
 
@@ -70,4 +70,4 @@ struct KdaBackward : KdaInputs {
 
 #undef POLYKERN_KDA_OPERATOR
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

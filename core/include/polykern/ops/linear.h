@@ -2,7 +2,7 @@
 
 #include "polykern/ops/quantize.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// The most terms of -128 x -128 that int32 can sum.
 inline constexpr int64_t kMostInt8Terms = INT32_MAX / (128 * 128);
@@ -62,4 +62,4 @@ struct MatmulBackward {
   POLYKERN_OPERATOR("matmul_backward", a, b, grad_out, grad_a, grad_b)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 inline constexpr int kMoeMaxExperts = 1024;
 
@@ -79,4 +79,4 @@ struct MoeCombineBackward : MoeCombineInputs {
                     grad_weights)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

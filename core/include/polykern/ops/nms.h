@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// Greedy non-maximum suppression in each class, and then each image's best survivors. Ties go to
 /// the lower class, and then to the lower box. Outputs are contiguous, and padded with -1.
@@ -29,4 +29,4 @@ struct MulticlassNms {
                     counts)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// What becomes of ties. `outward` moves every fraction away from zero.
 enum class Rounding : int64_t { even, away, outward };
@@ -37,6 +37,9 @@ struct Dequantize {
 struct QuantizedWeight {
   Input qweight;  ///< int8 [N,K], or uint8 [N,K/2] that holds q + 8 with even k in the low bits.
   Input scale;    ///< [N], or [N,groups], in float32.
+
+  /// K.
+  int64_t terms() const { return qweight.size(-1) * (qweight.dtype == DType::uint8 ? 2 : 1); }
 };
 
 struct QuantizeWeight {
@@ -69,4 +72,4 @@ struct RepackWeight {
   POLYKERN_OPERATOR("repack_weight", weight, bits, sm_70, interleave, repacked)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

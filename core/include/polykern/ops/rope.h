@@ -4,7 +4,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// Rotary position embedding of up to three tensors. An output may be its own input.
 struct Rope {
@@ -24,4 +24,4 @@ struct Rope {
                     rotary_dim, time_major, transposed)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

@@ -2,7 +2,7 @@
 
 #include "polykern/plan.h"
 
-namespace polykern {
+namespace POLYKERN_PUBLIC polykern {
 
 /// The forward pass leaves one checkpoint for the backward pass after this many steps.
 inline constexpr int kWkvCheckpointSteps = 64;
@@ -42,4 +42,4 @@ struct WkvBackward : WkvInputs {
                     grad_time_first, grad_k, grad_v, grad_state, add_parameter_grads)
 };
 
-}  // namespace polykern
+}  // namespace POLYKERN_PUBLIC polykern

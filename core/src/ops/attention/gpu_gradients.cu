@@ -3,7 +3,6 @@
 #include "gpu/wave.cuh"
 #include "ops/attention/edges.cuh"
 #include "ops/attention/gradients.cuh"
-#include "ops/attention/hopper_tokens.cuh"
 
 namespace polykern::attention {
 namespace {

@@ -3,13 +3,6 @@
 
 namespace polykern::attention {
 
-bool can_be_mapped(const Strided<4>& tokens, int size) {
-  for (int axis = 0; axis < 3; ++axis) {
-    if (tokens.strides[axis] < 0 || tokens.strides[axis] >= int64_t{1} << 30 << 8) return false;
-  }
-  return tokens && gpu::RowLayout(tokens, size).aligned;
-}
-
 gpu::hopper::TensorMap map_tokens(const Strided<4>& tokens, const Sequences& batch, int64_t heads,
                                   int size, int tile) {
   const auto bytes = [&](int axis) { return uint64_t(tokens.strides[axis]) * 2; };

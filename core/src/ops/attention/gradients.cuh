@@ -153,7 +153,7 @@ __device__ __forceinline__ void find_exponents(gpu::Sums& scores, const QueryFac
   const gpu::Sums lse = across(facts.lse), rest = across(facts.lse_rest);
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    scores.x[i] = ((__fmul_rn(scores.x[i], unit) - lse.x[i]) - rest.x[i]) * kLog2E;
+    scores.x[i] = ((gpu::rounded_product(scores.x[i], unit) - lse.x[i]) - rest.x[i]) * kLog2E;
 }
 
 /// Whether `Count` strips are `whole` and have ordinary exponents. The whole team must call this.
@@ -164,7 +164,7 @@ __device__ __forceinline__ bool are_ordinary(const QueryFacts* facts, bool whole
   for (int i = 0; i < Count; i += 2)
     sum += facts[lesser(i + gpu::tile_lane() / gpu::kTile, Count - 1)]
                .exponent[gpu::tile_lane() % gpu::kTile];
-  return !gpu::ballot(sum != sum || !whole);
+  return !gpu::team_ballot(sum != sum || !whole);
 }
 
 /// Hides the pairs that the band does, in tiles whose first key is `key`.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/hopper_panels.cuh"
-#include "ops/attention/kernels.h"
+#include "ops/attention/edges.cuh"
 
 namespace polykern::attention {
 
@@ -10,9 +10,6 @@ namespace polykern::attention {
 /// put the window's end at its sequence's, and get zeros for the steps beyond, which may hold NaN.
 gpu::hopper::TensorMap map_tokens(const Strided<4>& tokens, const Sequences& batch, int64_t heads,
                                   int size, int tile);
-
-/// Whether `map_tokens` can take the tensor.
-bool can_be_mapped(const Strided<4>& tokens, int size);
 
 /// Calls `body<T, Size>()` with the call's dtype and the least head size that holds its heads.
 template <class Body>

@@ -156,8 +156,8 @@ struct Entries {
 };
 
 #define POLYKERN_TILED_AND_CPU_KERNELS(Op, hopper, portable)                        \
-  POLYKERN_GPU_KERNEL("gpu_hopper", Entries<Op>::decline_hopper,                    \
-                      Entries<Op>::template gpu<hopper>)                            \
+  POLYKERN_CUDA_KERNEL("gpu_hopper", Entries<Op>::decline_hopper,                   \
+                       Entries<Op>::template gpu<hopper>)                           \
   POLYKERN_GPU_KERNEL("gpu_portable", nullptr, Entries<Op>::template gpu<portable>) \
   POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)
 

@@ -10,15 +10,16 @@
 
 namespace polykern::attention {
 
-/// A team's share of a matrix, as near to a square as it can be. Teams may be left over.
-template <int Rows, int Columns, int Teams>
+/// A team's share of a matrix, as near to a square as it can be. Teams may be left over. With
+/// `InPairs`, it is an even number of tiles across.
+template <int Rows, int Columns, int Teams, bool InPairs = false>
 struct Share {
   static constexpr int kUsed = lesser(Teams, Rows* Columns / (gpu::kTile * gpu::kTile));
   static constexpr int kTeamsDown = [] {
     int down = 1;
     while (down < kUsed && Rows / down > gpu::kTile && Rows / down > Columns * down / kUsed)
       down *= 2;
-    return down;
+    return InPairs && Columns * down / kUsed / gpu::kTile % 2 ? 2 * down : down;
   }();
   static constexpr int kDown = Rows / kTeamsDown / gpu::kTile,
                        kAcross = Columns * kTeamsDown / kUsed / gpu::kTile;
@@ -35,17 +36,21 @@ struct Share {
   }
 };
 
-/// With four teams, shared memory stays within the 99 KB that every card from sm_80 on has.
+/// With four teams, it fits every card's shared memory.
 template <class T, int Size, int ValueSize, int Teams>
 struct BackwardTiles {
   static constexpr int kRowBytes = sizeof(T) * (Size + ValueSize);
-  static constexpr int kQueries = (kRowBytes <= 512 || Teams == 8) && sizeof(T) == 2 ? 64
-                                  : kRowBytes <= 1024                                ? 32
-                                                                                     : 16;
-  static constexpr int kKeys = (sizeof(T) == 2 && kRowBytes <= 640 ? 64
-                                : kRowBytes <= 1024                ? 32
-                                                                   : 16) *
+  /// A tight card takes the tiles that others take for longer rows.
+  static constexpr int kCost = kRowBytes * (gpu::kTightShared ? 2 : 1);
+  static constexpr int kQueries = (kCost <= 512 || Teams == 8) && sizeof(T) == 2 ? 64
+                                  : kCost <= 1280                                ? 32
+                                                                                 : 16;
+  static constexpr int kKeys = (sizeof(T) == 2 && kCost <= 640 ? 64
+                                : kCost <= 1280                ? 32
+                                                               : 16) *
                                Teams / 4;
+  /// Where even the least tiles don't fit, the one team that reads v keeps it in registers.
+  static constexpr bool kHoldsValues = kCost <= 2048;
 
   struct Stage {
     gpu::Padded<T, kQueries, Size> q;
@@ -54,7 +59,7 @@ struct BackwardTiles {
   };
 
   gpu::Padded<T, kKeys, Size> k;
-  gpu::Padded<T, kKeys, ValueSize> v;
+  gpu::Padded<T, kHoldsValues ? kKeys : 1, ValueSize> v;
   gpu::Padded<T, kKeys, kQueries> weights, grad_scores;
   KeyJob job;
   Stage stages[2];  ///< The second is there only for eight teams, on cards with room for it.
@@ -79,7 +84,7 @@ class KeyTileBackward {
   // Where they can, half of the teams take dk and half dv, since larger shares load less.
   static constexpr bool kInHalves = Size == ValueSize;
   using OfScores = Share<kKeys, kQueries, Teams>;
-  using OfKeys = Share<kKeys, Size, kInHalves ? Teams / 2 : Teams>;
+  using OfKeys = Share<kKeys, Size, kInHalves ? Teams / 2 : Teams, sizeof(T) == 2>;
   using OfValues = Share<kKeys, ValueSize, Teams>;
   using OfQueries = Share<kQueries, Size, Teams>;
 
@@ -92,7 +97,7 @@ class KeyTileBackward {
     if (job_.steps > 0) {
       const int first = job_.key_origin + job_.keys.begin, count = job_.keys.end - job_.keys.begin;
       start(tiles_.k, pass_.k, pass_.k_rows, first, count, job_.key_head);
-      start(tiles_.v, pass_.v, pass_.v_rows, first, count, job_.key_head);
+      start_values(first, count);
       start_queries(step, tiles_.stages[0]);
     }
     typename OfKeys::Sums sums = {};
@@ -155,12 +160,27 @@ class KeyTileBackward {
     gpu::start_rows<Teams * gpu::kTileLanes>(to, 0, count, layout, from, tensor.strides[1]);
   }
 
+  __device__ __forceinline__ void start_values(int first, int count) const {
+    if constexpr (Tiles::kHoldsValues) {
+      start(tiles_.v, pass_.v, pass_.v_rows, first, count, job_.key_head);
+    } else {
+      auto& borrowed = tiles_.stages[0].grad_out;
+      start(borrowed, pass_.v, pass_.v_rows, first, count, job_.key_head);
+      gpu::group_copies();
+      gpu::wait_for_copies<0>();
+      __syncthreads();
+      for (int i = 0; i < ValueSize / kTile; ++i)
+        own_values_[i][0] = gpu::Tile<T>::template load<Read::plain>(borrowed, 0, i * kTile);
+      __syncthreads();
+    }
+  }
+
   __device__ __forceinline__ void start_queries(const Step& step, Stage& stage) const {
     const int first = job_.query_origin + step.query, count = job_.band.queries - step.query;
     start(stage.q, pass_.q, pass_.q_rows, first, count, step.head);
     start(stage.grad_out, pass_.grad_out, pass_.grad_out_rows, first, count, step.head);
     const auto* facts = reinterpret_cast<const uint4*>(pass_.facts + step.strip(pass_, job_));
-    if (threadIdx.x < sizeof stage.facts / sizeof(uint4))
+    if (threadIdx.x < sizeof stage.facts / 16)
       gpu::start_copy(reinterpret_cast<uint4*>(stage.facts) + threadIdx.x, facts + threadIdx.x);
     gpu::group_copies();
   }
@@ -171,8 +191,14 @@ class KeyTileBackward {
     const int row = OfScores::row(), column = OfScores::column();
     gpu::add_matrix_product<Read::plain, Read::transposed, Size>(scores, tiles_.k, stage.q, row,
                                                                  column);
-    gpu::add_matrix_product<Read::plain, Read::transposed, ValueSize>(grads, tiles_.v,
-                                                                      stage.grad_out, row, column);
+    if constexpr (Tiles::kHoldsValues) {
+      gpu::add_matrix_product<Read::plain, Read::transposed, ValueSize>(
+          grads, tiles_.v, stage.grad_out, row, column);
+    } else {
+#pragma unroll 1
+      for (int term = 0; term < ValueSize; term += kTile)
+        gpu::add_outer<Read::transposed>(grads, own_values_[term / kTile], stage.grad_out, term, 0);
+    }
 
     const Scoring& scoring = pass_.scoring;
     const QueryFacts* facts = stage.facts + column / kTile;
@@ -248,6 +274,7 @@ class KeyTileBackward {
   const TiledBackward& pass_;
   Tiles& tiles_;
   const KeyJob& job_;
+  mutable gpu::Tile<T> own_values_[Tiles::kHoldsValues ? 1 : ValueSize / kTile][1];
 };
 
 template <class T, int Size, int ValueSize, bool Plain, int Teams>
@@ -276,7 +303,7 @@ template <class T>
 void backward_in_tiles(const Backward& pass, const Context& context, Workspace& workspace) {
   with_tile_sizes<T>(pass, [&]<int Size, int ValueSize, bool Plain>() {
     // Twice the keys halve the traffic for each of them, which pays from heads of 128 on.
-    if constexpr (sizeof(T) == 2 && Size == ValueSize && Size >= 128) {
+    if constexpr (!gpu::kTightShared && sizeof(T) == 2 && Size == ValueSize && Size >= 128) {
       if (BackwardTiles<T, Size, ValueSize, 8>::bytes(false) <= gpu::most_shared_bytes())
         return launch_backward<T, Size, ValueSize, Plain, 8>(pass, context, workspace);
     }

@@ -13,14 +13,22 @@ struct TiledForward : LinedForward {
   Schedule schedule;
 };
 
-/// Heads of up to `Size` and `ValueSize` channels. Shared memory stays within the 99 KB that every
-/// card from sm_80 on has.
+/// Heads of up to `Size` and `ValueSize` channels.
 template <class T, int Size, int ValueSize, bool Plain>
 struct ForwardTiles {
-  static constexpr int kTeams = sizeof(T) * Size > 512 ? 2 : 4, kThreads = kTeams * gpu::kTileLanes;
+  static constexpr int kTeams = sizeof(T) * Size <= 512 ? 4
+                                : gpu::kTightShared     ? 1
+                                                        : 2,
+                       kThreads = kTeams * gpu::kTileLanes;
   static constexpr int kDown = Plain ? 2 : 1, kLines = kTeams * kDown * gpu::kTile;
-  static constexpr int kKeys =
-      sizeof(T) == 4 ? (Size == 64 ? 32 : 16) : (Plain && Size == 64 ? 128 : 64);
+  static constexpr int kKeys = [] {
+    int keys = sizeof(T) == 4 ? (Size == 64 ? 32 : 16) : (Plain && Size == 64 ? 128 : 64);
+    while ((kLines + keys) * sizeof(gpu::Padded<T, 1, Size>) +
+               keys * sizeof(gpu::Padded<T, 1, ValueSize>) >
+           gpu::kSharedBytes)
+      keys /= 2;
+    return keys;
+  }();
 
   gpu::Padded<T, kLines, Size> q;
   gpu::Padded<T, kKeys, Size> k;

@@ -35,12 +35,12 @@ struct Scoring {
       for (int j = 0; j < 8 * Count; ++j) scores[j / 8].x[j % 8] = body(scores[j / 8].x[j % 8], j);
     };
     if (cap == 0) {
-      update([&](float score, int) { return __fmul_rn(score, scale); });
+      update([&](float score, int) { return gpu::rounded_product(score, scale); });
     } else {
       update([&](float score, int j) {
         const float squashed = tanhf(score * scale_to_cap);
         if (cap_slopes) cap_slopes[j / 8].x[j % 8] = (1 - squashed) * (1 + squashed);
-        return __fmul_rn(squashed, cap);
+        return gpu::rounded_product(squashed, cap);
       });
     }
     if (in.alibi_slopes) {

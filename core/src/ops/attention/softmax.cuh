@@ -70,7 +70,8 @@ class Softmax {
       shrink[half] = gpu::fast_exp2((largest_[half] - base[half]) * to_log2);
       largest_[half] = largest;
     }
-    if (Exact || gpu::ballot(fmaxf(fabsf(exponent[0]), fabsf(exponent[1])) > kOrdinaryExponent)) {
+    if (Exact ||
+        gpu::team_ballot(fmaxf(fabsf(exponent[0]), fabsf(exponent[1])) > kOrdinaryExponent)) {
 #pragma unroll
       for (int j = 0; j < 8 * Count; ++j) scores[j / 8].x[j % 8] -= base[half_of(j)];
       exponent[0] = exponent[1] = 0;
@@ -89,7 +90,7 @@ class Softmax {
   __device__ __forceinline__ RowTotal finish(int half, float scale) const {
     float total = total_[half] + gpu::shuffle_xor(total_[half], 1);
     total += gpu::shuffle_xor(total, 2);
-    return {__fmul_rn(largest_[half], scale), total};
+    return {gpu::rounded_product(largest_[half], scale), total};
   }
 
  private:

@@ -36,10 +36,10 @@ inline Layout with_places_as_channels(Layout layout) {
   layout.positions /= plane;
   layout.across_channels = true;
   --layout.axes;
-  std::ranges::rotate(layout.sizes, layout.sizes + 1);
+  std::rotate(layout.sizes, layout.sizes + 1, std::end(layout.sizes));
   for (Layout::Tensor* tensor : {&layout.x, &layout.grad, &layout.out}) {
     tensor->channel_stride = 1;
-    std::ranges::rotate(tensor->strides, tensor->strides + 1);
+    std::rotate(tensor->strides, tensor->strides + 1, std::end(tensor->strides));
   }
   return layout;
 }

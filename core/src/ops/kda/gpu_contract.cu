@@ -15,7 +15,11 @@ static_assert(kStretchChunks == kSlabTiles);
 
 template <class T>
 struct BlockMemory {
-  static constexpr int kStageTiles = kScaled<T> ? 2 : 1, kStageValues = kStageTiles * kTile;
+  static constexpr int kStageTiles = kScaled<T> && !kTightShared ? 2 : 1,
+                       kStageValues = kStageTiles * kTile;
+  /// Then there is one stage, and the checkpoints are read where they lie.
+  static constexpr bool kCramped = !kScaled<T> && kTightShared;
+  static constexpr int kStages = kCramped ? 1 : 2;
 
   /// Nothing needs G before the first chunk or S after the last, so those chunks' Q and K, and W,
   /// are left out.
@@ -24,9 +28,9 @@ struct BlockMemory {
   float4 mix_grads[kMixes][2][kSlabThreads];
   struct Stage {
     StoredTile<T> residuals[kStretchChunks][kDirections][kStageTiles];
-    StoredTile<T> checkpoints[kStageTiles][kDirections][kSlabTiles];
+    StoredTile<T> checkpoints[kStageTiles][kCramped ? 1 : kDirections][kCramped ? 1 : kSlabTiles];
     Padded<T, kStretch, kStageValues> grad_out;
-  } stages[2];
+  } stages[kStages];
 
   __device__ __forceinline__ Panel<T>& operand(int chunk, int which) {
     return operands[chunk * kOperands + which - kWrite];
@@ -62,13 +66,17 @@ class Contraction {
     // Once at least, so that the records' copies have arrived before they are overwritten.
 #pragma unroll 1
     for (int first = 0; first == 0 || first < job_.value_size; first += kValues) {
-      Stage& stage = memory_.stages[first / kValues % 2];
+      Stage& stage = memory_.stages[first / kValues % Memory::kStages];
+      if (Memory::kCramped && first > 0) {
+        __syncthreads();
+        fetch_values(first);
+      }
       wait_for_copies<0>();
       if constexpr (kScaled<T>) convert_grad_out(stage, grad_out_factor);
       __syncthreads();
-      if (first + kValues < job_.value_size) fetch_values(first + kValues);
+      if (!Memory::kCramped && first + kValues < job_.value_size) fetch_values(first + kValues);
 #pragma unroll 1
-      for (int tile = 0; tile < Memory::kStageTiles; ++tile) add_values(stage, tile);
+      for (int tile = 0; tile < Memory::kStageTiles; ++tile) add_values(stage, first / kTile, tile);
 #pragma unroll
       for (int mix = 0; mix < kMixes; ++mix) {
         if (owns(mix)) add_mix_grad(stage, mix, first > 0);
@@ -112,7 +120,7 @@ class Contraction {
   }
 
   __device__ __forceinline__ void fetch_values(int first) const {
-    Stage& stage = memory_.stages[first / kValues % 2];
+    Stage& stage = memory_.stages[first / kValues % Memory::kStages];
     const int team = tile_team(), first_tile = first / kTile;
 #pragma unroll
     for (int way = 0; way < kDirections; ++way) {
@@ -120,7 +128,7 @@ class Contraction {
                       residuals_ + way * job_.value_tiles() + first_tile,
                       sizeof stage.residuals[0][0], has_chunk(team));
     }
-    if (const int tile = team / kDirections; tile < Memory::kStageTiles) {
+    if (const int tile = team / kDirections; !Memory::kCramped && tile < Memory::kStageTiles) {
       start_team_copy(stage.checkpoints[tile][team % kDirections],
                       checkpoints_ + (first_tile + tile) * job_.key_tiles(),
                       sizeof stage.checkpoints[0][0]);
@@ -156,10 +164,16 @@ class Contraction {
   }
 
   /// Residuals and checkpoints lie transposed, with a row for each value.
-  __device__ __forceinline__ void add_values(Stage& stage, int tile) {
+  __device__ __forceinline__ void add_values(Stage& stage, int first_tile, int tile) {
     const int value = tile * kTile;
     const auto checkpoint = [&](Direction way) {
-      return Tile<T>::template load<Read::transposed>(stage.checkpoints[tile][way][tile_team()]);
+      if constexpr (Memory::kCramped) {
+        const int row = (way - tile_team() % kDirections) * job_.value_tiles() + first_tile;
+        return Tile<T>::template load<Read::transposed>(
+            checkpoints_[row * job_.key_tiles() + tile_team()]);
+      } else {
+        return Tile<T>::template load<Read::transposed>(stage.checkpoints[tile][way][tile_team()]);
+      }
     };
     Tile<T> states[kStretchChunks] = {checkpoint(kForward)};
     Sums state = states[0].sums();
@@ -263,7 +277,7 @@ class Contraction {
     float largest = 0x1p-60f;
 #pragma unroll
     for (const float element : tile.x) largest = fmaxf(largest, fabsf(element));
-    return __uint_as_float(wave_max(__float_as_uint(largest)) & kInfinityBits) * 0x1p-14f;
+    return __uint_as_float(team_max(__float_as_uint(largest)) & kInfinityBits) * 0x1p-14f;
   }
 
   const Job& job_;
@@ -271,7 +285,7 @@ class Contraction {
   const int64_t survey_index_, corner_;
   Memory& memory_;
   char* records_;
-  const StoredTile<T>*residuals_, *checkpoints_;
+  StoredTile<T>*residuals_, *checkpoints_;
   Sums grads_[kStretchChunks][kOperands] = {};  // Transposed.
   float decay_grads_[kStretchChunks][2] = {};
 };

@@ -22,7 +22,8 @@ struct BlockMemory {
   float spare[kScaled<T> ? kChunk * Keys : 4];
   /// Each team's sums over channels: q . dq and k . dk in turn, then k . dw, then dg.
   float sums[Keys / kTileLanes][4 * kChunk];
-  float2 group_sums[kChunk][Keys];  // Of dq and dk. Only there if value heads share them.
+  /// Of dq and dk. Only there if value heads share them, and the threads don't keep their own.
+  float2 group_sums[kTightShared ? 1 : kChunk][Keys];
 };
 
 /// A chunk of the stretch, and one of the value heads that share the query head.
@@ -281,13 +282,11 @@ class Finish {
 
   __device__ __forceinline__ void pass_norms(const Record<T>& record, DecayGradients& chunk) const {
     const float along = total(tile_lane());
-    const int first_lane = lane_index() - tile_lane();
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
       const float* factors = record.norm_factors[t];
-      chunk.dq[t] = (chunk.dq[t] - chunk.q[t] * shuffle(along, first_lane + 2 * t)) * factors[0];
-      chunk.dk[t] =
-          (chunk.dk[t] - chunk.k[t] * shuffle(along, first_lane + 2 * t + 1)) * factors[1];
+      chunk.dq[t] = (chunk.dq[t] - chunk.q[t] * team_shuffle(along, 2 * t)) * factors[0];
+      chunk.dk[t] = (chunk.dk[t] - chunk.k[t] * team_shuffle(along, 2 * t + 1)) * factors[1];
     }
   }
 
@@ -295,7 +294,7 @@ class Finish {
     if (job_.group > 1) {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
-        float2& sum = memory_.group_sums[t][threadIdx.x];
+        float2& sum = kTightShared ? group_sums_[t] : memory_.group_sums[t][threadIdx.x];
         if (turn.member > 0) chunk.dq[t] += sum.x, chunk.dk[t] += sum.y;
         sum = {chunk.dq[t], chunk.dk[t]};
       }
@@ -329,6 +328,7 @@ class Finish {
   char* records_;
   int64_t corners_[kTensors];
   float rate_, bias_;
+  mutable float2 group_sums_[kTightShared ? kChunk : 1];
 };
 
 template <class T, int Keys>

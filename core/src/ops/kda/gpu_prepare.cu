@@ -134,8 +134,8 @@ class Preparation {
     if constexpr (kScaled<T>) {
       // A chunk whose q or k is all far below its unit would lose its precision.
       const float peak = job_.l2norm ? 1 : __uint_as_float(is_key ? survey.key : survey.query);
-      const LaneMask kind = 0x55555555u << is_key, present = ballot(squares > 0);
-      const LaneMask strong = ballot(squares * norm * norm > 0x1p-18f * peak * peak);
+      const uint32_t kind = 0x55555555u << is_key, present = team_ballot(squares > 0);
+      const uint32_t strong = team_ballot(squares * norm * norm > 0x1p-18f * peak * peak);
       if (token == 0 && (present & kind) && !(strong & kind)) {
         atomicMax(&job_.survey(chunk_.sequence, head_).out_of_range, 1u);
       }
@@ -340,7 +340,7 @@ template <>
 void prepare<Float16>(const Context& context, const Round& round) {
   const auto from = [&]<class In>(In) {
     if (round.padded_keys == kSlab) return launch_prepare<Float16, In, 2>(context, round);
-    launch_prepare<Float16, In, 4>(context, round);
+    launch_prepare<Float16, In, kTightShared ? 2 : 4>(context, round);
   };
   round.q.dtype == DType::bfloat16 ? from(BFloat16{}) : from(Float16{});
 }

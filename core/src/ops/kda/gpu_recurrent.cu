@@ -151,7 +151,7 @@ class Recurrence {
             Math::lasting_decay(Math::gate<gate()>(z, rate, pass_.lower_bound).log_decay, turn);
       });
     }
-    dots = {wave_sum(dots.x, kLanes), wave_sum(dots.y, kLanes), wave_sum(dots.z, kLanes)};
+    dots = {wave_sum(dots.x, kLanes), wave_sum(dots.y, kLanes), wave_sum(dots.z, kLanes), 0};
     if (threadIdx.x % kLanes == 0) token.dots[threadIdx.x / kLanes] = dots;
     if (threadIdx.x < kColumns) token.v[threadIdx.x] = raw.v.value(pass_.q.dtype);
     if (threadIdx.x == 0) token.beta = activate_beta(pass_, raw.beta.value(pass_.beta.dtype)).value;

@@ -33,9 +33,9 @@ __device__ __forceinline__ uint32_t largest_in(const Strided<4>& tensor, const P
       for (const uint32_t word : words) largest = greater(largest, greater(word << 1, word << 17));
     }
   }
-  const uint32_t bits = wave_max(largest) >> 17;
+  const uint32_t bits = team_max(largest) >> 17;
   return tensor.dtype == DType::bfloat16 ? bits << 16
-                                         : magnitude_bits(to_float(__ushort_as_half(bits)));
+                                         : magnitude_bits(to_float(float16_of_bits(bits)));
 }
 
 __global__ void __launch_bounds__(kTeams* kTileLanes)
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kTeams* kTileLanes)
   raise_to(survey.value, value);
   raise_to(survey.faintest_value, value ? ~value : 0);
   raise_to(survey.beta,
-           wave_max(magnitude_bits(activate_beta(job, beta.value(job.beta.dtype)).value)));
+           team_max(magnitude_bits(activate_beta(job, beta.value(job.beta.dtype)).value)));
 }
 
 __device__ __forceinline__ uint32_t largest_in(const Job& job, const Strided<4>& states,
@@ -71,7 +71,7 @@ __device__ __forceinline__ uint32_t largest_in(const Job& job, const Strided<4>&
       largest = greater(largest, magnitude_bits(*states.at<float>(sequence, head, key, column)));
     }
   }
-  return wave_max(largest);
+  return team_max(largest);
 }
 
 __global__ void __launch_bounds__(kTeams* kTileLanes)

@@ -1,4 +1,4 @@
-// Brings a span's records and values to gpu_scan.cu, through a ring of stages in shared memory.
+// Brings a span's records and values to scan.cuh, through a ring of stages in shared memory.
 #pragma once
 
 #include "gpu/team_pipeline.cuh"
@@ -31,14 +31,16 @@ struct Course {
 
 template <class T, int Keys>
 struct ScanMemory {
-  static constexpr int kStages = kScaled<T> ? (Keys <= 128 ? 4 : 3) : (Keys <= 128 ? 2 : 1);
-
-  struct alignas(1024) Stage {
+  struct alignas(POLYKERN_CUDA ? 1024 : 16) Stage {
     Panel<T> panels[Keys / kSlab * kOperands];
     float decays[Keys];
     StoredTile<T> mixes[kMixes];
     Padded<T, kChunk, kSlab> values;  // v or dO. Beside float16 operands, in their own dtype.
-  } stages[kStages];
+  };
+  static constexpr int kStages =
+      lesser<int>(kScaled<T> ? 4 : 2, (kSharedBytes - 1024) / sizeof(Stage));
+
+  Stage stages[kStages];
   uint64_t barriers[kStages];
 };
 
@@ -59,7 +61,7 @@ class ScanFeed {
         values_(values),
         memory_(*dynamic_shared<Memory>()),
         // The shuffle tells the compiler that the team's lanes agree.
-        team_(shuffle(tile_team(), threadIdx.x % kWaveSize - tile_lane())),
+        team_(team_shuffle(tile_team(), 0)),
         columns_(job.value_size - column),
         record_pitch_(int64_t{job.round_heads} * Record<T>::bytes(Keys)),
         corner_(values.offset(row, course.step_at(0), head, column)) {

@@ -242,11 +242,14 @@ class Multiplier {
   void dot_four(int64_t top, int token, int32_t* to) const {
     const int8_t *x = plain_.at<int8_t>(token), *lines[4];
     for (int i = 0; i < 4; ++i) lines[i] = offset_.at<int8_t>(lesser(top + i, offset_.count - 1));
+    const int64_t ahead = 4 * offset_.pitch();
     Words sums[4] = {};
     const auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < 4; ++i) {
+        __builtin_prefetch(lines[i] + k + ahead);
         add_dots<Vnni>(sums[i], load_words(lines[i] + k, count) ^ kOffset, load_words(x + k));
+      }
     };
     const int64_t whole = terms_ / kVectorBytes * kVectorBytes;
     for (int64_t k = 0; k < whole; k += kVectorBytes) add(k, kVectorBytes);
@@ -317,7 +320,8 @@ void multiply_int8_cpu(const Product& pass, const Context& context, Workspace& w
 template void multiply_int8_cpu<kIsa>(const Product&, const Context&, Workspace&);
 
 #if defined(__AVX512F__)
-void multiply_int8_vnni(const Product& pass, const Context& context, Workspace& workspace) {
+template <>
+void multiply_int8_vnni<kIsa>(const Product& pass, const Context& context, Workspace& workspace) {
   const Multiplier<true> multiplier(pass, context, workspace);
   if (!workspace.counting()) multiplier.run();
 }

@@ -10,7 +10,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kThreads = 128, kTerms = 32, kStages = 4;
+constexpr int kThreads = 128, kTerms = 32, kStages = kTightShared ? 3 : 4;
 template <class T>
 constexpr int kSide = 256 / sizeof(T);
 

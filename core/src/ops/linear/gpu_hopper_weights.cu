@@ -117,8 +117,8 @@ class Worker {
           const uint4 piece =
               *reinterpret_cast<const uint4*>(row + ((nth * 2 + unit) ^ swizzle) * 16);
           const uint32_t own = 0x40 + quad * 0x11;
-          const uint32_t bytes = __byte_perm(__byte_perm(piece.x, piece.y, own),
-                                             __byte_perm(piece.z, piece.w, own), 0x5410);
+          const uint32_t bytes = pick_bytes(pick_bytes(piece.x, piece.y, own),
+                                            pick_bytes(piece.z, piece.w, own), 0x5410);
 #pragma unroll
           for (int i = 0; i < 4; ++i) pairs[i] = pair_of_nibbles<T>(bytes, i);
         }

@@ -33,7 +33,9 @@ struct Work {
 template <class X, int Bits, int Tokens>
 struct Stage {
   static constexpr bool kIntegers = sizeof(X) == 1;
-  static constexpr int kTerms = Bits == 4 && Tokens <= 32 ? 256 : 128, kUnits = kTerms / kUnit;
+  static constexpr int kTerms =
+      (Bits == 4 && Tokens <= 32 ? 256 : 128) / (kTightShared && Tokens >= 32 ? 2 : 1);
+  static constexpr int kUnits = kTerms / kUnit;
   using Sum = std::conditional_t<kIntegers, int32_t, float>;
 
   Padded<uint8_t, kChannels, kTerms * Bits / 8> weight;
@@ -43,7 +45,7 @@ struct Stage {
 };
 
 template <class S>
-constexpr int kStages = lesser<int>(4, (99 << 10) / sizeof(S));
+constexpr int kStages = lesser<int>(4, kSharedBytes / sizeof(S));
 
 /// A team's products for the 32 bytes of its weights from `byte` on.
 template <class X, int Bits, int Tokens, class Sum>
@@ -52,9 +54,11 @@ __device__ __forceinline__ void multiply(Stage<X, Bits, Tokens>& stage, int byte
   const int lane = tile_lane(), top = tile_team() * kDown * kTile;
   TileWords codes[kDown];
 #pragma unroll
-  for (int i = 0; i < kDown; ++i)
-    load_matrix<false>(codes[i],
-                       stage.weight.at(top + i * kTile + lane % 16, byte + lane / 16 * 16));
+  for (int i = 0; i < kDown; ++i) {
+    load_matrix<false>(codes[i], [&](int row) {
+      return stage.weight.at(top + i * kTile + row % 16, byte + row / 16 * 16);
+    });
+  }
 
   if constexpr (sizeof(X) == 1) {
 #pragma unroll

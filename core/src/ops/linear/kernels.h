@@ -63,6 +63,8 @@ struct Steps {
 
 template <Isa>
 void multiply_int8_cpu(const Product& pass, const Context& context, Workspace& workspace);
+/// For AVX-512 alone.
+template <Isa>
 void multiply_int8_vnni(const Product& pass, const Context& context, Workspace& workspace);
 template <Isa>
 void multiply_floats_cpu(const Product& pass, const Context& context, Workspace& workspace);

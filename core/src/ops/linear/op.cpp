@@ -1,7 +1,7 @@
 #include "ops/linear/kernels.h"
 #include "runtime/kernel.h"
 
-#if POLYKERN_GPU
+#if POLYKERN_CUDA
 #include "gpu/vendor_tensor_map.cuh"
 #endif
 
@@ -16,12 +16,14 @@ RowsView take_rows(Workspace& workspace, DType dtype, int64_t count, int64_t siz
   return {workspace.take<char>(count * pitch * size_of(dtype)), dtype, count, size, pitch};
 }
 
-void run(const Steps& steps, const Int8Matmul& op, const Context& context, Workspace& workspace) {
+void run_steps(const Steps& steps, const Int8Matmul& op, const Context& context,
+               Workspace& workspace) {
   steps.multiply_int8({{RowsView(op.a)}, {RowsView(op.b), true}, {RowsView(op.out)}}, context,
                       workspace);
 }
 
-void run(const Steps& steps, const A8w8Linear& op, const Context& context, Workspace& workspace) {
+void run_steps(const Steps& steps, const A8w8Linear& op, const Context& context,
+               Workspace& workspace) {
   linear::Product product{{RowsView(op.x)},
                           {RowsView(op.qweight)},
                           {RowsView(op.out), {}, op.scale, op.bias, Activation{op.activation}}};
@@ -38,28 +40,28 @@ void run(const Steps& steps, const A8w8Linear& op, const Context& context, Works
   steps.multiply_int8(product, context, workspace);
 }
 
-void run(const Steps& steps, const WeightOnlyLinear& op, const Context& context,
-         Workspace& workspace) {
+void run_steps(const Steps& steps, const WeightOnlyLinear& op, const Context& context,
+               Workspace& workspace) {
   steps.multiply_weight({RowsView(op.x), quantize::Codes(op), {RowsView(op.out), {}, {}, op.bias}},
                         context, workspace);
 }
 
-void run(const Steps& steps, const WeightOnlyLinearBackward& op, const Context& context,
-         Workspace& workspace) {
+void run_steps(const Steps& steps, const WeightOnlyLinearBackward& op, const Context& context,
+               Workspace& workspace) {
   const RowsView grad_out(op.grad_out);
   steps.multiply_weight_back({grad_out, quantize::Codes(op), {RowsView(op.grad_x)}}, context,
                              workspace);
   if (op.grad_bias && !workspace.counting()) steps.sum_columns({grad_out, op.grad_bias}, context);
 }
 
-void run(const Steps& steps, const Matmul& op, const Context& context, Workspace& workspace) {
+void run_steps(const Steps& steps, const Matmul& op, const Context& context, Workspace& workspace) {
   steps.multiply_floats(
       {{RowsView(op.a)}, {RowsView(op.b), true}, {RowsView(op.out)}, op.float16_sums}, context,
       workspace);
 }
 
-void run(const Steps& steps, const MatmulBackward& op, const Context& context,
-         Workspace& workspace) {
+void run_steps(const Steps& steps, const MatmulBackward& op, const Context& context,
+               Workspace& workspace) {
   const RowsView grad_out(op.grad_out);
   steps.multiply_floats({{grad_out}, {RowsView(op.b)}, {RowsView(op.grad_a)}}, context, workspace);
   steps.multiply_floats({{RowsView(op.a), true}, {grad_out, true}, {RowsView(op.grad_b)}}, context,
@@ -68,7 +70,7 @@ void run(const Steps& steps, const MatmulBackward& op, const Context& context,
 
 template <class Op, const Steps& steps>
 void run_with(const Op& op, const Context& context, Workspace& workspace) {
-  run(steps, op, context, workspace);
+  run_steps(steps, op, context, workspace);
 }
 
 template <Isa isa, auto multiply_int8 = linear::multiply_int8_cpu<isa>>
@@ -100,12 +102,16 @@ constexpr Steps kOnGpu{quantize::run_gpu,
                        multiply_weight,
                        dequantize_and_multiply<multiply_floats>,
                        linear::sum_columns_gpu};
+constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, linear::multiply_floats_portable,
+                                   linear::multiply_weight_portable>;
+
+#endif
+
+#if POLYKERN_CUDA
 constexpr Steps kHopper = kOnGpu<linear::multiply_int8_hopper, linear::multiply_floats_hopper,
                                  linear::multiply_weight_hopper>;
 constexpr Steps kAmpere = kOnGpu<linear::multiply_int8_ampere, linear::multiply_floats_portable,
                                  linear::multiply_weight_portable>;
-constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, linear::multiply_floats_portable,
-                                   linear::multiply_weight_portable>;
 
 /// The product that decides an operator's kernel.
 struct Sizes {
@@ -147,33 +153,33 @@ template <class Op>
 struct Entries {
   template <Isa isa>
   static void cpu(const Op& op, const Context& context, Workspace& workspace) {
-    run(kOnCpu<isa>, op, context, workspace);
+    run_steps(kOnCpu<isa>, op, context, workspace);
   }
 };
 
-#define POLYKERN_ON_GPU(name, decline, steps) \
-  POLYKERN_GPU_KERNEL(name, decline, (run_with<Op, steps>))
-
+// clang-format off
 template <class Op>
 Kernels<Op> linear_kernels() {
   if constexpr (kInIntegers<Op>) {
     static constexpr Kernel<Op> table[] = {
-        POLYKERN_ON_GPU("gpu_hopper", decline_hopper<Op>, kHopper)
-            POLYKERN_ON_GPU("gpu_ampere", decline_large_tiles<Op>, kAmpere)
-                POLYKERN_ON_GPU("gpu_portable", nullptr, kPortable)
+        POLYKERN_CUDA_KERNEL("gpu_hopper", decline_hopper<Op>, (run_with<Op, kHopper>))
+        POLYKERN_CUDA_KERNEL("gpu_ampere", decline_large_tiles<Op>, (run_with<Op, kAmpere>))
+        POLYKERN_GPU_KERNEL("gpu_portable", nullptr, (run_with<Op, kPortable>))
 #if defined(__x86_64__)
-                    {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
-                     run_with<Op, kOnCpu<Isa::avx512, linear::multiply_int8_vnni>>},
+        {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
+         run_with<Op, kOnCpu<Isa::avx512, linear::multiply_int8_vnni<Isa::avx512>>>},
 #endif
         POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
     return table;
   } else {
     static constexpr Kernel<Op> table[] = {
-        POLYKERN_ON_GPU("gpu_hopper", decline_hopper<Op>, kHopper) POLYKERN_ON_GPU(
-            "gpu_portable", nullptr, kPortable) POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
+        POLYKERN_CUDA_KERNEL("gpu_hopper", decline_hopper<Op>, (run_with<Op, kHopper>))
+        POLYKERN_GPU_KERNEL("gpu_portable", nullptr, (run_with<Op, kPortable>))
+        POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
     return table;
   }
 }
+// clang-format on
 
 /// `left` is [...,K], and `out` is [...,N].
 void check_sides(const TensorView& left, int64_t terms, const TensorView& out, int64_t columns,

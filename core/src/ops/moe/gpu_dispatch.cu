@@ -93,7 +93,7 @@ struct Queue : Placement {
 };
 
 __global__ __launch_bounds__(kThreads) void rank_kernel(const Queue queue) {
-  extern __shared__ int seen_by_wave[];  // [kWaves, E]
+  int* seen_by_wave = gpu::dynamic_shared<int>();  // [kWaves, E]
   for (int i = threadIdx.x; i < kWaves * queue.num_experts; i += kThreads) seen_by_wave[i] = 0;
   __syncthreads();
 

@@ -17,7 +17,8 @@ struct Box {
 
   /// `pixel` is 1 for pixel coordinates, and otherwise 0.
   POLYKERN_INLINE V area(V pixel) const {
-    return (right < left) | (bottom < top) ? V{} : (right - left + pixel) * (bottom - top + pixel);
+    return ((right < left) | (bottom < top)) ? V{}
+                                             : (right - left + pixel) * (bottom - top + pixel);
   }
 };
 

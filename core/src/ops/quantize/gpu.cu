@@ -156,13 +156,13 @@ class GroupQuantizer {
     for (int i = 0; i < kRun; i += 4) {
       // The sum rounds, and leaves the integer in its low bits.
       const auto bits = [&](int j) { return __float_as_uint(code(values[i + j]) + 0x1.8p23f); };
-      words[i / 4] = __byte_perm(__byte_perm(bits(0), bits(1), 0x40),
-                                 __byte_perm(bits(2), bits(3), 0x40), 0x5410);
+      words[i / 4] = pick_bytes(pick_bytes(bits(0), bits(1), 0x40),
+                                pick_bytes(bits(2), bits(3), 0x40), 0x5410);
     }
     const int nibbles = work_.to.nibbles();
     if (nibbles) {
-      const uint32_t even = __byte_perm(words[0], words[1], 0x6420),
-                     odd = __byte_perm(words[0], words[1], 0x7531);
+      const uint32_t even = pick_bytes(words[0], words[1], 0x6420),
+                     odd = pick_bytes(words[0], words[1], 0x7531);
       words[0] = ((even & 0x0f0f0f0f) | (odd & 0x0f0f0f0f) << 4) ^ 0x88888888;
     }
     uint8_t* to = q_ + (at >> nibbles);

@@ -49,6 +49,7 @@ struct Quantizing {
   POLYKERN_INLINE V code(V x, R scale) const {
     const V zero{}, low = zero + R(least), high = zero + R(most);
     if (scale == 0 && !multiply && !saturate) return zero;
+    if (scale == 0 && to.nibbles()) return low;
     V ratio = multiply ? x * scale : x / scale;
     ratio = ratio == ratio ? ratio : saturate ? high : zero;
     ratio = ratio < low ? low : ratio > high ? high : ratio;

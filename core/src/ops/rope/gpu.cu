@@ -190,8 +190,7 @@ struct Run {
 template <class T, int Width>
 __global__ __launch_bounds__(kThreads,
                              5) void rope_kernel(const POLYKERN_GRID_CONSTANT Parameters call) {
-  extern __shared__ float4 shared[];
-  auto* coefficients = reinterpret_cast<Coefficients<Width>*>(shared);
+  auto* coefficients = gpu::dynamic_shared<Coefficients<Width>>();
   const Block block(call);
   const uint32_t token_slots = block.tokens * call.window_slots.value;
 

@@ -3,16 +3,16 @@
 
 #include <type_traits>
 
-#include "gpu/vendor.cuh"
+#include "gpu/vendor_cuda.cuh"
 
 namespace polykern::gpu {
 
 using TileWords = uint32_t[4];
 
-/// Loads four 8 x 8 blocks, each transposed or not. Lane i passes row i % 8 of block i / 8.
-template <bool Transposed>
-__device__ __forceinline__ void load_matrix(TileWords& w, const void* shared) {
-  const uint32_t address = __cvta_generic_to_shared(shared);
+/// Loads four 8 x 8 blocks, each transposed or not. `row_of(i)` is row i % 8 of block i / 8.
+template <bool Transposed, class RowOf>
+__device__ __forceinline__ void load_matrix(TileWords& w, const RowOf& row_of) {
+  const uint32_t address = __cvta_generic_to_shared(row_of(int(threadIdx.x % 32)));
   if constexpr (Transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
