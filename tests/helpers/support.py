@@ -70,6 +70,8 @@ def takes(kernel, case, dtype):
         return False
     if kernel == "gpu_hopper" and pk._native.info().gpus[0].architecture != "sm_90":
         return False
+    if kernel == "gpu_ampere" and "cuda" not in pk._native.info().back_ends:
+        return False
     if kernel in ("gpu_hopper", "gpu_ampere"):
         return (
             has_plain_heads(arguments) if "q" in arguments else fills_large_tiles(family, arguments)
