@@ -195,3 +195,10 @@ def check_size(function: str, name: str, size: Any, least: int, most: int) -> No
         raise TypeError(f"{function}: {name} must be an int, got {size!r}")
     if size < least or size > most:
         raise ValueError(f"{function}: {name} must be between {least} and {most}, got {size}")
+
+
+def check_numbers(function: str, **values: Any) -> None:
+    """For options that are worked on before the core sees them."""
+    for name, value in values.items():
+        if not isinstance(value, int | float) and not hasattr(value, "__float__"):
+            raise TypeError(f"{function}: {name} must be a number, got {value!r}")

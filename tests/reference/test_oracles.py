@@ -51,6 +51,21 @@ def test_rope_matches_transformers(interleaved, rotate):
     np.testing.assert_allclose(got, x * cos[:, None] + rotate(x) * sin[:, None], atol=1e-14)
 
 
+def test_quantised_products_match_torch():
+    torch.manual_seed(0)
+    x, weight = torch.randn(40, 64).double(), torch.randn(24, 64).double()
+    qweight, scale = reference.quantize_weight(weight.numpy())
+    theirs = torch.fake_quantize_per_channel_affine(
+        weight.float(), torch.tensor(scale).float(), torch.zeros(24).int(), 0, -127, 127
+    )
+    got = reference.weight_only_linear(x.numpy(), qweight, scale)
+    assert relative_error(got, (x @ theirs.double().T).numpy()) < 1e-6
+
+    q, _ = reference.quantize(x.numpy())
+    exact = torch._int_mm(torch.tensor(q), torch.tensor(qweight).T)
+    np.testing.assert_array_equal(reference.int8_matmul(q, qweight.T), exact)
+
+
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_match_finite_differences(case):
     arguments, _, output_grads, grads = expected(case, "float64")

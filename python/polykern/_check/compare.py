@@ -16,13 +16,15 @@ from polykern._operator import Array, accumulator
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
-def relative_error(got: Array, expected: Array) -> float:
+def relative_error(got: Array, expected: Array, least_norm: float = 0.0) -> float:
     """Absolute where all that is expected is 0. Infinite for NaN, a wrong shape or integer."""
     if got.shape != expected.shape or not np.isfinite(got).all():
         return float("inf")
     if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(got, expected) else float("inf")
-    return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1.0))
+    return float(
+        np.linalg.norm(got - expected) / (max(float(np.linalg.norm(expected)), least_norm) or 1.0)
+    )
 
 
 def rounded(array: Array, dtype: str) -> Array:
@@ -67,9 +69,16 @@ def expected(case: Case, dtype: str) -> Expected:
 
 
 def measure(
-    case: Case, dtype: str, driver: Driver, run: Callable[..., Named] | None = None
+    case: Case,
+    dtype: str,
+    driver: Driver,
+    run: Callable[..., Named] | None = None,
+    least_norm: float = 0.0,
 ) -> dict[str, float]:
-    """The error of each output, and of each gradient if the library has autograd."""
+    """The error of each output, and of each gradient if the library has autograd.
+
+    Errors are relative to `least_norm` where the expected values are smaller than that.
+    """
     family = case.family
     arguments, outputs, output_grads, grads = expected(case, dtype)
     tracked = [name for name in family.differentiable if name in arguments and driver.has_autograd]
@@ -85,7 +94,7 @@ def measure(
     for name, output in outputs.items():
         got = family.parts(name, driver.array(results[name]))
         for part, values in family.parts(name, output).items():
-            errors[part] = relative_error(got[part], values)
+            errors[part] = relative_error(got[part], values, least_norm)
     if not tracked:
         return errors
 
@@ -97,7 +106,7 @@ def measure(
     )
     for name, grad in zip(tracked, got_grads, strict=True):
         values = np.zeros_like(grads[name]) if grad is None else driver.array(grad)
-        errors[f"grad {name}"] = relative_error(values, grads[name])
+        errors[f"grad {name}"] = relative_error(values, grads[name], least_norm)
     return errors
 
 

@@ -163,7 +163,7 @@ def _run(
             _kda.GATES.index(gate),
             lower_bound,
             beta_sigmoid,
-            1.0 + doubled,
+            2.0 if doubled else 1.0,
             state_v_first,
         ),
         output_final_state,

@@ -138,13 +138,15 @@ def flash_attn_with_kvcache(
 
     if rotary_cos is not None or rotary_sin is not None:
         _check_tensors(function, q=q, k=k, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        if k is None or len(k.shape) != 4 or k.shape[0] != rows:
+            raise _wrong_shape(function, "k", f"[B,T,Hk,D], with B = {rows}", k)
         tables: dict[str, Any] = {
             "cos": rotary_cos,
             "sin": rotary_sin,
             "interleaved": rotary_interleaved,
         }
         tables["rotary_dim"] = 2 * tables["cos"].shape[-1]
-        in_order = causal or any(side is not None and side >= 0 for side in window)
+        in_order = bool(causal) or any(side is not None and side >= 0 for side in window)
         q = _rope(q, positions=_positions(shim, cache_seqlens, q, in_order), **tables)
         k = _rope(k, positions=_positions(shim, cache_seqlens, k, True), **tables)
 
@@ -188,6 +190,9 @@ def _upstreams_lse(shim: _Shim, lse: Tensor) -> Tensor:
 
 def _check_tensors(function: str, **tensors: Tensor) -> _Shim:
     shims = [_find_shim(function, name, tensor) for name, tensor in tensors.items()]
+    for name, shim in zip(tensors, shims, strict=True):
+        if shim is not shims[0]:
+            raise TypeError(f"{function}: {name} must be {shims[0].kind} like q, got {shim.kind}")
     return shims[0]
 
 

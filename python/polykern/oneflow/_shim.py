@@ -78,25 +78,19 @@ class OneFlowShim(Shim):
         return _dtype_name(tensor.dtype)
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
-        return flow.empty(tuple(shape), dtype=getattr(flow, dtype), device=beside.device)
+        return flow.empty(tuple(shape), dtype=getattr(flow, dtype), **_place_of(beside))
 
     def to_host(self, tensor: Tensor) -> Array:
         return np.asarray(tensor.detach().numpy())
 
     def from_host(self, array: Array, beside: Tensor) -> Tensor:
-        if beside.is_global:
-            whole = [flow.sbp.broadcast] * len(beside.sbp)
-            return flow.tensor(array, placement=beside.placement, sbp=whole)
-        return flow.tensor(array, device=beside.device)
+        return flow.tensor(array, **_place_of(beside))
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(flow, dtype))
 
     def random_seed(self, beside: Tensor) -> Tensor:
-        if beside.is_global:
-            whole = [flow.sbp.broadcast] * len(beside.sbp)
-            return flow.randint(0, 2**31 - 1, (1,), placement=beside.placement, sbp=whole)
-        return flow.randint(0, 2**31 - 1, (1,), device=beside.device)
+        return flow.randint(0, 2**31 - 1, (1,), **_place_of(beside))
 
     def export(self, tensor: Tensor) -> object:
         if tensor.dtype == flow.bool:  # OneFlow's DLPack lacks it.
@@ -107,6 +101,13 @@ class OneFlowShim(Shim):
         if tensor.is_cuda:  # OneFlow's stream is hidden, so it is drained instead.
             flow.cuda.synchronize(tensor.device)
         return capsule
+
+
+def _place_of(beside: Tensor) -> dict[str, Any]:
+    """Beside a global tensor, every rank gets the whole."""
+    if beside.is_global:
+        return {"placement": beside.placement, "sbp": [flow.sbp.broadcast] * len(beside.sbp)}
+    return {"device": beside.device}
 
 
 def _dtype_name(dtype: object) -> str:

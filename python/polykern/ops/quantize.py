@@ -61,7 +61,7 @@ def dequantize(q: Tensor, scale: float | Tensor, dtype: Any) -> Tensor:
     tensor, number = tensor_or_number(DEQUANTIZE, q, scale)
     if number is not None:
         tensor = shim_for(DEQUANTIZE, q).empty((1,), "float32", q)
-        tensor[:] = number
+        tensor[:] = float(number)
     return call(DEQUANTIZE, (q, tensor), (dtype_number("dequantize", dtype), False))[0]
 
 

@@ -77,7 +77,7 @@ def _sequences(
             absent = (j[0] < valid[n, 0]) | (j[0] >= valid[n, 1])
             own_k[:, absent] = own_v[:, absent] = 0
         scores = scale * own_q @ own_k.swapaxes(1, 2)
-        slope = np.full(scores.shape, scale)
+        slope = np.full(scores.shape, float(scale))
         if softcap:
             scores = softcap * np.tanh(scores / softcap)
             slope *= 1 - (scores / softcap) ** 2

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from polykern._dispatch import call
-from polykern._operator import Tensor, Tensors
+from polykern._operator import Tensor, Tensors, check_numbers
 from polykern._shim import type_name
 from polykern.compat.paddle._flags import is_set
 from polykern.ops.batch_norm import EVALUATE, TRAIN
@@ -31,6 +31,7 @@ def batch_norm(
         raise ValueError(
             f"batch_norm: data_format must be one of {list(_CHANNEL_AXES)}, got {data_format!r}"
         )
+    check_numbers("batch_norm", momentum=momentum)
     if not 0 <= momentum <= 1:
         raise ValueError(f"batch_norm: momentum must be between 0 and 1, got {momentum}")
     axis, inputs = _CHANNEL_AXES[data_format], (x, running_mean, running_var, weight, bias)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polykern._dispatch import call, find_shim
-from polykern._operator import Tensor, wrong_shape
+from polykern._operator import Tensor, check_numbers, wrong_shape
 from polykern.compat.paddle._flags import is_set
 from polykern.ops import linear, quantize
 
@@ -102,6 +102,8 @@ def quant_linear(
     rows = list(x.shape[:in_num_col_dims])
     if math.prod(x.shape[in_num_col_dims:]) != size:
         raise wrong_shape(function, "x", f"[...] with K = {size} after {in_num_col_dims} axes", x)
+    if not hasattr(scale_weights, "__len__") or isinstance(scale_weights, str):
+        raise TypeError(f"{function}: scale_weights must be a list, got {scale_weights!r}")
     if len(scale_weights) not in (1, channels):
         raise ValueError(
             f"{function}: scale_weights must hold 1 or N = {channels} numbers, "
@@ -134,10 +136,11 @@ def llm_int8_linear(
     """Columns of x that hold a size above `threshold` stay floating, and the rest become int8."""
     function = "llm_int8_linear"
     shim = find_shim(function, "x", x)
+    check_numbers(function, threshold=threshold)
     scale = find_shim(function, "weight_scale", weight_scale).cast(weight_scale, "float32")
     rows, dtype = quantize.rows_of(function, "x", x), shim.dtype(x)
     tokens = shim.cast(x, "float32").reshape([math.prod(rows), x.shape[-1]])
-    large = shim.cast(abs(tokens) > threshold, "float32")
+    large = shim.cast(abs(tokens) > float(threshold), "float32")
     outliers = shim.cast(large.sum(0) > 0, "float32")
     row_scales = quantize.quantize(tokens * (1 - large)).scale
     q, _ = quantize.quantize(tokens * (1 - outliers), scale=row_scales, rounding="away")
@@ -160,6 +163,7 @@ def _quantized(
             raise ValueError(
                 f"{function}: {name} must be a whole number from {low} to {high}, got {bound!r}"
             )
+    check_numbers(function, scale=scale)
     factor = float(np.float32(most) * np.float32(scale))
     attrs = (factor, quantize.ROUNDINGS.index(rounding), int(least), int(most))
     return call(quantize.QUANTIZE_BY_FACTOR, inputs, attrs)

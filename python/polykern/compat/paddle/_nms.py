@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from polykern._dispatch import call, find_shim
-from polykern._operator import Array, Tensor, Tensors, wrong_shape
+from polykern._operator import Array, Tensor, Tensors, check_numbers, wrong_shape
 from polykern._shim import Shim, type_name
 from polykern.ops.nms import NMS_EXACT
 
@@ -35,6 +35,15 @@ def multiclass_nms3(
         raise wrong_shape(_NAME, "scores", "[N,C,M] or [M,C]", scores)
     if len(bboxes.shape) == 3 and bboxes.shape[2] in (8, 16, 24, 32):
         raise NotImplementedError(f"{_NAME}: bboxes must be boxes of 4 numbers, got polygons")
+    check_numbers(
+        _NAME,
+        score_threshold=score_threshold,
+        nms_top_k=nms_top_k,
+        keep_top_k=keep_top_k,
+        nms_threshold=nms_threshold,
+        nms_eta=nms_eta,
+        background_label=background_label,
+    )
     by_class, classes = len(scores.shape) == 2, scores.shape[1]
 
     def detect(bboxes: Tensor, scores: Tensor) -> list[tuple[Array, Array]]:

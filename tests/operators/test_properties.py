@@ -1,0 +1,73 @@
+"""Drawn calls: a right answer or a clear error, and never a crash. The draws are seeded."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import polykern as pk
+from helpers.common import arguments_of
+from helpers.guarded import LAYOUTS, GuardedDriver, contiguous
+from helpers.spoiling import seeded, spoil
+from helpers.strategies import FAMILIES
+from polykern._check.compare import TOLERANCES, measure, misses, relative_error
+
+# Inputs are about 1 in size, and a drawn result may be a single number that cancels to nothing.
+LEAST_NORM = 1.0
+
+
+def test_every_operator_is_drawn():
+    others = {"GateReport", "amp", "explain", "use_kernel", "record_kda_gates", "kda_gate_report"}
+    assert set(FAMILIES) == set(pk.__all__) - others
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@seeded(60)
+@given(data=st.data())
+def test_valid_calls_match_the_reference(family, device, memory, data):
+    layouts = data.draw(st.lists(st.sampled_from([contiguous, *LAYOUTS]), min_size=1, max_size=3))
+    driver, case = GuardedDriver(device, memory, layouts), data.draw(FAMILIES[family])
+    dtype = data.draw(st.sampled_from([x for x in case.dtypes if x in driver.dtypes()]))
+    assert not misses(measure(case, dtype, driver, least_norm=LEAST_NORM), dtype)
+
+
+def as_array(x):
+    if not torch.is_tensor(x):
+        return x
+    return (x.double() if x.is_floating_point() else x).numpy()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@seeded(200)
+@given(data=st.data())
+def test_a_spoiled_argument_is_refused_or_computed_rightly(family, cpu, memory, data):
+    case = data.draw(FAMILIES[family])
+    arguments = arguments_of(case, GuardedDriver(cpu, memory))
+    name = data.draw(st.sampled_from(sorted(set(arguments) - {"like"})))
+    arguments[name] = spoil(data.draw, arguments[name])
+    # The cases' own code copies these.
+    assume(torch.is_tensor(arguments[name]) or "cache" not in name)
+    try:
+        results = case.family.run(**arguments)
+    except (ValueError, TypeError) as error:
+        assert re.match(rf"{family}: \w+ ", str(error))
+        return
+
+    if arguments[name] is None:
+        del arguments[name]
+    # Two rows that append to one page overwrite each other, in no stated order.
+    assume(name != "block_table" or "k" not in arguments)
+    with np.errstate(all="ignore"):
+        expected = case.family.reference(**{name: as_array(x) for name, x in arguments.items()})
+    dtypes = {str(getattr(x, "dtype", "")).removeprefix("torch.") for x in arguments.values()}
+    tolerance = max(TOLERANCES[dtype] for dtype in dtypes & set(TOLERANCES) | {"float32"})
+    for output, whole in expected.items():
+        got = case.family.parts(output, as_array(results[output]).astype(np.float64))
+        for part, values in case.family.parts(output, whole).items():
+            assert got[part].shape == values.shape
+            # A spoiled index or size can reach the NaN that the cases keep in unused places.
+            known = np.isfinite(values)
+            assert relative_error(got[part][known], values[known], LEAST_NORM) <= tolerance, part
