@@ -1,7 +1,21 @@
-# Builds and tests the core with CMake alone: no Python module and no GPU back end.
+# The core with CMake alone, with no Python module and no GPU back end: its tests, also under
+# AddressSanitizer and UBSan, and then two outside projects against the installed package.
 source "$(dirname "$0")/environment.sh"
 install_groups build
-cmake -S . -B build/core -G Ninja -DPOLYKERN_CUDA=OFF -DPOLYKERN_TESTS=ON \
-  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
-cmake --build build/core
-ctest --test-dir build/core --output-on-failure
+
+# build_and_test <folder> <CMake's options...>
+build_and_test() {
+  cmake -S . -B "$@" -G Ninja -DPOLYKERN_CUDA=OFF -DPOLYKERN_HIP=OFF -DPOLYKERN_TESTS=ON
+  cmake --build "$1"
+  ctest --test-dir "$1" --output-on-failure
+}
+
+build_and_test build/core -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+build_and_test build/sanitized -DCMAKE_BUILD_TYPE=None \
+  -DCMAKE_CXX_FLAGS='-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+
+# The package must still work after a move.
+rm -rf build/installed build/moved
+cmake --install build/core --prefix build/installed
+mv build/installed build/moved
+bash ci/consumers.sh build/moved/lib/cmake/polykern

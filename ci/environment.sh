@@ -29,10 +29,11 @@ install_groups() {
   done
 }
 
-# install_wheel <environment>
+# install_wheel <environment>: POLYKERN_WHEEL, or else the one that build_polykern made.
 install_wheel() {
-  "$1/bin/python" -m pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-  "$1/bin/python" -m pip install --quiet build/wheel/*.whl
+  local wheel=${POLYKERN_WHEEL:-$(echo build/wheel/*.whl)}
+  "$1/bin/python" -m pip install --quiet --force-reinstall --no-deps "$wheel"
+  "$1/bin/python" -m pip install --quiet "$wheel"
 }
 
 # POLYKERN_CUDA may be ON, OFF or AUTO.
@@ -44,12 +45,12 @@ build_polykern() {
   install_wheel .venv
 }
 
-# Prints the path of a Python 3.10, if there is one.
-find_python310() {
-  local candidate
-  for candidate in "${PYTHON310:-}" python3.10 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.10*/bin/python \
-    "$(uv python find 3.10 2>/dev/null || true)"; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))' 2>/dev/null; then
+# find_python <3.x>: prints the path of such a Python, if there is one. PYTHON3x may name it.
+find_python() {
+  local candidate named=PYTHON${1/./}
+  for candidate in "${!named:-}" "python$1" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$1".*/bin/python \
+    "$(uv python find "$1" 2>/dev/null || true)"; do
+    if [[ $("$candidate" --version 2>/dev/null) == "Python $1".* ]]; then
       echo "$candidate"
       return
     fi

@@ -6,14 +6,19 @@ report_missing_oneflow() {
     "!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!!" >&2
 }
 
-python310=$(find_python310)
+python310=$(find_python 3.10)
 if [[ -z $python310 && -n ${CI:-} ]]; then
   report_missing_oneflow
   exit 1
 fi
 
 install_groups build test
-build_polykern
+if [[ -n ${POLYKERN_WHEEL:-} ]]; then
+  install_wheel .venv
+else
+  build_polykern
+  ctest --test-dir build/cmake --output-on-failure
+fi
 if [[ -n $python310 ]]; then
   echo "== Installing OneFlow"
   once .venv-oneflow/.created create_oneflow_environment "$python310"
@@ -21,10 +26,9 @@ if [[ -n $python310 ]]; then
   export ONEFLOW_PYTHON=$PWD/.venv-oneflow/bin/python
 fi
 
-ctest --test-dir build/cmake --output-on-failure
 # One framework a process.
-python -m pytest -q tests/operators tests/reference tests/integration \
-  tests/frameworks/test_{torch,compat,fla_drop_ins,flash_attn_drop_ins,int8_drop_ins,arrays}.py
+python -m pytest -q tests/operators tests/reference tests/integration tests/models tests/distributed \
+  tests/frameworks/test_{torch,compat,arrays}.py tests/frameworks/test_{fla,flash_attn,int8,spoiled}_drop_ins.py
 python -m pytest -q tests/frameworks/test_paddle*.py
 if [[ -n $python310 ]]; then
   "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/test_{oneflow,arrays}.py

@@ -1,0 +1,26 @@
+# audit_wheel.sh <wheel>: checks a release wheel's ABI, size, libraries and GPU code.
+set -euo pipefail
+wheel=$1
+files=$(mktemp -d)
+trap 'rm -rf "$files"' EXIT
+
+fail() {
+  echo "$wheel $1" >&2
+  exit 1
+}
+
+[[ $wheel == *-cp310-abi3-*manylinux* ]] || fail "is not tagged as abi3 and manylinux"
+abi3audit --strict --summary "$wheel"
+(($(stat -c %s "$wheel") < 50000000)) || fail "is not under 50 MB"
+
+python3 -m zipfile -e "$wheel" "$files"
+others=$(find "$files" -name '*.so*' -exec readelf -d {} + | grep NEEDED |
+  grep -vE '\[(libpolykern|libstdc\+\+|libgcc_s|lib(c|m|dl|rt|pthread)|ld-linux[^.]*)\.so' || true)
+[[ -z $others ]] || fail "links more than the system's libraries: $others"
+
+library=$files/polykern/lib/libpolykern.so
+code=$(cuobjdump --list-elf "$library" && cuobjdump --list-ptx "$library")
+for kind in sm_80.cubin sm_90a.cubin sm_80.ptx; do
+  [[ $code == *$kind* ]] || fail "holds no $kind"
+done
+echo "$wheel passes its audit."

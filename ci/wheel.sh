@@ -1,0 +1,24 @@
+# The steps that cibuildwheel takes, on this machine. It leaves an sdist and a wheel in dist/.
+source "$(dirname "$0")/environment.sh"
+install_groups build release
+rm -rf dist build/unrepaired
+
+echo "== Building the sdist, and from it the wheel with CUDA"
+python -m build --outdir build/unrepaired -Ccmake.define.POLYKERN_CUDA=ON .
+auditwheel repair --wheel-dir dist build/unrepaired/*.whl
+cp build/unrepaired/*.tar.gz dist
+bash ci/audit_wheel.sh dist/*.whl
+
+for version in 3.10 3.11 3.12 3.13; do
+  echo "== Testing the wheel on Python $version"
+  interpreter=$(find_python $version)
+  if [[ -z $interpreter ]]; then
+    echo "Python $version was not found." >&2
+    exit 1
+  fi
+  "$interpreter" -m venv --clear build/bare
+  build/bare/bin/python -m pip install --quiet dist/*.whl
+  (cd build/bare && bin/python -m polykern info && bin/python -m polykern check >check.txt) ||
+    { cat build/bare/check.txt && exit 1; }
+done
+bash ci/consumers.sh "$(build/bare/bin/python -m polykern --cmake-dir)"
