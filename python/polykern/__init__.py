@@ -4,6 +4,9 @@ Every function takes torch, Paddle or OneFlow tensors, with autograd, or NumPy o
 and returns the same kind on the same device.
 """
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from polykern import _native, amp
 from polykern._audit import GateReport, kda_gate_report, record_kda_gates
 from polykern._kernel_choice import explain, use_kernel
@@ -45,3 +48,10 @@ __all__ = [
     "weight_only_linear",
     "wkv",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """These two import torch, so they wait for their first use."""
+    if name in ("models", "distributed"):
+        return _import_module(f"polykern.{name}")
+    raise AttributeError(f"module 'polykern' has no attribute {name!r}")

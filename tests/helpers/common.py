@@ -42,6 +42,15 @@ def run_python(*arguments, env=None, check=True, python=sys.executable):
     return run
 
 
+def run_ranks(count, *arguments):
+    """Runs a script under torchrun, on loopback."""
+    return run_python(
+        *("-m", "torch.distributed.run", f"--nproc-per-node={count}", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *arguments),
+        env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+    ).stdout
+
+
 def run_script(source, env=None):
     """Runs `source` in a new process, and returns what it printed."""
     return run_python("-c", textwrap.dedent(source), env=env).stdout.strip()

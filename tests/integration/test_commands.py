@@ -80,5 +80,5 @@ def test_the_docs_run_and_their_links_lead_somewhere(page):
     text, scope = page.read_text(encoding="utf-8"), {}
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(snippet, scope)
-    for link in re.findall(r"\]\(([\w/.-]+\.md)", text):
+    for link in re.findall(r"\]\(([\w/.-]+\.(?:md|svg))", text):
         assert (page.parent / link).exists(), link

@@ -1,31 +1,53 @@
+import copy
+import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import polykern as pk
-from helpers.common import run_script
+from helpers.common import run_python, run_script
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @torch.no_grad()
-def test_smollm2_gives_the_same_logits_with_our_rope(monkeypatch):
+def test_smollm2_gives_the_same_logits_after_accelerate():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["assignment"][:1200], return_tensors="pt")
-    expected, calls = model(**tokens).logits, []
-
-    def rotate(q, k, cos, sin):
-        calls.append(q.shape)
-        rotated = pk.rope(q.transpose(1, 2), k.transpose(1, 2), cos=cos, sin=sin)
-        return [x.transpose(1, 2) for x in rotated]
-
-    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rotate)
-    logits = model(**tokens).logits
-    assert len(calls) == model.config.num_hidden_layers
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
+    texts = [topics["assignment"][:1200], topics["while"][:300]]
+    tokens = tokenizer(texts, padding=True, return_tensors="pt")
+    real = tokens.attention_mask.bool()
+    expected = model(**tokens).logits[real]
+    report = pk.models.accelerate(model)
+    assert list(report.swapped.values()) == ["rope, attention"] * model.config.num_hidden_layers
+    logits = model(**tokens).logits[real]
     assert (logits - expected).norm() / expected.norm() < 1e-5
     assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+
+
+@torch.no_grad()
+def test_resnet_50_gives_the_same_logits_after_accelerate():
+    torch.manual_seed(0)
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    images = torch.nn.functional.interpolate(torch.randn(2, 3, 7, 7), size=224, mode="bicubic")
+    ours = copy.deepcopy(model)
+    assert list(pk.models.accelerate(ours).swapped.values()) == ["batch_norm"] * 53
+    for training in (False, True):
+        logits, expected = (x.train(training)(images).logits for x in (ours, model))
+        assert (logits - expected).norm() / expected.norm() < 1e-5
+
+
+def test_the_examples(tmp_path):
+    printed = run_python(EXAMPLES / "accelerate_model.py").stdout
+    before, after = re.findall(r"^(?:before|after): (.*)", printed, re.MULTILINE)
+    assert before == after and "rope, attention" in printed
+    printed = run_python(EXAMPLES / "quantize_model.py", tmp_path).stdout
+    assert int(re.search(r"saved (\d+) MB", printed)[1]) < 170
+    assert "Gravity is the force" in printed
 
 
 @torch.no_grad()

@@ -1,0 +1,11 @@
+"""Our operators in torch and Hugging Face models.
+
+Importing this registers "polykern" with transformers as an `attn_implementation`, an
+`experts_implementation` and a quantisation method.
+"""
+
+from polykern.models._accelerate import accelerate
+from polykern.models._quantize import quantize
+from polykern.models._report import Report
+
+__all__ = ["Report", "accelerate", "quantize"]

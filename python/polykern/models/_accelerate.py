@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from polykern._shim import type_name
+from polykern.models._batch_norm import swap_batch_norms
+from polykern.models._report import Report
+
+_HAS_TRANSFORMERS = (
+    find_spec("transformers") and int(metadata.version("transformers").partition(".")[0]) >= 5
+)
+hugging_face = import_module("polykern.models._hugging_face") if _HAS_TRANSFORMERS else None
+
+
+def accelerate(model: Any) -> Report:
+    """Swaps our operators into a torch model, in place. Its parameters and their names stay."""
+    check_model("accelerate", model)
+    report = Report()
+    swap_batch_norms(model, report)
+    if hugging_face:
+        hugging_face.swap_operators(model, report)
+    elif any(type(module).__module__.startswith("transformers.") for module in model.modules()):
+        report._skip("", "its layers need transformers 5 or later")
+    return report
+
+
+def check_model(function: str, model: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type_name(model)}")

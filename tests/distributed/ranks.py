@@ -1,0 +1,26 @@
+"""Run on each rank by test_ranks.py."""
+
+import datetime
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import sharded_models
+import sharded_operators
+
+device = sys.argv[1]
+if device == "cuda":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+backend = "nccl" if device == "cuda" else "gloo"
+dist.init_process_group(backend, timeout=datetime.timedelta(seconds=120))
+for module in (sharded_operators, sharded_models):
+    for name, check in vars(module).items():
+        if name.startswith("check_"):
+            check(device)
+dist.destroy_process_group()
+print("all checks pass", flush=True)

@@ -1,0 +1,32 @@
+"""Runs ranks.py under torchrun, on the CPU with gloo, and with NCCL where there are enough GPUs."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import polykern.distributed
+from helpers.common import run_ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_shards_give_what_one_process_does(ranks, device):
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    printed = run_ranks(ranks, Path(__file__).with_name("ranks.py"), device)
+    assert printed.count("all checks pass") == ranks
+
+
+def test_the_example():
+    printed = run_ranks(2, Path(__file__).parents[2] / "examples" / "many_ranks.py")
+    assert printed.count(" gives ") == 2 * 5
+
+
+def test_a_missing_process_group_is_named():
+    x = torch.ones(1, 4, 2, 8)
+    with pytest.raises(
+        RuntimeError, match=r"attention: call torch\.distributed\.init_process_group"
+    ):
+        polykern.distributed.attention(x, x, x)
+    with pytest.raises(TypeError, match=r"attention: k must be a torch tensor, got numpy\.ndarray"):
+        polykern.distributed.attention(x, x.numpy(), x)

@@ -1,0 +1,206 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import polykern as pk
+from helpers.small_models import ARCHITECTURES, HEADS, batch, error, small_model
+from polykern.models import accelerate
+
+everywhere = pytest.mark.parametrize("name", ARCHITECTURES)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The keywords of each call of our functions."""
+    calls = {}
+
+    def watch(name, function):
+        def watched(*tensors, **options):
+            calls.setdefault(name.removesuffix("_permute"), []).append(options)
+            return function(*tensors, **options)
+
+        monkeypatch.setattr(pk, name, watched)
+
+    for name in ("wkv", "rope", "attention", "moe_permute", "kda", "batch_norm"):
+        watch(name, getattr(pk, name))
+    return calls
+
+
+def training_step(model, inputs):
+    model.zero_grad()
+    logits = model(**inputs, use_cache=False).logits
+    if "attention_mask" in inputs:
+        logits = logits[inputs["attention_mask"].bool()]
+    logits.float().logsumexp(-1).square().mean().backward()
+    return {"logits": logits} | {
+        n: x.grad for n, x in model.named_parameters() if x.grad is not None
+    }
+
+
+def assert_same_step(model, inputs, tolerance=1e-4):
+    expected = training_step(model, inputs)
+    report = accelerate(model)
+    got = training_step(model, inputs)
+    assert got.keys() == expected.keys()
+    largest = max(x.norm() for name, x in expected.items() if name != "logits")
+    for name, values in expected.items():
+        # A key's bias has a gradient of zero, but for rounding.
+        if values.norm() > 1e-5 * largest:
+            assert error(got[name], values) < tolerance, name
+    return report
+
+
+@everywhere
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+def test_logits_and_gradients_stay(name, padding, device, calls):
+    report = assert_same_step(small_model(name, device), batch(padding, device))
+    assert set(calls) == set(ARCHITECTURES[name][1].split())
+    assert set(calls) == {x for swapped in report.swapped.values() for x in swapped.split(", ")}
+    assert not report.skipped
+    for options in calls.get("attention", []):
+        assert ("mask" in options) == (padding == "holes")
+
+
+@everywhere
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("cache", ["dynamic", "static", "beams"])
+def test_greedy_text_stays(name, padding, cache, device):
+    if (name, cache) == ("rwkv", "beams"):
+        pytest.skip("transformers has no beam search for RWKV")
+    model = small_model(name, device).eval()
+    options = batch(padding, device) | {"max_new_tokens": 12, "do_sample": False}
+    options |= {"num_beams": 2} if cache == "beams" else {}
+    options |= {"cache_implementation": cache, "disable_compile": True} if cache == "static" else {}
+    expected = model.generate(**options)
+    accelerate(model)
+    assert torch.equal(model.generate(**options), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_packed_sequences_stay_apart_without_a_mask(name, device, calls):
+    positions = torch.tensor([[*range(9), *range(12)], [*range(21)], [0, *range(20)]])
+    inputs = {"input_ids": batch("none", device)["input_ids"], "position_ids": positions.to(device)}
+    assert_same_step(small_model(name, device), inputs)
+    assert calls["attention"][0]["cu_seqlens_q"].tolist() == [0, 9, 21, 42, 43, 63]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"n_head": 4, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}),
+        ("gemma2", HEADS | {"head_dim": 16, "attn_logit_softcapping": 0.1, "sliding_window": 5}),
+        ("gpt_oss", HEADS | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_other_models_get_attention_and_say_what_they_lack(name, options, device, calls):
+    model = small_model(name, device, options, attn_implementation="eager")
+    report = assert_same_step(model, batch("right", device))
+    assert "attention" in calls and "rope" not in calls
+    assert all(reason.startswith("rope: ") for reason in report.skipped.values())
+
+
+def test_attention_by_name_keeps_padding_masks(device):
+    inputs = batch("left", device)
+    ours, theirs = (
+        small_model("llama", device, attn_implementation=x) for x in ("polykern", "sdpa")
+    )
+    assert error(*(training_step(model, inputs)["logits"] for model in (ours, theirs))) < 1e-5
+
+
+@everywhere
+@pytest.mark.parametrize("how", ["autocast", "bfloat16"])
+def test_half_precision_is_as_near_to_float32_as_before(name, how, device):
+    model, inputs = small_model(name, device), batch("left", device)
+    exact = training_step(model, inputs)["logits"]
+    if how == "bfloat16":
+        model.bfloat16()
+    with torch.autocast(device, torch.bfloat16, enabled=how == "autocast"):
+        before = training_step(model, inputs)["logits"]
+        accelerate(model)
+        after = training_step(model, inputs)["logits"]
+    # A median, since rounding can send a token to another expert.
+    misses = [(x - exact).norm(dim=-1).median() for x in (before, after)]
+    assert misses[1] < 1.5 * misses[0]
+
+
+@everywhere
+def test_checkpointing_gives_the_same_gradients(name, device):
+    model = small_model(name, device)
+    model.gradient_checkpointing_enable()
+    assert_same_step(model, batch("left", device))
+
+
+@everywhere
+def test_undo_and_other_models_are_untouched(name, calls):
+    model, other, inputs = small_model(name), small_model(name), batch()
+    keys, expected = list(model.state_dict()), model(**inputs).logits
+    report = accelerate(model)
+    assert list(model.state_dict()) == keys
+    assert "polykern" not in model.config.to_json_string()
+    again = accelerate(model)
+    assert not again.swapped and again.skipped.keys() == report.swapped.keys()
+    other(**inputs)
+    report.undo()
+    report.undo()
+    assert torch.equal(model(**inputs).logits, expected)
+    assert not calls
+
+
+@pytest.mark.parametrize("name", ["rwkv", "kimi_linear", "llama"])
+def test_copies_and_pickles_stay_accelerated(name, calls):
+    model, file = small_model(name), io.BytesIO()
+    accelerate(model)
+    torch.save(model, file)
+    for other in (
+        copy.deepcopy(model),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ):
+        calls.clear()
+        other(**batch())
+        assert set(calls) == set(ARCHITECTURES[name][1].split())
+
+
+def test_a_compiled_model_runs_our_operators():
+    model, inputs, graphs = small_model("llama"), batch("left"), []
+    expected = training_step(model, inputs)
+    accelerate(model)
+    model.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+    assert error(training_step(model, inputs)["logits"], expected["logits"]) < 1e-5
+    assert "polykern.rope" in graphs[0] and "polykern.attention" in graphs[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}]
+)
+def test_batch_norm_layers_follow_torchs(options, device, calls):
+    torch.manual_seed(0)
+    theirs = nn.Sequential(nn.BatchNorm2d(6, **options), nn.Flatten(2), nn.BatchNorm1d(6)).to(
+        device
+    )
+    ours = copy.deepcopy(theirs)
+    assert list(accelerate(ours).swapped) == ["0", "2"]
+    for training in (True, True, False):
+        x = torch.randn(4, 6, 5, 5, device=device) + 2
+        torch.testing.assert_close(ours.train(training)(x), theirs.train(training)(x))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert len(calls["batch_norm"]) == 6
+
+
+def test_what_is_left_has_a_reason():
+    class Fused(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    report = accelerate(nn.Sequential(Fused(3), nn.LazyBatchNorm1d(), nn.BatchNorm1d(3)))
+    assert str(report).splitlines() == [
+        "swapped 2: batch_norm",
+        "skipped 0: batch_norm: Fused has a forward of its own",
+        "skipped 1: batch_norm: it is lazy, so run the model once first",
+    ]
+    wide = accelerate(small_model("llama", options=HEADS | {"head_dim": 320}))
+    assert set(wide.skipped.values()) == {"attention: its heads have over 256 channels"}
+    with pytest.raises(TypeError, match=r"accelerate: model must be a torch\.nn\.Module, got str"):
+        accelerate("llama")

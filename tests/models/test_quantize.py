@@ -1,0 +1,119 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_model, save_model
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM
+
+from helpers.small_models import batch, error, small_model
+from polykern.models import accelerate, quantize
+
+ERRORS = {"a8w8": 0.06, "w8": 0.04, "w4": 0.5}
+NAMES = ["llama", "qwen2_moe", "rwkv", "kimi_linear"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("scheme", ERRORS)
+def test_results_stay_near_and_undo_restores_them(name, scheme, device):
+    model, inputs = small_model(name, device).eval(), batch("none", device)
+    report = quantize(model, scheme)
+    assert set(report.swapped.values()) == {scheme}
+    assert "it is the output layer" in report.skipped.values()
+    logits = model(**inputs).logits
+    assert model.generate(inputs["input_ids"][:1], max_new_tokens=3).shape == (1, 24)
+    expected = small_model(name, device).eval()(**inputs).logits
+    assert 0 < ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < ERRORS[scheme]
+    report.undo()
+    assert torch.equal(model(**inputs).logits, expected)
+    assert not hasattr(model.config, "quantization_config")
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("scheme", ERRORS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_from_pretrained_loads_what_was_saved(name, scheme, dtype, tmp_path):
+    model = small_model(name, dtype=dtype).eval()
+    accelerate(model)
+    quantize(model, scheme)
+    model.save_pretrained(tmp_path)
+    loaded, faults = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(faults.values())
+    accelerate(loaded)
+    assert torch.equal(loaded(**batch()).logits, model(**batch()).logits)
+
+
+def test_a_checkpoint_loads_without_its_head_and_refuses_a_newer_format(tmp_path):
+    model = small_model("llama").eval()
+    quantize(model, "w4")
+    model.save_pretrained(tmp_path)
+    body = AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(body(**batch())[0], model.model(**batch())[0])
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["format_version"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="format_version must be 1, or polykern is too old, got 2"):
+        AutoModel.from_pretrained(tmp_path)
+
+
+def plain_model(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 10), nn.Linear(10, 4))
+
+
+@pytest.mark.parametrize("scheme", ERRORS)
+def test_any_model_saves_to_safetensors(scheme, tmp_path):
+    model, other, x = plain_model(0), plain_model(1), torch.randn(5, 64)
+    quantize(model, scheme)
+    save_model(model, tmp_path / "model.safetensors")
+    quantize(other, scheme)
+    load_model(other, tmp_path / "model.safetensors")
+    assert torch.equal(other(x), model(x))
+
+
+def test_scales_survive_a_change_of_dtype():
+    model, x = plain_model(0), torch.randn(5, 64)
+    report = quantize(model, "w4")
+    assert report.skipped == {"3": "groups of 32 do not divide its 10 inputs"}
+    scale, expected = model[0].scale.clone(), model(x)
+    assert error(model.bfloat16()(x.bfloat16()), expected) < 0.02
+    assert torch.equal(model[0].scale, scale)
+    assert model[0].weight.dtype == torch.bfloat16
+
+
+def test_weight_only_layers_pass_gradients_and_a8w8_says_it_has_none():
+    x, grads = torch.randn(5, 64, requires_grad=True), []
+    for scheme in (None, "w8"):
+        model = plain_model(0)
+        if scheme:
+            quantize(model, scheme)
+        grads += torch.autograd.grad(model(x).sum(), x)
+    assert error(*grads) < 0.02
+    quantize(model := plain_model(0), "a8w8")
+    with pytest.raises(RuntimeError, match='"a8w8" has no gradient'):
+        model(x).sum().backward()
+
+
+def test_layers_whose_parents_read_their_weights_still_work():
+    torch.manual_seed(0)
+    model, x = (
+        nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval(),
+        torch.randn(2, 5, 64),
+    )
+    with torch.no_grad():
+        expected = model(x)
+        assert list(quantize(model, "w8").swapped) == ["linear1", "linear2"]
+        assert 0 < error(model(x), expected) < 0.01
+
+
+def test_wrong_arguments_change_nothing():
+    model = plain_model(0)
+    with pytest.raises(ValueError, match=r"quantize: scheme must be one of .* got 'w2'"):
+        quantize(model, "w2")
+    with pytest.raises(ValueError, match=r"quantize: group_size must be .* got 64"):
+        quantize(model, "a8w8", group_size=64)
+    assert type(model[0]) is nn.Linear
+    quantize(model, "w8")
+    with pytest.raises(ValueError, match="must not be quantised already"):
+        quantize(model, "w4")
