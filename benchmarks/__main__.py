@@ -5,13 +5,15 @@ import math
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 
 import torch
 
-from benchmarks import attention, batch_norm, kda, linear, moe, nms, rope, wkv
+from benchmarks import attention, batch_norm, chart, kda, linear, moe, nms, rope, steps, wkv
 from benchmarks.timing import copy_rate, time_runs, with_backward
 from benchmarks.workload import Setup, Workload
 from polykern import _native, use_kernel
@@ -89,20 +91,27 @@ def _machine(device: str, rate: float) -> str:
     return f"{hardware}; copy rate {rate / 1e9:,.0f} GB/s; {versions}."
 
 
-def _table(device: str, only: str) -> str:
-    rate = copy_rate(device)
-    lines = [
-        _machine(device, rate),
-        "",
-        "| Workload | polykern | Peers | Floor |",
-        "|---|---|---|---|",
-    ]
-    print(*lines, sep="\n", flush=True)
+def _operator_rows(device: str, only: str, rate: float) -> Iterator[str]:
+    yield "| Workload | polykern | Peers | Floor |"
+    yield "|---|---|---|---|"
     for workload in _WORKLOADS:
         if workload.device == device and only in workload.name:
-            lines.append(_row(workload, rate))
-            print(lines[-1], flush=True)
+            yield _row(workload, rate)
+
+
+def _printed(machine: str, rows: Iterator[str]) -> str:
+    lines = []
+    for line in chain([machine, ""], rows):
+        print(line, flush=True)
+        lines.append(line)
     return "\n".join(lines)
+
+
+def _split_page(name: str) -> tuple[str, str, str]:
+    """What comes before a table, the table, and what comes after."""
+    page, begin = _PAGE.read_text(encoding="utf-8"), f"<!-- {name} table -->\n"
+    first, end = page.index(begin) + len(begin), page.index(f"\n<!-- end of {name} table -->")
+    return page[:first], page[first:end], page[end:]
 
 
 def main() -> None:
@@ -115,12 +124,17 @@ def main() -> None:
         sys.exit(f"--device {options.device}: polykern and torch find no such device")
 
     for device in [options.device] if options.device else found:
-        table = _table(device, options.only)
-        if not options.only:
-            begin, end = f"<!-- {device} table -->\n", f"\n<!-- end of {device} table -->"
-            page = _PAGE.read_text(encoding="utf-8")
-            page = page[: page.index(begin) + len(begin)] + table + page[page.index(end) :]
-            _PAGE.write_text(page, encoding="utf-8")
+        rate = copy_rate(device)
+        for name, rows in (
+            (device, _operator_rows(device, options.only, rate)),
+            (f"{device} steps", steps.rows(device, options.only)),
+        ):
+            table = _printed(_machine(device, rate), rows)
+            if not options.only:
+                before, _, after = _split_page(name)
+                _PAGE.write_text(before + table + after, encoding="utf-8")
+    if not options.only:
+        chart.draw(_split_page("cuda")[1], _PAGE.with_name("speed.svg"))
 
 
 if __name__ == "__main__":
