@@ -1,8 +1,10 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -11,6 +13,7 @@ from polykern.models import accelerate, quantize
 
 ERRORS = {"a8w8": 0.06, "w8": 0.04, "w4": 0.5}
 NAMES = ["llama", "qwen2_moe", "rwkv", "kimi_linear"]
+STORED = Path(__file__).parents[1] / "data" / "checkpoints_format_1"
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -43,17 +46,39 @@ def test_from_pretrained_loads_what_was_saved(name, scheme, dtype, tmp_path):
     assert torch.equal(loaded(**batch()).logits, model(**batch()).logits)
 
 
-def test_a_checkpoint_loads_without_its_head_and_refuses_a_newer_format(tmp_path):
+def test_a_checkpoint_loads_without_its_head(tmp_path):
     model = small_model("llama").eval()
     quantize(model, "w4")
     model.save_pretrained(tmp_path)
     body = AutoModel.from_pretrained(tmp_path)
     assert torch.equal(body(**batch())[0], model.model(**batch())[0])
 
+
+@pytest.mark.parametrize("scheme", ERRORS)
+def test_checkpoints_of_format_1_load_whole(scheme):
+    """Users hold files like these, so they must never be regenerated."""
+    model, faults = AutoModelForCausalLM.from_pretrained(STORED / scheme, output_loading_info=True)
+    assert not any(faults.values())
+    logits = model(torch.arange(16)[None]).logits
+    assert error(logits, load_file(STORED / "logits.safetensors")[scheme]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format_version must be 1, or polykern is too old, got 2"),
+        ({"scheme": "w2"}, "scheme must be one of .* got 'w2'"),
+        ({"layers": None}, "layers must be a mapping"),
+        ({"layers": {"lm_head": 32}}, r"layers\['lm_head'\] must be \[N, K\]"),
+        ({"layers": {"lm_head": [16, "32"]}}, r"layers\['lm_head'\] must be \[N, K\]"),
+    ],
+)
+def test_a_configuration_that_cannot_be_read_says_why(change, message, tmp_path):
+    shutil.copytree(STORED / "w4", tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"]["format_version"] = 2
+    config["quantization_config"] |= change
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="format_version must be 1, or polykern is too old, got 2"):
+    with pytest.raises(ValueError, match=message):
         AutoModel.from_pretrained(tmp_path)
 
 

@@ -45,6 +45,13 @@ class _Config(QuantizationConfigMixin):
         ):
             if not fits:
                 raise ValueError(f"quantization_config: {name} must be {expected}, got {value!r}")
+        for name, sizes in (layers or {}).items():
+            is_list = isinstance(sizes, list) and len(sizes) in (2, 3)
+            if not is_list or any(type(size) is not int or size < 0 for size in sizes):
+                raise ValueError(
+                    f"quantization_config: layers[{name!r}] must be [N, K] or [N, K, groups], "
+                    f"got {sizes!r}"
+                )
         self.quant_method = "polykern"
         self.format_version, self.scheme, self.layers = format_version, scheme, layers
 
