@@ -48,7 +48,9 @@ struct WideDivisor {
   }
 
  private:
-  __device__ __noinline__ static int64_t wide_quotient(uint64_t a, uint64_t b) { return a / b; }
+  __device__ POLYKERN_NOINLINE static int64_t wide_quotient(uint64_t a, uint64_t b) {
+    return a / b;
+  }
 };
 
 }  // namespace polykern::gpu

@@ -31,7 +31,7 @@ constexpr int kPieceWidth = 16 / sizeof(T);
 
 /// The first `count` elements, and then zeros.
 template <class Word>
-__device__ __noinline__ uint4 gather_piece(const Word* from, int64_t stride, int count) {
+__device__ POLYKERN_NOINLINE uint4 gather_piece(const Word* from, int64_t stride, int count) {
   Word words[kPieceWidth<Word>];
 #pragma unroll
   for (int i = 0; i < kPieceWidth<Word>; ++i) words[i] = i < count ? from[i * stride] : 0;
@@ -41,7 +41,7 @@ __device__ __noinline__ uint4 gather_piece(const Word* from, int64_t stride, int
 }
 
 template <class Word>
-__device__ __noinline__ void scatter_piece(Word* to, int64_t stride, int count, uint4 piece) {
+__device__ POLYKERN_NOINLINE void scatter_piece(Word* to, int64_t stride, int count, uint4 piece) {
   Word words[kPieceWidth<Word>];
   memcpy(words, &piece, sizeof piece);
 #pragma unroll

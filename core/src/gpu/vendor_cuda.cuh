@@ -14,6 +14,7 @@
 
 /// Lets a kernel index its parameters at run time without copying them.
 #define POLYKERN_GRID_CONSTANT __grid_constant__
+#define POLYKERN_NOINLINE __noinline__
 
 namespace polykern::gpu {
 

@@ -9,6 +9,8 @@
 
 #define POLYKERN_GPU_API(name) hip##name
 #define POLYKERN_GRID_CONSTANT
+// HIP 5 defines __noinline__ as nothing.
+#define POLYKERN_NOINLINE __attribute__((noinline))
 
 // HIP would read a kernel's count of blocks as one of waves, and leave it too few registers.
 #undef __launch_bounds__

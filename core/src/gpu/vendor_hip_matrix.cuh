@@ -137,7 +137,7 @@ __device__ __forceinline__ Vector<Sum, 4> multiply_on_matrix_cores(Left a, Right
 
 /// A call, since unrolled kernels hold hundreds of these and would outgrow the instruction cache.
 template <class T, class Sum>
-__device__ __noinline__ Vector<Sum, 4> multiply(Left a, Right b) {
+__device__ POLYKERN_NOINLINE Vector<Sum, 4> multiply(Left a, Right b) {
 #if POLYKERN_MFMA
   if constexpr (kOnMatrixCores<T>) {
     if (ballot(true) == ~LaneMask{0}) return multiply_on_matrix_cores<T, Sum>(a, b);

@@ -14,7 +14,6 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __noinline__ __attribute__((noinline))
 // Blocks run one after another.
 #define __shared__ static
 #define HIP_DYNAMIC_SHARED(Type, name) Type* name = static_cast<Type*>(emulator::dynamic_shared);

@@ -105,8 +105,8 @@ class GroupQuantizer {
     return run;
   }
 
-  __device__ __noinline__ static Run<T> read_slowly(const GroupWork& work, const T* row,
-                                                    int64_t at) {
+  __device__ POLYKERN_NOINLINE static Run<T> read_slowly(const GroupWork& work, const T* row,
+                                                         int64_t at) {
     float values[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
