@@ -110,6 +110,11 @@ def test_llm_int8_linear(device):
         (TypeError, "weight_scale must be", lambda w: paddle.weight_only_linear(w, w)),
         (ValueError, "scale must have shape", lambda w: paddle.convert_weight(w.astype("i1"), w)),
         (
+            TypeError,
+            "scale must be floating point, got complex64",
+            lambda w: paddle.convert_weight(w.astype("i1"), w[0].astype("c8")),
+        ),
+        (
             ValueError,
             "max_bound must be",
             lambda w: paddle.quant_int8(w, None, None, 1, 0, 200, -1),

@@ -47,7 +47,8 @@ def test_the_examples(tmp_path):
     assert before == after and "rope, attention" in printed
     printed = run_python(EXAMPLES / "quantize_model.py", tmp_path).stdout
     assert int(re.search(r"saved (\d+) MB", printed)[1]) < 170
-    assert "Gravity is the force" in printed
+    # The model's logits for the two articles are equal in bfloat16.
+    assert re.search("Gravity is (a|the) force", printed)
 
 
 @torch.no_grad()

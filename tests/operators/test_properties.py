@@ -49,7 +49,7 @@ def test_a_spoiled_argument_is_refused_or_computed_rightly(family, cpu, memory, 
     name = data.draw(st.sampled_from(sorted(set(arguments) - {"like"})))
     arguments[name] = spoil(data.draw, arguments[name])
     # The cases' own code copies these.
-    assume(torch.is_tensor(arguments[name]) or "cache" not in name)
+    assume(torch.is_tensor(arguments[name]) or not re.search("cache|^state$", name))
     try:
         results = case.family.run(**arguments)
     except (ValueError, TypeError) as error:

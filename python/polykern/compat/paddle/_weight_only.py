@@ -95,6 +95,8 @@ def _convert(
             f"{'[N]' if group is None else '[K/group_size,N]'} = {expected}",
             scale,
         )
+    if not shim.dtype(scale).startswith(("float", "bfloat")):
+        raise TypeError(f"{function}: scale must be floating point, got {shim.dtype(scale)}")
     scale = shim.cast(scale, "float32")
     if group is None:
         return quantize.QuantizedWeight(weight, scale)
