@@ -1,10 +1,12 @@
 # Compiles and links the HIP back end with Debian's packages, and runs its kernels on the emulator.
+# Clang compiles the host code too, which no other build tests.
 source "$(dirname "$0")/environment.sh"
 install_groups build test
 
 cmake -S . -B build/hip -G Ninja -DPOLYKERN_HIP=ON -DPOLYKERN_EMULATOR=ON -DPOLYKERN_TESTS=ON \
   -DSKBUILD=ON -DPython_EXECUTABLE="$(command -v python)" \
-  -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" -DCMAKE_HIP_COMPILER=clang++-15 \
+  -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" \
+  -DCMAKE_CXX_COMPILER=clang++-15 -DCMAKE_HIP_COMPILER=clang++-15 \
   -DCMAKE_HIP_FLAGS='--rocm-path=/usr --rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode'
 cmake --build build/hip
 ctest --test-dir build/hip --output-on-failure

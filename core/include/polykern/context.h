@@ -16,7 +16,7 @@ struct ParallelFor {
 };
 
 /// The OpenMP runtime already in the process if there is one, and otherwise a private pool.
-ParallelFor default_parallel_for();
+POLYKERN_PUBLIC ParallelFor default_parallel_for();
 
 /// Where and how an operator runs.
 struct Context {
@@ -30,6 +30,6 @@ struct Context {
 };
 
 /// Blocks until the context's stream is idle. No operator calls this.
-void wait(const Context& context);
+POLYKERN_PUBLIC void wait(const Context& context);
 
 }  // namespace POLYKERN_PUBLIC polykern

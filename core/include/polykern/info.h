@@ -7,10 +7,10 @@
 
 namespace POLYKERN_PUBLIC polykern {
 
-const char* version();
+POLYKERN_PUBLIC const char* version();
 
 /// "cuda", "hip", or "" in a build for the CPU alone.
-const char* gpu_back_end();
+POLYKERN_PUBLIC const char* gpu_back_end();
 
 struct GpuInfo {
   std::string name;
@@ -29,6 +29,6 @@ struct Info {
 };
 
 /// What this build holds and what it finds on this machine.
-Info info();
+POLYKERN_PUBLIC Info info();
 
 }  // namespace POLYKERN_PUBLIC polykern

@@ -51,6 +51,6 @@ class Plan {
 };
 
 /// The members that POLYKERN_OPERATOR listed, one name each.
-std::vector<std::string> split_field_names(const char* field_names);
+POLYKERN_PUBLIC std::vector<std::string> split_field_names(const char* field_names);
 
 }  // namespace POLYKERN_PUBLIC polykern

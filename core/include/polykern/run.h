@@ -16,10 +16,10 @@ using Allocate = std::function<void*(size_t bytes)>;
 /// optional output counts if its input is there, or a backward pass needs it. Where the inputs
 /// don't settle a dtype, the output keeps its own.
 template <class Op>
-void describe_outputs(Op& op);
+POLYKERN_PUBLIC void describe_outputs(Op& op);
 
 /// Of a tensor whose elements leave no gaps.
-size_t bytes_of(const TensorView& tensor);
+POLYKERN_PUBLIC size_t bytes_of(const TensorView& tensor);
 
 /// Describes the outputs, and gives memory to those that have none.
 template <class Op>
