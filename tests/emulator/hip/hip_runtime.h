@@ -14,6 +14,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define amdgpu_flat_work_group_size(...)
 // Blocks run one after another.
 #define __shared__ static
 #define HIP_DYNAMIC_SHARED(Type, name) Type* name = static_cast<Type*>(emulator::dynamic_shared);
