@@ -24,7 +24,7 @@ class Checks {
   Checks(const Op& op, const Context& context)
       : operator_name_(Op::name), field_names_(Op::field_names), context_(context) {
     static_assert(std::tuple_size_v<decltype(op.fields())> <= kMaxFields);
-    std::apply([this](const auto&... field) { (add(field), ...); }, op.fields());
+    std::apply([this](const auto&... field) { (this->add(field), ...); }, op.fields());
   }
 
   /// Required tensors are there, and all are usable on the context's device.

@@ -159,7 +159,7 @@ class QueryTile {
         low[r] = seen.begin - keys.first, high[r] = seen.end - keys.first;
       }
       update([&](V s, int j, int r) {
-        return (load(low + r) <= R(j)) & (R(j) < load(high + r)) ? s : splat<V>(-kInfinity<R>);
+        return ((load(low + r) <= R(j)) & (R(j) < load(high + r))) ? s : splat<V>(-kInfinity<R>);
       });
     }
   }
