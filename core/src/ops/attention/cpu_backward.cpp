@@ -1,7 +1,7 @@
 // Each pair of a query tile and a key block adds to dq, dk and dv. With enough heads, a task takes
-// all of one key head's pairs. Otherwise one set of tasks takes a tile each for dq, and another a
+// all of one key head's pairs. Otherwise one set of tasks takes a band each for dq, and another a
 // range of keys each for dk and dv. Both ways add in the same order, so threads change no bits.
-#include "ops/attention/tiles.h"
+#include "ops/attention/bands.h"
 
 namespace polykern::attention {
 namespace {
@@ -10,10 +10,14 @@ constexpr int kKeyRange = 4 * kKeyBlock;
 
 template <class R>
 struct alignas(64) Scratch {
-  KeyBlock<R> keys;
-  alignas(64) PerRow<R> q[kAttentionMaxHeadSize], grad_out[kAttentionMaxHeadSize],
-      grad_q[kAttentionMaxHeadSize];
+  KeyBlock<R> block;
   PerRow<R> weights[kKeyBlock], grad_scores[kKeyBlock], cap_slopes[kKeyBlock];
+};
+
+template <class R>
+struct alignas(64) TileState {
+  PerRow<R> q[kAttentionMaxHeadSize], grad_out[kAttentionMaxHeadSize],
+      grad_q[kAttentionMaxHeadSize];
   R plain_q[kTileRows<R> * kMostPitch], plain_grad_out[kTileRows<R> * kMostPitch];
   /// `mean_pull` is the weighted mean of the weights' gradients, less that of lse.
   PerRow<R> lse, lse_rest, mean_pull;
@@ -24,16 +28,22 @@ class HeadBackward {
   using V = Vec<R>;
 
  public:
-  HeadBackward(const Backward& pass, const Tasks::Task& task, Scratch<R>& scratch)
-      : pass_(pass), at_(task.at), head_(task.key_head), scratch_(scratch) {}
+  HeadBackward(const Backward& pass, const Tasks::Task& task, int height, Scratch<R>& scratch,
+               TileState<R>* states)
+      : pass_(pass),
+        at_(task.at),
+        head_(task.key_head),
+        height_(height),
+        scratch_(scratch),
+        states_(states) {}
 
-  void run_for_queries(int64_t tile) const { take(tile, {0, at_.keys}, true, nullptr); }
+  void run_for_queries(int64_t band) const { take(band, {0, at_.keys}, true, nullptr); }
 
   /// `sums` has room for the gradients of these keys and values.
   void run_for_keys(Span keys, bool with_queries, R* sums) const {
     std::memset(sums, 0, (keys.end - keys.begin) * sums_pitch(pass_) * sizeof(R));
-    for (int64_t tile = 0; tile < QueryTile<R>::count(pass_, at_); ++tile)
-      take(tile, keys, with_queries, sums);
+    for (int64_t band = 0; band < Band<R>::count(pass_, at_, height_); ++band)
+      take(band, keys, with_queries, sums);
     for (int64_t key = keys.begin; key < keys.end; ++key, sums += sums_pitch(pass_)) {
       write_row(pass_.grad_k, pass_.key_offset(pass_.grad_k, at_, key, head_), pass_.size, sums);
       write_row(pass_.grad_v, pass_.key_offset(pass_.grad_v, at_, key, head_), pass_.value_size,
@@ -47,57 +57,59 @@ class HeadBackward {
 
  private:
   void take(int64_t index, Span range, bool with_queries, R* sums) const {
-    const QueryTile<R> tile(pass_, at_, head_, index);
-    const int64_t begin = greater(range.begin, tile.seen_by_any.begin),
-                  end = lesser(range.end, tile.seen_by_any.end);
-    if (begin >= end && !with_queries) return;
-    read(tile);
-    KeyBlock<R>& keys = scratch_.keys;
-    for (int64_t key = begin; key < end; key += keys.count) {
-      keys.read(pass_, at_, head_, key, end);
-      tile.score(keys, scratch_.q, scratch_.weights, scratch_.cap_slopes);
-      tile.multiply(keys.v, keys.count, pass_.value_size, scratch_.grad_out, scratch_.grad_scores);
-      for (int i = 0; i < tile.vectors; ++i) pass_softmax(tile, i * kLanes<R>);
-      if (with_queries)
-        tile.add_weighted(keys.k, keys.count, pass_.size, scratch_.grad_scores, scratch_.grad_q);
-      if (!sums) continue;
-      R* first = sums + (key - range.begin) * sums_pitch(pass_);
-      add_over_rows(tile, scratch_.grad_scores, scratch_.plain_q, pass_.size, first);
-      add_over_rows(tile, scratch_.weights, scratch_.plain_grad_out, pass_.value_size,
-                    first + pitch_for(pass_.size));
+    const Band<R> band(pass_, at_, head_, height_, index);
+    for (int i = 0; i < band.size; ++i) {
+      const Span seen = Band<R>::overlap(range, band[i].seen_by_any);
+      if (seen.begin < seen.end || with_queries) read(band[i], states_[i]);
     }
+    band.sweep(range, scratch_.block, [&](int i, const Keys<R>& keys) {
+      const QueryTile<R>& tile = band[i];
+      TileState<R>& state = states_[i];
+      tile.score(keys, state.q, scratch_.weights, scratch_.cap_slopes);
+      tile.multiply(keys.v, keys.count, pass_.value_size, state.grad_out, scratch_.grad_scores);
+      for (int r = 0; r < tile.rows; r += kLanes<R>) pass_softmax(tile, state, keys, r);
+      if (with_queries)
+        tile.add_weighted(keys.k, keys.count, pass_.size, scratch_.grad_scores, state.grad_q);
+      if (!sums) return;
+      R* first = sums + (keys.first - range.begin) * sums_pitch(pass_);
+      add_over_rows(tile, keys.count, scratch_.grad_scores, state.plain_q, pass_.size, first);
+      add_over_rows(tile, keys.count, scratch_.weights, state.plain_grad_out, pass_.value_size,
+                    first + pitch_for(pass_.size));
+    });
     PerRow<R> ones;
     for (R& one : ones) one = 1;
-    if (with_queries) tile.write(pass_.grad_q, pass_.size, scratch_.grad_q, ones);
+    for (int i = 0; i < band.size && with_queries; ++i)
+      band[i].write(pass_.grad_q, pass_.size, states_[i].grad_q, ones);
   }
 
-  void read(const QueryTile<R>& tile) const {
-    tile.read(pass_.q, pass_.size, scratch_.q, scratch_.plain_q);
-    tile.read(pass_.grad_out, pass_.value_size, scratch_.grad_out, scratch_.plain_grad_out);
-    std::memset(scratch_.grad_q, 0, pass_.size * sizeof(PerRow<R>));
+  void read(const QueryTile<R>& tile, TileState<R>& state) const {
+    tile.read(pass_.q, pass_.size, state.q, state.plain_q);
+    tile.read(pass_.grad_out, pass_.value_size, state.grad_out, state.plain_grad_out);
+    std::memset(state.grad_q, 0, pass_.size * sizeof(PerRow<R>));
     R out[kMostPitch];
     for (int r = 0; r < tile.vectors * kLanes<R>; ++r) {
       read_row(pass_.out, tile.offset(pass_.out, r), pass_.value_size, out);
       const R lse = tile.statistic(pass_.lse, r);
       const bool empty = lse == -kInfinity<R>;
       const R by_lse = pass_.grad_lse && !empty ? tile.statistic(pass_.grad_lse, r) : 0;
-      scratch_.lse[r] = empty ? 0 : lse;
-      scratch_.lse_rest[r] = tile.statistic(pass_.lse_rest, r);
-      scratch_.mean_pull[r] =
-          dot(out, scratch_.plain_grad_out + r * pitch_for(pass_.value_size), pass_.value_size) -
+      state.lse[r] = empty ? 0 : lse;
+      state.lse_rest[r] = tile.statistic(pass_.lse_rest, r);
+      state.mean_pull[r] =
+          dot(out, state.plain_grad_out + r * pitch_for(pass_.value_size), pass_.value_size) -
           by_lse;
     }
   }
 
   /// Turns scores into weights, and the weights' gradients into those of q . k.
-  void pass_softmax(const QueryTile<R>& tile, int r) const {
-    const V lse = load(scratch_.lse + r), rest = load(scratch_.lse_rest + r),
-            mean = load(scratch_.mean_pull + r);
+  void pass_softmax(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys,
+                    int r) const {
+    const V lse = load(state.lse + r), rest = load(state.lse_rest + r),
+            mean = load(state.mean_pull + r);
     const R scale = pass_.scale;
     const bool capped = R(pass_.softcap) != 0;
-    const int count = scratch_.keys.count;
+    const int count = keys.count;
     for (int j = 0; j < count; ++j) {
-      const int64_t key = scratch_.keys.first + j;
+      const int64_t key = keys.first + j;
       const V weight = cpu::exp((load(scratch_.weights[j] + r) - lse) - rest);
       const V grad =
           (tile.drop(load(scratch_.grad_scores[j] + r), key, r) - mean) * (weight * scale);
@@ -106,17 +118,19 @@ class HeadBackward {
     }
   }
 
-  void add_over_rows(const QueryTile<R>& tile, const PerRow<R>* by_key, const R* rows, int size,
-                     R* sums) const {
+  void add_over_rows(const QueryTile<R>& tile, int keys, const PerRow<R>* by_key, const R* rows,
+                     int size, R* sums) const {
     Product<R>{by_key[0], kTileRows<R>,      1,         rows, pitch_for(size),
                sums,      sums_pitch(pass_), tile.rows, true}
-        .run(scratch_.keys.count, ceil_div(size, kLanes<R>));
+        .run(keys, ceil_div(size, kLanes<R>));
   }
 
   const Backward& pass_;
   const Place at_;
   const int64_t head_;
+  const int height_;
   Scratch<R>& scratch_;
+  TileState<R>* states_;
 };
 
 }  // namespace
@@ -125,7 +139,8 @@ template <Isa>
 void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
   with_real_type(pass.q.dtype, [&]<class R>(R) {
     using Head = HeadBackward<R>;
-    const int workers = threads_for_pass(context, pass);
+    const int workers = threads_for_pass(context, pass),
+              height = Band<R>::height_for(pass, workers);
     int64_t longest = 0;
     double work = 0, most_work = 0;
     for (int64_t sequence = 0; sequence < pass.query_sequences.count; ++sequence) {
@@ -139,6 +154,7 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
     const int64_t sums_size = (whole_heads ? longest : kKeyRange) * Head::sums_pitch(pass);
     const Tasks tasks(pass, workspace);
     auto* scratch = workspace.take<Scratch<R>>(workers);
+    auto* states = workspace.take<TileState<R>>(workers * height);
     R* sums = workspace.take<R>(workers * sums_size);
     if (workspace.counting()) return;
 
@@ -147,16 +163,16 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
     zero_tail(pass.key_sequences, pass.grad_v, pass.key_heads, pass.value_size);
     const auto ranges = [](const Place& at) { return ceil_div(at.keys, kKeyRange); };
     const auto parts = [&](const Place& at) {
-      return whole_heads ? 1 : ranges(at) + QueryTile<R>::count(pass, at);
+      return whole_heads ? 1 : ranges(at) + Band<R>::count(pass, at, height);
     };
     tasks.run(context, workers, parts, [&](int64_t worker, const Tasks::Task& task) {
-      const Head head(pass, task, scratch[worker]);
+      const Head head(pass, task, height, scratch[worker], states + worker * height);
       R* own = sums + worker * sums_size;
       if (whole_heads) return head.run_for_keys({0, task.at.keys}, true, own);
-      const int64_t tiles = QueryTile<R>::count(pass, task.at);
-      if (task.part < tiles) return head.run_for_queries(task.part);
+      const int64_t bands = Band<R>::count(pass, task.at, height);
+      if (task.part < bands) return head.run_for_queries(task.part);
       // The first keys, which causal rows see most, are handed out first.
-      const int64_t first = (tiles + ranges(task.at) - 1 - task.part) * kKeyRange;
+      const int64_t first = (bands + ranges(task.at) - 1 - task.part) * kKeyRange;
       head.run_for_keys({first, lesser(first + kKeyRange, task.at.keys)}, false, own);
     });
   });

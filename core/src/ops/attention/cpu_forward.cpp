@@ -1,65 +1,76 @@
-// A task takes one tile of queries through the blocks of keys that it sees. It keeps each row's
+// A task takes one band of queries through the blocks of keys that it sees. It keeps each row's
 // largest score so far, and rescales the row's sums when that grows.
-#include "ops/attention/tiles.h"
+#include "ops/attention/bands.h"
 
 namespace polykern::attention {
 namespace {
 
 template <class R>
 struct alignas(64) Scratch {
-  KeyBlock<R> keys;
-  alignas(64) PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize], weights[kKeyBlock];
-  PerRow<R> largest, total;
+  KeyBlock<R> block;
+  PerRow<R> weights[kKeyBlock];
+};
+
+template <class R>
+struct alignas(64) TileState {
+  PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize], largest, total;
 };
 
 /// Turns one vector of rows' scores into weights.
 template <class R>
-void weigh(const Forward& pass, const QueryTile<R>& tile, int r, Scratch<R>& scratch) {
+void weigh(const Forward& pass, const QueryTile<R>& tile, const Keys<R>& keys, int r,
+           PerRow<R>* weights, TileState<R>& state) {
   using V = Vec<R>;
-  const int count = scratch.keys.count;
-  const V before = load(scratch.largest + r);
+  const int count = keys.count;
+  const V before = load(state.largest + r);
   V largest = before, total{};
   for (int j = 0; j < count; ++j) {
-    const V score = load(scratch.weights[j] + r);
+    const V score = load(weights[j] + r);
     largest = score > largest ? score : largest;
   }
   const V base = largest == -kInfinity<R> ? V{} : largest, shrink = cpu::exp(before - base);
   for (int j = 0; j < count; ++j) {
-    const V weight = cpu::exp(load(scratch.weights[j] + r) - base);
+    const V weight = cpu::exp(load(weights[j] + r) - base);
     total += weight;
-    store(scratch.weights[j] + r, tile.drop(weight, scratch.keys.first + j, r));
+    store(weights[j] + r, tile.drop(weight, keys.first + j, r));
   }
-  store(scratch.largest + r, largest);
-  store(scratch.total + r, load(scratch.total + r) * shrink + total);
+  store(state.largest + r, largest);
+  store(state.total + r, load(state.total + r) * shrink + total);
   if (!lane_mask(largest != before)) return;
   for (int i = 0; i < pass.value_size; ++i)
-    store(scratch.out[i] + r, load(scratch.out[i] + r) * shrink);
+    store(state.out[i] + r, load(state.out[i] + r) * shrink);
 }
 
 template <class R>
-void attend(const Forward& pass, const Tasks::Task& task, Scratch<R>& scratch) {
-  const QueryTile<R> tile(pass, task.at, task.key_head, task.part);
-  KeyBlock<R>& keys = scratch.keys;
-  tile.read(pass.q, pass.size, scratch.q);
-  std::memset(scratch.out, 0, pass.value_size * sizeof(PerRow<R>));
-  for (int r = 0; r < kTileRows<R>; ++r) scratch.largest[r] = -kInfinity<R>, scratch.total[r] = 0;
-
-  for (int64_t key = tile.seen_by_any.begin; key < tile.seen_by_any.end; key += keys.count) {
-    keys.read(pass, task.at, task.key_head, key, tile.seen_by_any.end);
-    tile.score(keys, scratch.q, scratch.weights);
-    for (int i = 0; i < tile.vectors; ++i) weigh(pass, tile, i * kLanes<R>, scratch);
-    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, scratch.out);
-  }
-
+void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<R>& state) {
   PerRow<R> factors;
   for (int r = 0; r < tile.rows; ++r) {
-    const bool empty = scratch.total[r] == 0;
-    const double log_total = __builtin_log(scratch.total[r]), largest = scratch.largest[r];
+    const bool empty = state.total[r] == 0;
+    const double log_total = __builtin_log(state.total[r]), largest = state.largest[r];
     const R lse = tile.statistic(pass.lse, r) = largest + log_total;
     if (pass.lse_rest) tile.statistic(pass.lse_rest, r) = empty ? 0 : (largest - lse) + log_total;
-    factors[r] = empty ? 0 : 1 / scratch.total[r];
+    factors[r] = empty ? 0 : 1 / state.total[r];
   }
-  tile.write(pass.out, pass.value_size, scratch.out, factors);
+  tile.write(pass.out, pass.value_size, state.out, factors);
+}
+
+template <class R>
+void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>& scratch,
+            TileState<R>* states) {
+  for (int i = 0; i < band.size; ++i) {
+    TileState<R>& state = states[i];
+    band[i].read(pass.q, pass.size, state.q);
+    std::memset(state.out, 0, pass.value_size * sizeof(PerRow<R>));
+    for (int r = 0; r < kTileRows<R>; ++r) state.largest[r] = -kInfinity<R>, state.total[r] = 0;
+  }
+  band.sweep(all_keys, scratch.block, [&](int i, const Keys<R>& keys) {
+    const QueryTile<R>& tile = band[i];
+    tile.score(keys, states[i].q, scratch.weights);
+    for (int r = 0; r < tile.rows; r += kLanes<R>)
+      weigh(pass, tile, keys, r, scratch.weights, states[i]);
+    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, states[i].out);
+  });
+  for (int i = 0; i < band.size; ++i) finish(pass, band[i], states[i]);
 }
 
 void append(const Forward& pass, const Strided<4>& cache, const Strided<4>& added, int size) {
@@ -91,9 +102,11 @@ void zero_statistics(const Forward& pass, const Strided<3>& tensor) {
 template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
   with_real_type(pass.q.dtype, [&]<class R>(R) {
-    const int workers = threads_for_pass(context, pass);
+    const int workers = threads_for_pass(context, pass),
+              height = Band<R>::height_for(pass, workers);
     const Tasks tasks(pass, workspace);
     auto* scratch = workspace.take<Scratch<R>>(workers);
+    auto* states = workspace.take<TileState<R>>(workers * height);
     if (workspace.counting()) return;
 
     append(pass, pass.k, pass.new_k, pass.size);
@@ -102,8 +115,11 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
     zero_statistics<R>(pass, pass.lse);
     zero_statistics<R>(pass, pass.lse_rest);
     tasks.run(
-        context, workers, [&](const Place& at) { return QueryTile<R>::count(pass, at); },
-        [&](int64_t worker, const Tasks::Task& task) { attend(pass, task, scratch[worker]); });
+        context, workers, [&](const Place& at) { return Band<R>::count(pass, at, height); },
+        [&](int64_t worker, const Tasks::Task& task) {
+          const Band<R> band(pass, task.at, task.key_head, height, task.part);
+          attend(pass, band, {0, task.at.keys}, scratch[worker], states + worker * height);
+        });
   });
 }
 

@@ -30,23 +30,12 @@ using PerRow = R[kTileRows<R>];
 POLYKERN_INLINE int pitch_for(int size) { return ceil_div(size, 16) * 16 | 16; }
 constexpr int kMostPitch = kAttentionMaxHeadSize + 16;
 
-/// A block of keys and their values, in the type of the arithmetic.
+/// Keys of one block and their values, in the type of the arithmetic.
 template <class R>
-struct alignas(64) KeyBlock {
-  R k[kKeyBlock * kMostPitch], v[kKeyBlock * kMostPitch];
+struct Keys {
+  const R *k, *v;
   int64_t first;
   int count;
-
-  /// Reads the rest of the block that `from` is in, up to `end`.
-  void read(const Inputs& in, const Place& at, int64_t head, int64_t from, int64_t end) {
-    first = from;
-    count = lesser((from / kKeyBlock + 1) * kKeyBlock, end) - from;
-    for (int j = 0; j < count; ++j) {
-      read_row(in.k, in.key_offset(in.k, at, first + j, head), in.size, k + j * pitch_for(in.size));
-      read_row(in.v, in.key_offset(in.v, at, first + j, head), in.value_size,
-               v + j * pitch_for(in.value_size));
-    }
-  }
 };
 
 template <class R>
@@ -124,7 +113,7 @@ class QueryTile {
   }
 
   /// Hidden keys score -inf. `cap_slopes`, if given, gets the derivative of any softcap.
-  void score(const KeyBlock<R>& keys, const PerRow<R>* q, PerRow<R>* scores,
+  void score(const Keys<R>& keys, const PerRow<R>* q, PerRow<R>* scores,
              PerRow<R>* cap_slopes = nullptr) const {
     multiply(keys.k, keys.count, in_.size, q, scores);
     const auto update = [&](const auto& body) {
@@ -176,7 +165,7 @@ class QueryTile {
   Span seen_by_any;
 
  private:
-  void apply_mask(const KeyBlock<R>& keys, PerRow<R>* scores) const {
+  void apply_mask(const Keys<R>& keys, PerRow<R>* scores) const {
     const Strided<4>& mask = in_.mask;
     R added[kKeyBlock];
     for (int r = 0; r < rows; ++r) {
@@ -201,48 +190,6 @@ class QueryTile {
   PerRow<R> slopes_ = {};
   Words secrets_[2][kProductVectors] = {};
 };
-
-/// Numbers the parts of every key head of every sequence, so that threads can share them out.
-class Tasks {
- public:
-  struct Task {
-    Place at;
-    int64_t key_head, part;
-  };
-
-  Tasks(const Inputs& in, Workspace& workspace)
-      : in_(in), ends_(workspace.take<int64_t>(in.query_sequences.count)) {}
-
-  /// Calls `body(worker, task)`, with `parts_of(place)` parts for each head.
-  template <class Parts, class Body>
-  void run(const Context& context, int workers, const Parts& parts_of, const Body& body) const {
-    const int64_t sequences = in_.query_sequences.count;
-    int64_t total = 0;
-    for (int64_t n = 0; n < sequences; ++n)
-      ends_[n] = total += parts_of(in_.place(n)) * in_.key_heads;
-    for_each_task(context, workers, total, [&](int64_t worker, int64_t number) {
-      int64_t low = 0;
-      for (int64_t high = sequences - 1; low < high;) {
-        const int64_t middle = (low + high) / 2;
-        ends_[middle] > number ? high = middle : low = middle + 1;
-      }
-      // From the end, where causal tiles are longest, so that the threads finish together.
-      const Place at = in_.place(low);
-      const int64_t left = ends_[low] - 1 - number, parts = parts_of(at);
-      body(worker, Task{at, left / parts, left % parts});
-    });
-  }
-
- private:
-  const Inputs& in_;
-  int64_t* ends_;
-};
-
-POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
-  const double pairs =
-      1.0 * in.query_sequences.rows * in.query_sequences.length * in.key_sequences.length;
-  return threads_for(context, lesser(pairs * in.heads * (in.size + in.value_size) / 16, 1e15));
-}
 
 /// Zeroes the steps of a packed [1, length, heads, size] tensor that follow its last sequence.
 void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size) {
