@@ -152,12 +152,16 @@ void dot_rows(const quantize::Codes& weight, int64_t first, const float* x,
     rows[i] = weight.q.at<int8_t>(row), scales[i] = weight.scale.at<float>(row);
   }
   const int64_t size = weight.size, group = weight.group, stride = weight.scale.stride();
+  // Rows are too short for the hardware to see the next ones coming.
+  const int64_t ahead =
+      first + 2 * Rows <= weight.q.count ? weight.q.at<int8_t>(first + Rows) - rows[0] : 0;
   Vec<float> totals[Rows * Tokens] = {};
   for (int64_t k = 0, nth = 0; k < size; nth += stride) {
     Vec<float> sums[Rows * Tokens] = {};
     for (const int64_t end = lesser(k + group, size); k < end; k += kFloats << Nibbles) {
 #pragma GCC unroll 4
       for (int i = 0; i < Rows; ++i) {
+        __builtin_prefetch(rows[i] + (k >> Nibbles) + ahead, 0, 2);
         const Ints bytes = load_bytes(rows[i] + (k >> Nibbles));
         const Vec<float> low = Nibbles ? low_nibbles(bytes)
                                        : __builtin_convertvector(bytes, Vec<float>),
