@@ -9,6 +9,10 @@
 namespace polykern::attention {
 namespace {
 
+POLYKERN_INLINE Span overlap(Span a, Span b) {
+  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
+}
+
 /// More would push a band's rows out of the L2 cache.
 template <class R>
 constexpr int kMostTiles = lesser(8, 256 / kTileRows<R>);
@@ -39,7 +43,7 @@ class Band {
     const int64_t rows = in.query_sequences.rows * in.query_sequences.length * in.heads,
                   fair = rows / (kTileRows<R> * 4 * workers),
                   whole = ceil_div(in.query_sequences.length * in.group, kTileRows<R>);
-    return greater<int64_t>(1, lesser<int64_t>(lesser(fair, whole), kMostTiles<R>));
+    return clamped<int64_t>(lesser(fair, whole), 1, kMostTiles<R>);
   }
 
   const QueryTile<R>& operator[](int i) const { return *tiles_[i]; }
@@ -67,8 +71,6 @@ class Band {
       }
     }
   }
-
-  static Span overlap(Span a, Span b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
 
   const int size;
 

@@ -59,7 +59,7 @@ class HeadBackward {
   void take(int64_t index, Span range, bool with_queries, R* sums) const {
     const Band<R> band(pass_, at_, head_, height_, index);
     for (int i = 0; i < band.size; ++i) {
-      const Span seen = Band<R>::overlap(range, band[i].seen_by_any);
+      const Span seen = overlap(range, band[i].seen_by_any);
       if (seen.begin < seen.end || with_queries) read(band[i], states_[i]);
     }
     band.sweep(range, scratch_.block, [&](int i, const Keys<R>& keys) {
