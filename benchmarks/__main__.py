@@ -107,11 +107,10 @@ def _printed(machine: str, rows: Iterator[str]) -> str:
     return "\n".join(lines)
 
 
-def _split_page(name: str) -> tuple[str, str, str]:
-    """What comes before a table, the table, and what comes after."""
+def _replace_table(name: str, table: str) -> None:
     page, begin = _PAGE.read_text(encoding="utf-8"), f"<!-- {name} table -->\n"
     first, end = page.index(begin) + len(begin), page.index(f"\n<!-- end of {name} table -->")
-    return page[:first], page[first:end], page[end:]
+    _PAGE.write_text(page[:first] + table + page[end:], encoding="utf-8")
 
 
 def main() -> None:
@@ -131,10 +130,9 @@ def main() -> None:
         ):
             table = _printed(_machine(device, rate), rows)
             if not options.only:
-                before, _, after = _split_page(name)
-                _PAGE.write_text(before + table + after, encoding="utf-8")
-    if not options.only:
-        chart.draw(_split_page("cuda")[1], _PAGE.with_name("speed.svg"))
+                _replace_table(name, table)
+                if name == "cuda":
+                    chart.draw(table, _PAGE.with_name("speed.svg"))
 
 
 if __name__ == "__main__":
