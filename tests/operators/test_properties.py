@@ -14,6 +14,8 @@ from helpers.guarded import LAYOUTS, GuardedDriver, contiguous
 from helpers.spoiling import seeded, spoil
 from helpers.strategies import FAMILIES
 from polykern._check.compare import TOLERANCES, measure, misses, relative_error
+from polykern._dispatch import shim_for
+from polykern.ops.attention import ATTENTION
 
 # Inputs are about 1 in size, and a drawn result may be a single number that cancels to nothing.
 LEAST_NORM = 1.0
@@ -49,14 +51,20 @@ def test_a_spoiled_argument_is_refused_or_computed_rightly(family, cpu, memory, 
     name = data.draw(st.sampled_from(sorted(set(arguments) - {"like"})))
     arguments[name] = spoil(data.draw, arguments[name])
     # The cases' own code copies these.
-    assume(torch.is_tensor(arguments[name]) or not re.search("cache|^state$", name))
+    copied = "cache" in name or (family, name) == ("kda_decode", "state")
+    assume(torch.is_tensor(arguments[name]) or not copied)
+    generator_state = torch.get_rng_state()
     try:
         results = case.family.run(**arguments)
     except (ValueError, TypeError) as error:
         assert re.match(rf"{family}: \w+ ", str(error))
         return
 
-    if arguments[name] is None:
+    if name == "seed" and arguments[name] is None:
+        # The reference needs the seed that the call drew.
+        torch.set_rng_state(generator_state)
+        arguments[name] = shim_for(ATTENTION, arguments["q"]).random_seed(arguments["q"])
+    elif arguments[name] is None:
         del arguments[name]
     # Two rows that append to one page overwrite each other, in no stated order.
     assume(name != "block_table" or "k" not in arguments)
