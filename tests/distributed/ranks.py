@@ -14,9 +14,11 @@ import sharded_models
 import sharded_operators
 
 device = sys.argv[1]
-if device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-backend = "nccl" if device == "cuda" else "gloo"
+gpus = torch.cuda.device_count() if device == "cuda" else 0
+if gpus:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+# NCCL refuses ranks that share a GPU.
+backend = "nccl" if gpus >= int(os.environ["WORLD_SIZE"]) else "gloo"
 dist.init_process_group(backend, timeout=datetime.timedelta(seconds=120))
 for module in (sharded_operators, sharded_models):
     for name, check in vars(module).items():

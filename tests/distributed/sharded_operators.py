@@ -151,7 +151,7 @@ def check_attention(device):
 
 
 def check_that_heads_on_different_ranks_drop_differently(device):
-    x = torch.ones(1, 20, dist.get_world_size(), 4, device=device)
+    x = torch.ones(1, 20, max(dist.get_world_size(), 2), 4, device=device)
     out = pk.distributed.attention(x, x, x, dropout=0.5, seed=3)
     assert torch.equal(out, pk.distributed.attention(x, x, x, dropout=0.5, seed=3))
     assert not torch.equal(out[:, :, 0], out[:, :, 1])
@@ -204,6 +204,8 @@ def check_experts(device):
 
 
 def check_groups(device):
+    if dist.get_world_size() == 1:
+        return
     groups = [dist.new_group(list(range(first, dist.get_world_size(), 2))) for first in (0, 1)]
     check_wkv(device, groups[dist.get_rank() % 2])
     x = torch.ones(1, 4, 2, 8, device=device)

@@ -1,4 +1,4 @@
-"""Runs ranks.py under torchrun, on the CPU with gloo, and with NCCL where there are enough GPUs."""
+"""Runs ranks.py under torchrun: with NCCL if each rank has a GPU, and otherwise with gloo."""
 
 from pathlib import Path
 
@@ -9,10 +9,8 @@ import polykern.distributed
 from helpers.common import run_ranks
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_shards_give_what_one_process_does(ranks, device):
-    if device == "cuda" and torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
     printed = run_ranks(ranks, Path(__file__).with_name("ranks.py"), device)
     assert printed.count("all checks pass") == ranks
 
