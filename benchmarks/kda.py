@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import polykern as pk
-from benchmarks.workload import Run, Setup, Tensor, Workload, array, require_close
+from benchmarks.workload import Run, Setup, Tensor, Workload, array, kimi_linear_without_fla, require_close
 from polykern import reference
 
 _CHECKED_STEPS = 200
@@ -87,11 +87,10 @@ def _setup(
         return lambda: chunk_kda(**tensors, **_fla_options(options), safe_gate=True)[0]
 
     def transformers() -> Run:
-        from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
-
+        chunked = kimi_linear_without_fla().chunk_kimi_delta_attention
         q, k, v, g, beta = (x.detach() for x in inputs[:5])
         activated = (q, k, v, -5 * g.sigmoid(), beta.sigmoid())
-        return lambda: chunk_kimi_delta_attention(*activated, use_qk_l2norm_in_kernel=True)[0]
+        return lambda: chunked(*activated, use_qk_l2norm_in_kernel=True)[0]
 
     on_cpu, size_bytes = device == "cpu", tensors["q"].nbytes
     return Setup(

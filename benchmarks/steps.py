@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.workload import kimi_linear_without_fla
+
 _TURNS = 3
+# A step this long is timed once.
+_LONG_SECONDS = 12
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ def _row(spec: _Model, device: str) -> str:
 
     from polykern.models import accelerate
 
+    kimi_linear_without_fla()
     torch.manual_seed(0)
     config = AutoConfig.for_model(spec.model_type, **spec.config)
     with torch.device(device):
@@ -87,18 +92,20 @@ def _row(spec: _Model, device: str) -> str:
         seconds = time.perf_counter() - start
         return value, seconds, torch.cuda.max_memory_allocated() if device == "cuda" else 0
 
-    before, after = [], []
+    before: list[tuple[float, float, float]] = []
+    after = []
     for _ in range(1 + _TURNS):
-        before.append(step())
         report = accelerate(model)
         after.append(step())
         report.undo()
+        if not before or before[0][1] < _LONG_SECONDS:
+            before.append(step())
     if report.skipped or abs(after[0][0] / before[0][0] - 1) > 1e-2:
         raise AssertionError(
             f"{spec.name}: a loss of {before[0][0]} became {after[0][0]}. {report}"
         )
 
-    times = [statistics.median(x[1] for x in steps[1:]) for steps in (before, after)]
+    times = [statistics.median(x[1] for x in steps[-_TURNS:]) for steps in (before, after)]
     peaks = [f"{x[-1][2] / 1e6:,.0f}" if x[-1][2] else "" for x in (before, after)]
     size = sum(x.numel() for x in model.parameters())
     return (

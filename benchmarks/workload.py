@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,6 +39,17 @@ class Workload:
     name: str
     device: str
     setup: Callable[[str], Setup]
+
+
+def kimi_linear_without_fla() -> Any:
+    """transformers' module, which on being imported would swap its own KDA for fla's."""
+    fla = sys.modules.get("fla")
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        return import_module("transformers.models.kimi_linear.modeling_kimi_linear")
+    finally:
+        del sys.modules["fla"]
+        sys.modules.update({"fla": fla} if fla else {})
 
 
 def array(tensor: Tensor) -> Array:

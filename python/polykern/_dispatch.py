@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import import_module
 
 from polykern._operator import Attrs, Operator, Tensors
@@ -23,13 +22,15 @@ def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
 
 
 def shim_for(op: Operator, lead: object) -> Shim:
-    # torch.compile traces this function and must not see the cache change. It does run the import,
-    # which is how a first call inside it registers the operators.
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is not None and compiler.is_dynamo_compiling():
-        from polykern.torch._shim import shim as torch_shim
+    # torch.compile traces this function, and must not see the cache or sys.modules, which change.
+    # It does run the imports, which is how a first call inside it registers the operators.
+    if hasattr(type(lead), "__torch_function__"):
+        import torch
 
-        return torch_shim
+        if torch.compiler.is_dynamo_compiling():
+            from polykern.torch._shim import shim as torch_shim
+
+            return torch_shim
 
     shim = _shims.get(type(lead))
     if shim is None:

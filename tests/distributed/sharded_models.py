@@ -24,10 +24,18 @@ def with_fsdp2(model, device):
     return fully_shard(model, mesh=mesh)
 
 
+def whole(x):
+    """torch's own `full_tensor` crashes with gloo on a GPU."""
+    if not hasattr(x, "to_local"):
+        return x
+    shards = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, x.to_local().cpu())
+    return torch.cat(shards).to(x.device)
+
+
 def assert_same_gradients(ours, theirs):
     for (name, got), expected in zip(ours.named_parameters(), theirs.parameters(), strict=True):
-        grad = got.grad.full_tensor() if hasattr(got.grad, "full_tensor") else got.grad
-        assert error(grad, expected.grad) < 1e-4, name
+        assert error(whole(got.grad), expected.grad) < 1e-4, name
 
 
 def check_language_models(device):

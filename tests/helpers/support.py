@@ -59,7 +59,8 @@ def fills_large_tiles(family, arguments):
     left, right = (
         arguments[name] for name in (("a", "b") if "a" in arguments else ("x", "qweight"))
     )
-    return left.size and right.size and (family == "matmul" or math.prod(left.shape[:-1]) > 64)
+    few = 64 if family in IN_INTEGERS else 16 if family == "weight_only_linear" else 0
+    return left.size and right.size and math.prod(left.shape[:-1]) > few
 
 
 def takes(kernel, case, dtype):

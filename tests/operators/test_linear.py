@@ -66,6 +66,33 @@ def test_scales_too_small_for_float16_keep_their_precision(rows, device):
     assert (pk.weight_only_linear(x, *weight) - expected).norm() < 1e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("bits", "group"), [(8, None), (8, 64), (4, None), (4, 32), (4, 128)])
+@pytest.mark.parametrize(
+    ("rows", "channels", "size"),
+    # Each height with whole and with split terms, wide tiles before narrow, and long channels.
+    [
+        *((rows, 17001, 384) for rows in (5, 13, 20, 33, 100)),
+        *((rows, 4100, 12416) for rows in (5, 13, 20, 33, 100, 250)),
+        (1000, 4500, 2176),
+        (2, 40, 65536),
+    ],
+)
+def test_every_tiling_of_quantised_weights(rows, channels, size, bits, group, dtype, gpu):
+    x, bias = (torch.randn(shape, device=gpu, dtype=dtype) for shape in ((rows, size), channels))
+    weight = torch.randn(channels, size, device=gpu) / size**0.5
+    weight = pk.quantize_weight(weight, bits=bits, group_size=group)
+    expected = x.double() @ pk.dequantize_weight(*weight, torch.float32).double().T + bias
+    out = pk.weight_only_linear(x, *weight, bias)
+    assert (out - expected).abs().max() < 8 * torch.finfo(dtype).eps
+    assert torch.equal(out, pk.weight_only_linear(x, *weight, bias))
+
+
+def test_a_given_scale_clamps_and_turns_nan_to_zero(device):
+    x = torch.tensor([1e38, -1e38, torch.inf, -torch.inf, torch.nan, 38.25, -38.1, 0.4]).to(device)
+    assert pk.quantize(x, scale=0.3).q.tolist() == [127, -127, 127, -127, 0, 127, -127, 1]
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_float16_sums_round_as_they_go(transposed, device):
     case = case_named("matmul-[300] by 520 by 1152")

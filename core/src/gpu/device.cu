@@ -3,6 +3,10 @@
 #include "polykern/error.h"
 #include "runtime/text.h"
 
+#if POLYKERN_CUDA
+#include "gpu/vendor_tensor_map.cuh"
+#endif
+
 namespace polykern::gpu {
 
 void throw_on_failure(Status status, const char* doing) {
@@ -56,6 +60,24 @@ void prepare_launch(const void* kernel, const Grid& grid) {
   }
   throw_on_failure(allow_shared_bytes(kernel, grid.shared_bytes), "asking for more shared memory");
 }
+
+#if POLYKERN_CUDA
+bool try_early_launch(const Context& context, const void* kernel, const Grid& grid,
+                      const void* parameters) {
+  // Code built for older cards lacks the wait, even where a newer card runs it.
+  if (grid.blocks == 0 || !hopper::runs_on(context.device.device_id)) return false;
+  prepare_launch(kernel, grid);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(grid.blocks),  grid.threads, grid.shared_bytes,
+                                  stream_of(context), &early,       1};
+  throw_on_failure(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(&parameters)),
+                   "launching a kernel");
+  return true;
+}
+#else
+bool try_early_launch(const Context&, const void*, const Grid&, const void*) { return false; }
+#endif
 
 void copy_to_host(const Context& context, void* host, const void* device, size_t bytes) {
   const DeviceScope scope(context.device.device_id);

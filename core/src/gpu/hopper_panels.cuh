@@ -33,6 +33,11 @@ struct alignas(1024) Panels {
     store_matrix(own_piece(row, column), tile.words);
   }
 
+  __device__ __forceinline__ void store_transposed(const Tile<T>& tile, int row, int column) {
+    const TileWords& w = tile.words;
+    store_transposed_matrix(own_piece(row, column), {w[0], w[2], w[1], w[3]});
+  }
+
   /// A warp writes tiles to `count` rows of `size` channels, in whole cache lines. They pass
   /// through the 16 rows here from `row` on, which a copy may then overwrite.
   __device__ __forceinline__ void write_through(int row, const Sums (&sums)[Columns / kTile], T* to,

@@ -20,10 +20,10 @@ class Ring {
 #if POLYKERN_HOPPER
  public:
   /// One thread calls this, before the block syncs.
-  __device__ __forceinline__ void prepare(int fillers, int user_warps) {
+  __device__ __forceinline__ void prepare(int fillers, int releases) {
     for (int stage = 0; stage < Stages; ++stage) {
       start_barrier(full_[stage], fillers);
-      start_barrier(free_[stage], user_warps);
+      start_barrier(free_[stage], releases);
     }
   }
 
@@ -38,6 +38,10 @@ class Ring {
   }
   /// The whole warp calls this.
   __device__ __forceinline__ void release(uint32_t fill) { arrive_as_warp(free_[fill % Stages]); }
+  __device__ __forceinline__ void release_in_pair(uint32_t fill) {
+    arrive_in_pair(free_[fill % Stages]);
+  }
+  /// For a stage that holds plain stores: racecheck lets no lane arrive for another.
   __device__ __forceinline__ void release_alone(uint32_t fill) { arrive(free_[fill % Stages]); }
 #endif
 

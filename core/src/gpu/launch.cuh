@@ -36,4 +36,17 @@ void launch(const Context& context, void (*kernel)(Parameters), const Grid& grid
                    "launching a kernel");
 }
 
+/// False, with nothing launched, if the GPU has no early launches.
+bool try_early_launch(const Context& context, const void* kernel, const Grid& grid,
+                      const void* parameters);
+
+/// Hides a launch behind the stream's last kernel, from where that calls `let_next_kernel_start`.
+/// `kernel` must call `wait_for_last_kernel` before it touches memory.
+template <class Parameters>
+void launch_early(const Context& context, void (*kernel)(Parameters), const Grid& grid,
+                  const Parameters& parameters) {
+  if (!try_early_launch(context, reinterpret_cast<const void*>(kernel), grid, &parameters))
+    launch(context, kernel, grid, parameters);
+}
+
 }  // namespace polykern::gpu

@@ -49,6 +49,21 @@ Status start_kernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, size_
                           shared_bytes, stream);
 }
 
+// For `launch_early`.
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Until it has ended, and its writes can be seen.
+__device__ __forceinline__ void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Every lane of the wave must call these together.
 
 /// One bit for each lane.
@@ -134,9 +149,25 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return on_pairs<T>([](auto x, auto y, auto z) { return __hfma2(x, y, z); }, a, b, c);
 }
 
+/// A product of pairs reads these at no cost.
+template <class T>
+__device__ __forceinline__ uint32_t first_twice(uint32_t pair) {
+  return on_pairs<T>([](auto x) { return PairOf<T>(x.x, x.x); }, pair);
+}
+template <class T>
+__device__ __forceinline__ uint32_t second_twice(uint32_t pair) {
+  return on_pairs<T>([](auto x) { return PairOf<T>(x.y, x.y); }, pair);
+}
+
 /// Byte i of the result is the byte of `low` and then `high` that hexadecimal digit i numbers.
 __device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
   return __byte_perm(low, high, places);
+}
+
+/// (word & mask) | bits, which the compiler makes two instructions if both are constants.
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
 }
 
 /// Never fused with an addition.
@@ -205,6 +236,11 @@ __device__ __forceinline__ T* dynamic_shared() {
 template <class Word>
 __device__ __forceinline__ void store_streaming(Word* to, Word value) {
   __stcs(to, value);
+}
+
+template <class Word>
+__device__ __forceinline__ Word load_streaming(const Word* from) {
+  return __ldcs(from);
 }
 
 __device__ __forceinline__ void prefetch(const void* global) {

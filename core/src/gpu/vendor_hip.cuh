@@ -47,6 +47,9 @@ Status start_kernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, size_
   return hipGetLastError();
 }
 
+__device__ __forceinline__ void let_next_kernel_start() {}
+__device__ __forceinline__ void wait_for_last_kernel() {}
+
 using LaneMask = std::conditional_t<kWaveSize == 64, uint64_t, uint32_t>;
 
 __device__ __forceinline__ int wave_lane() { return __lane_id(); }
@@ -188,9 +191,18 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_words);
 }
 
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) | bits;
+}
+
 template <class Word>
 __device__ __forceinline__ void store_streaming(Word* to, Word value) {
   *to = value;
+}
+
+template <class Word>
+__device__ __forceinline__ Word load_streaming(const Word* from) {
+  return *from;
 }
 
 __device__ __forceinline__ void prefetch(const void*) {}

@@ -98,6 +98,68 @@ __device__ __forceinline__ void start_box_copy(void* shared, const void* map, co
       : "memory");
 }
 
+/// Likewise. If it is read just `once`, it pushes nothing else out of the cache.
+__device__ __forceinline__ void start_box_copy(void* shared, const void* map, const int (&at)[5],
+                                               uint64_t& barrier, bool once) {
+  asm volatile(
+      "{ .reg .pred once; .reg .b64 policy; setp.ne.b32 once, %8, 0;"
+      "  createpolicy.fractional.L2::evict_unchanged.b64 policy;"
+      "  @once createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "      [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy; }" ::"r"(shared_address(shared)),
+      "l"(map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(at[4]), "r"(int{once})
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/// One thread starts to write as much of a box as lies inside the tensor.
+__device__ __forceinline__ void start_box_store(const void* map, const int (&at)[5],
+                                                const void* shared) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(map),
+      "r"(shared_address(shared)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+// A pair is a cluster of two blocks.
+
+/// Copies a box to the same place in both blocks, and counts it at both of their barriers.
+__device__ __forceinline__ void start_box_copy_to_pair(void* shared, const void* map,
+                                                       const int (&at)[5], uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
+          shared_address(shared)),
+      "l"(map), "r"(shared_address(&barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(at[4]), "h"(uint16_t{3})
+      : "memory");
+}
+
+/// The whole warp calls this, and arrives once in each block.
+__device__ __forceinline__ void arrive_in_pair(uint64_t& barrier) {
+  asm volatile(
+      "{ .reg .pred chosen; .reg .b32 address; setp.lt.u32 chosen, %1, 2;"
+      "  mapa.shared::cluster.u32 address, %0, %2;"
+      "  @chosen mbarrier.arrive.shared::cluster.b64 _, [address]; }" ::"r"(
+          shared_address(&barrier)),
+      "r"(threadIdx.x % 32), "r"(threadIdx.x % 2)
+      : "memory");
+}
+
+__device__ __forceinline__ void sync_pair() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/// Like `sync_pair`, but it does not wait for this thread's writes.
+__device__ __forceinline__ void meet_pair() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 /// One thread starts to add floats from shared memory to global memory, each atomically.
 __device__ __forceinline__ void start_bulk_add(float* global, const void* shared, int bytes) {
   asm volatile(
@@ -119,6 +181,14 @@ __device__ __forceinline__ void wait_for_bulk_writes() {
 /// Stores four 8 x 8 blocks. Lane i passes row i % 8 of block i / 8.
 __device__ __forceinline__ void store_matrix(void* shared, const TileWords& w) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
+}
+
+/// Likewise, with each block transposed.
+__device__ __forceinline__ void store_transposed_matrix(void* shared, const TileWords& w) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(shared)),
                "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                : "memory");

@@ -58,6 +58,7 @@ struct Operand {
 #define POLYKERN_SUMS_2(c) POLYKERN_SUMS_1(c), POLYKERN_SUMS_1(c + 1)
 #define POLYKERN_SUMS_4(c) POLYKERN_SUMS_2(c), POLYKERN_SUMS_2(c + 2)
 #define POLYKERN_SUMS_8(c) POLYKERN_SUMS_4(c), POLYKERN_SUMS_4(c + 4)
+#define POLYKERN_SUMS_16(c) POLYKERN_SUMS_8(c), POLYKERN_SUMS_8(c + 8)
 #define POLYKERN_NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define POLYKERN_NAMES_2 POLYKERN_NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define POLYKERN_NAMES_4 \
@@ -67,6 +68,12 @@ struct Operand {
   POLYKERN_NAMES_4                                                                   \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define POLYKERN_NAMES_16                                                                      \
+  POLYKERN_NAMES_8                                                                             \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, " \
+  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
+  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // A descriptor's high word says: the 128-byte swizzle, and 1024 bytes from eight rows to the next.
 #define POLYKERN_WGMMA(tiles, columns, type, b_word, adds, setup, a_text, flips, ...)  \
@@ -86,18 +93,19 @@ struct Operand {
   POLYKERN_WGMMA(tiles, columns, type, i0, i1, "mov.b64 a, {%" #i3 ", 0x40000040};", "a", \
                  "%" #i4 ", %" #i2, "r"(a.word), "n"(int{DownA}))
 
-#define POLYKERN_BY_WIDTH(form, type)                                      \
-  if constexpr (Tiles == 1) form(type, 1, 16, 8, 9, 10, 11, 12, 13, 14);   \
-  if constexpr (Tiles == 2) form(type, 2, 32, 16, 17, 18, 19, 20, 21, 22); \
-  if constexpr (Tiles == 4) form(type, 4, 64, 32, 33, 34, 35, 36, 37, 38); \
-  if constexpr (Tiles == 8) form(type, 8, 128, 64, 65, 66, 67, 68, 69, 70)
+#define POLYKERN_BY_WIDTH(form, type)                                       \
+  if constexpr (Tiles == 1) form(type, 1, 16, 8, 9, 10, 11, 12, 13, 14);    \
+  if constexpr (Tiles == 2) form(type, 2, 32, 16, 17, 18, 19, 20, 21, 22);  \
+  if constexpr (Tiles == 4) form(type, 4, 64, 32, 33, 34, 35, 36, 37, 38);  \
+  if constexpr (Tiles == 8) form(type, 8, 128, 64, 65, 66, 67, 68, 69, 70); \
+  if constexpr (Tiles == 16) form(type, 16, 256, 128, 129, 130, 131, 132, 133, 134)
 
-#define POLYKERN_BY_TYPE(form)                 \
-  static_assert(Tiles <= 8 && 8 % Tiles == 0); \
-  if constexpr (std::is_same_v<T, Float16>) {  \
-    POLYKERN_BY_WIDTH(form, "f16");            \
-  } else {                                     \
-    POLYKERN_BY_WIDTH(form, "bf16");           \
+#define POLYKERN_BY_TYPE(form)                \
+  static_assert(16 % Tiles == 0);             \
+  if constexpr (std::is_same_v<T, Float16>) { \
+    POLYKERN_BY_WIDTH(form, "f16");           \
+  } else {                                    \
+    POLYKERN_BY_WIDTH(form, "bf16");          \
   }
 
 /// Starts c += a b over 16 terms, or c = a b unless `add`.

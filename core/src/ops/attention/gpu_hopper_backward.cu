@@ -116,7 +116,7 @@ class Worker {
       Sums grad_k[Size / kTile] = {}, grad_v[Size / kTile] = {};
       for (Step step(job); left > 0; --left, ++step_, step.advance(job, kQueries<Size>))
         take(job, step, grad_k, grad_v);
-      shared_.key_ring.release(jobs);
+      shared_.key_ring.release_alone(jobs);
       write_key_gradients<T>(work_, job, false, warp_ * kTile, 0, grad_k,
                              RowLayout::whole_pieces(work_.size));
       write_key_gradients<T>(work_, job, true, warp_ * kTile, 0, grad_v,
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 #if POLYKERN_HOPPER
   auto& shared = *dynamic_shared<Shared<T, Size>>();
   if (threadIdx.x == 0) {
-    shared.key_ring.prepare(1, kWorkerWarps);
+    shared.key_ring.prepare(1, kWorkerGroups * kGroupThreads);
     shared.query_ring.prepare(1, kWorkerWarps);
     for (Parcel& parcel : shared.parcels) parcel.ring.prepare(kGroupThreads, 1);
   }

@@ -206,7 +206,7 @@ class Worker {
     if (tile_lane() % 4 < 2 && own < count)
       total.write(work_, job.row, job.head, job.origin + first + own);
     sync_wave();
-    shared_.q_ring.release(job_ - 1);
+    shared_.q_ring.release_alone(job_ - 1);
   }
 
   const Work& work_;
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 #if POLYKERN_HOPPER
   auto& shared = *dynamic_shared<Shared<T, Size>>();
   if (threadIdx.x == 0) {
-    shared.q_ring.prepare(1, kWorkerWarps);
+    shared.q_ring.prepare(1, kWorkerGroups * kGroupThreads);
     shared.k_ring.prepare(1, kWorkerWarps);
     shared.v_ring.prepare(1, kWorkerWarps);
   }

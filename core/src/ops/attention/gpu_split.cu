@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(kMostJoinThreads)
   const int line = blockIdx.x % pass.lines,
             key_head = blockIdx.x / pass.lines % int(pass.key_heads);
   const int sequence = blockIdx.x / pass.lines / int(pass.key_heads);
+  wait_for_last_kernel();
   const Shares shares = pass.shares[sequence];
   if (shares.count == 1) return;
 
@@ -68,8 +69,9 @@ void join(const Split& pass, const Context& context) {
   const int64_t sequences = pass.query_sequences.count;
   const int64_t side_by_side = greater<int64_t>(pass.spare_shares / (4 * sequences + 1), 4);
   const int threads = lanes_for(side_by_side * pass.sums_rows.size / 4, kMostJoinThreads);
-  launch(context, join_shares,
-         {sequences * pass.key_heads * pass.lines, dim3(threads), threads * sizeof(Part)}, pass);
+  launch_early(context, join_shares,
+               {sequences * pass.key_heads * pass.lines, dim3(threads), threads * sizeof(Part)},
+               pass);
 }
 
 }  // namespace split

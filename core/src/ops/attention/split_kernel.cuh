@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes)
     attend_to_share(const POLYKERN_GRID_CONSTANT Split pass) {
   constexpr int kStages = Queue<T, Size>::kStages;
   auto& queue = dynamic_shared<Queue<T, Size>>()[threadIdx.y];
+  let_next_kernel_start();
   uint32_t share = blockIdx.x * blockDim.y + threadIdx.y,
            key_head = pass.per_share.split_off(share);
   const int first_line = pass.per_key_head.split_off(key_head) * kTile;

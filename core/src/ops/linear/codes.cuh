@@ -6,28 +6,42 @@
 
 namespace polykern::linear {
 
-template <class T>
-constexpr uint32_t kUnitPair = std::is_same_v<T, gpu::Float16> ? 0x64006400 : 0x43004300;
+/// The terms in the smallest group.
+constexpr int kUnit = 32;
+
+/// Here and below, numbers are divided by 2^Shift.
+template <class T, int Shift>
+constexpr uint32_t kBasePair =
+    0x00010001 * (std::is_same_v<T, gpu::Float16> ? (25 - Shift) << 10 : (134 - Shift) << 7);
 
 /// The signed bytes `first` and `first + 1` of a word.
-template <class T>
+template <class T, int Shift = 0>
 __device__ __forceinline__ uint32_t pair_of_bytes(uint32_t word, int first) {
-  const uint32_t spread = 0x4140 + first * 0x0101;
-  if constexpr (std::is_same_v<T, gpu::Float16>) {
-    return gpu::subtract_pairs<T>(gpu::pick_bytes(word ^ 0x80808080, 0x64, spread),
-                                  kUnitPair<T> | 0x00800080);
-  } else {
-    // bfloat16 has room for seven bits, so the sign's -128 comes from the other side.
-    const uint32_t both = gpu::pick_bytes(word, 0x43, spread);
-    return gpu::subtract_pairs<T>(both & 0xff7fff7f, both & 0xff80ff80);
-  }
+  constexpr uint32_t kBase = kBasePair<T, Shift>;
+  const uint32_t both = gpu::pick_bytes(word, word, 0x1100 + first * 0x1111);
+  // A sign counts as -128, so it comes from the other side.
+  return gpu::subtract_pairs<T>(gpu::mask_and_set(both, 0x007f007f, kBase),
+                                gpu::mask_and_set(both, 0x00800080, kBase));
 }
 
 /// The two weights in a word's byte.
-template <class T>
+template <class T, int Shift = 0>
 __device__ __forceinline__ uint32_t pair_of_nibbles(uint32_t word, int byte) {
+  constexpr uint32_t kBase = kBasePair<T, Shift>;
   const uint32_t both = gpu::pick_bytes(word, word >> 4, 0x4400 + byte * 0x1111);
-  return gpu::subtract_pairs<T>((both & 0x000f000f) | kUnitPair<T>, kUnitPair<T> | 0x00080008);
+  return gpu::subtract_pairs<T>(gpu::mask_and_set(both, 0x000f000f, kBase), kBase | 0x00080008);
+}
+
+/// The left sides of a unit's two products, from `code(word, half)`: this lane's eight codes of
+/// each of its two rows. The terms stay in the order of the words.
+template <class T, int Bits, class Code>
+__device__ __forceinline__ void convert_unit(gpu::TileWords (&left)[2], const Code& code) {
+#pragma unroll
+  for (int w = 0; w < 8; ++w) {
+    const int step = w / 4, half = w % 2, later = w / 2 % 2;
+    left[step][w % 4] = Bits == 8 ? pair_of_bytes<T>(code(step, half), 2 * later)
+                                  : pair_of_nibbles<T>(code(0, half), 2 * step + later);
+  }
 }
 
 }  // namespace polykern::linear

@@ -1,12 +1,14 @@
-// Quantised weights with many tokens on Hopper. A block stays on its multiprocessor and takes tiles
-// of 128 tokens. One thread feeds it through the copy engine. Two groups of warps each turn one or
-// two strips of 64 channels into the left side of products, in registers, while the products of
-// the strip before are still running.
+// Quantised weights on Hopper. A block stays on its multiprocessor and takes tiles of 128 channels,
+// and the two blocks of a pair share their reads of the tokens. Two warps feed it through the copy
+// engine. Two groups of warps each turn 64 channels into the left side of products, in registers,
+// while the products of the step before are still running. weight_tiling.h chooses the tiles.
 #include "gpu/hopper_panels.cuh"
 #include "ops/linear/codes.cuh"
 #include "ops/linear/epilogue.cuh"
+#include "ops/linear/partials.cuh"
 #include "ops/linear/staging.cuh"
 #include "ops/linear/tile_order.cuh"
+#include "ops/linear/weight_tiling.h"
 
 namespace polykern::linear {
 namespace {
@@ -14,21 +16,25 @@ namespace {
 using namespace gpu;
 using namespace gpu::hopper;
 
-constexpr int kTokens = 128, kTerms = kPanelColumns, kUnit = 32, kTokenStages = 6,
-              kWeightStages = 3;
+constexpr int kChannels = kPairChannels / 2, kTerms = kPanelColumns;
 
 struct Work {
   RowsView scale;
   Epilogue epilogue;
   TileOrder order;
-  int steps, group_shift;
-  TensorMap x_map, weight_map;
+  int first_channel, parts, stages, group_shift;
+  float* partials;
+  bool out_aligned;
+  TensorMap x_map, weight_map, out_map;
 };
 
-template <class T, int Strips>
+template <class T, int Tokens>
 struct Shared {
-  static constexpr int kChannels = Strips * kWorkerGroups * kGroupRows;
-  Panels<T, kTokens, kTerms> x[kTokenStages];
+  static constexpr int kTokenStages = Tokens == 256 ? 4 : 8, kWeightStages = Tokens == 256   ? 2
+                                                                             : Tokens == 128 ? 4
+                                                                                             : 8;
+  Panels<T, Tokens, kTerms> x[kTokenStages];
+  Panels<T, Tokens, kChannels> out;
   uint8_t weight[kWeightStages][kChannels][kPanelRowBytes];
   Ring<kTokenStages> x_ring;
   Ring<kWeightStages> weight_ring;
@@ -40,216 +46,308 @@ constexpr int kStepsPerStage = kPanelRowBytes * 8 / Bits / kTerms;
 
 #if POLYKERN_HOPPER
 
-template <int Bits, class T, int Strips>
-__device__ __forceinline__ void feed(const Work& work, Shared<T, Strips>& shared) {
-  uint32_t steps = 0, stages = 0;
-  for (int tile = blockIdx.x; tile < work.order.count(); tile += gridDim.x) {
-    const TileOrder::Place place = work.order.place(tile);
-    for (int step = 0; step < work.steps; ++step, ++steps) {
-      if (step % kStepsPerStage<Bits> == 0) {
-        shared.weight_ring.wait_for_room(stages);
-        uint64_t& arrivals = shared.weight_ring.arrivals(stages);
-        arrive_expecting(arrivals, sizeof shared.weight[0]);
-        start_box_copy(shared.weight[stages++ % kWeightStages], &work.weight_map,
-                       {step * kTerms * Bits / 8, place.column * shared.kChannels}, arrivals);
-      }
-      shared.x_ring.wait_for_room(steps);
-      arrive_expecting(shared.x_ring.arrivals(steps), sizeof shared.x[0]);
-      start_box_copy(&shared.x[steps % kTokenStages], &work.x_map,
-                     {step * kTerms, place.row * kTokens}, shared.x_ring.arrivals(steps));
-    }
+/// A part of a tile's terms.
+struct Item {
+  int token, channel, part, first_stage, end_stage;
+};
+
+template <int Tokens, class Body>
+__device__ __forceinline__ void for_each_item(const Work& work, const Body& body) {
+  const uint32_t parts = work.parts;
+  for (uint32_t n = blockIdx.x / 2; n < work.order.count() * parts; n += gridDim.x / 2) {
+    const TileOrder::Place place = work.order.place(n / parts);
+    const int part = n % parts, strip = 2 * place.column + blockIdx.x % 2;
+    body(Item{place.row * Tokens, work.first_channel + strip * kChannels, part,
+              int(work.stages * part / parts), int(work.stages * (part + 1) / parts)});
   }
 }
 
-template <class T, int Bits, int Strips, bool Grouped>
+template <class T, int Tokens>
+__device__ __forceinline__ void feed_weights(const Work& work, Shared<T, Tokens>& shared) {
+  uint32_t fill = 0;
+  for_each_item<Tokens>(work, [&](const Item& item) {
+#pragma unroll 1
+    for (int stage = item.first_stage; stage < item.end_stage; ++stage, ++fill) {
+      shared.weight_ring.wait_for_room(fill);
+      // With more under way, the tokens would queue behind them.
+      if (fill >= 2) shared.weight_ring.wait_for(fill - 2);
+      uint64_t& arrivals = shared.weight_ring.arrivals(fill);
+      arrive_expecting(arrivals, sizeof shared.weight[0]);
+      start_box_copy(shared.weight[fill % shared.kWeightStages], &work.weight_map,
+                     {stage * kPanelRowBytes, item.channel}, arrivals, work.order.down == 1);
+    }
+  });
+}
+
+/// Each block fetches half of the tokens for both.
+template <int Steps, class T, int Tokens>
+__device__ __forceinline__ void feed_tokens(const Work& work, Shared<T, Tokens>& shared) {
+  const int row = blockIdx.x % 2 * Tokens / 2;
+  uint32_t fill = 0;
+  for_each_item<Tokens>(work, [&](const Item& item) {
+#pragma unroll 1
+    for (int step = item.first_stage * Steps; step < item.end_stage * Steps; ++step, ++fill) {
+      shared.x_ring.wait_for_room(fill);
+      uint64_t& arrivals = shared.x_ring.arrivals(fill);
+      arrive_expecting(arrivals, sizeof shared.x[0]);
+      start_box_copy_to_pair(shared.x[fill % shared.kTokenStages].rows[0][row], &work.x_map,
+                             {step * kTerms, item.token + row}, arrivals);
+    }
+  });
+}
+
+template <class T, int Bits, int Tokens, bool Grouped>
 class Worker {
-  static constexpr int kTiles = kTerms / kTile, kSteps = kStepsPerStage<Bits>;
+  static constexpr int kTiles = kTerms / kTile, kUnits = kTerms / kUnit,
+                       kSteps = kStepsPerStage<Bits>;
+  /// A group's scale is often too small for float16, but not once it is as large as its weights.
+  static constexpr int kShift = Grouped && std::is_same_v<T, Float16> ? Bits - 2 : 0;
 
  public:
-  __device__ __forceinline__ Worker(const Work& work, Shared<T, Strips>& shared, int warp)
+  __device__ __forceinline__ Worker(const Work& work, Shared<T, Tokens>& shared, int warp)
       : work_(work), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    for (int tile = blockIdx.x; tile < work_.order.count(); tile += gridDim.x) {
-      const TileOrder::Place place = work_.order.place(tile);
-      channel_ = place.column * shared_.kChannels;
-      multiply();
-      write(place.row * kTokens);
+    for_each_item<Tokens>(work_, [&](const Item& item) {
+      const float bias[] = {column_terms(work_.epilogue, item.channel + row_of(0)).y,
+                            column_terms(work_.epilogue, item.channel + row_of(1)).y};
+      multiply(item);
+#pragma unroll
+      for (Sums& tile : sums_) pin(tile);
+      work_.parts > 1 ? write_partials(item) : write(item, bias);
       sync_wave();
-    }
+    });
+    wait_for_bulk_reads();
   }
 
  private:
-  __device__ __forceinline__ int row_of(int strip, int half) const {
-    return (strip * kWorkerWarps + warp_) * kTile + tile_row(2 * half);
+  __device__ __forceinline__ int row_of(int half) const {
+    return warp_ * kTile + tile_row(2 * half);
   }
 
   /// Four lanes share a row, and each takes the scale of one of the four units from `step` on.
-  __device__ __forceinline__ void load_scales(int step, float (&to)[Strips][2]) const {
-    const RowsView& scale = work_.scale;
-    const int group =
-        lesser<int>((step * kTerms / kUnit + tile_lane() % 4) >> work_.group_shift, scale.size - 1);
+  __device__ __forceinline__ void load_scales(int step, bool looks_ahead) {
+    const uint32_t group = (step * kUnits + tile_lane() % 4) >> work_.group_shift;
+    const auto offset_of = [&](uint32_t group) {
+      return lesser<uint32_t>(group, work_.scale.size - 1) * work_.scale.stride();
+    };
 #pragma unroll
-    for (int i = 0; i < 2 * Strips; ++i) {
-      const int channel = lesser<int>(channel_ + row_of(i / 2, i % 2), scale.count - 1);
-      to[i / 2][i % 2] = static_cast<const float*>(
-          scale.elements.data)[channel * scale.pitch() + group * scale.stride()];
+    for (int half = 0; half < 2; ++half) {
+      scales_[half] = __ldg(scale_rows_[half] + offset_of(group));
+      if (looks_ahead) prefetch(scale_rows_[half] + offset_of(group + 8));
     }
   }
 
-  /// `nth` is the step's place in its stage.
-  __device__ __forceinline__ void convert(int strip, int nth, Tile<T> (&tiles)[kTiles]) const {
+  /// The nearest T to a scale, and then the nearest to what is left.
+  __device__ __forceinline__ static uint32_t split(float scale) {
+    float rounded[2];
+    scale *= 1 << kShift;
+    unpack_pair<T>(pack_pair<T>(scale, scale), rounded);
+    return pack_pair<T>(scale, scale - rounded[0]);
+  }
+
+  /// Each weight is rounded to T once, nearly as if it had been dequantised.
+  __device__ __forceinline__ static void rescale(uint32_t (&pairs)[4], uint32_t split_scale) {
+    const uint32_t most = first_twice<T>(split_scale), rest = second_twice<T>(split_scale);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = multiply_add_pairs<T>(pairs[i], most, multiply_add_pairs<T>(pairs[i], rest, 0));
+  }
+
+  /// Starts to read this lane's codes for the `nth` step of a stage.
+  __device__ __forceinline__ void load_codes(uint32_t stage, int nth) {
     const int quad = tile_lane() % 4, swizzle = tile_lane() / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint8_t* row = shared_.weight[stages_ % kWeightStages][row_of(strip, half)];
+      const uint8_t* row = shared_.weight[stage % shared_.kWeightStages][row_of(half)];
 #pragma unroll
-      for (int unit = 0; unit < kTerms / kUnit; ++unit) {
-        uint32_t pairs[4];
+      for (int unit = 0; unit < kUnits; ++unit) {
+        TileWords& codes = codes_[half][unit];
         if constexpr (Bits == 8) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const uint8_t* piece = row + ((nth * 4 + unit * 2 + i / 2) ^ swizzle) * 16;
-            pairs[i] =
-                pair_of_bytes<T>(reinterpret_cast<const uint16_t*>(piece)[i % 2 * 4 + quad], 0);
+            codes[i] = reinterpret_cast<const uint16_t*>(piece)[i % 2 * 4 + quad];
           }
         } else {
           const uint4 piece =
               *reinterpret_cast<const uint4*>(row + ((nth * 2 + unit) ^ swizzle) * 16);
-          const uint32_t own = 0x40 + quad * 0x11;
-          const uint32_t bytes = pick_bytes(pick_bytes(piece.x, piece.y, own),
-                                            pick_bytes(piece.z, piece.w, own), 0x5410);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) pairs[i] = pair_of_nibbles<T>(bytes, i);
+          memcpy(codes, &piece, sizeof codes);
         }
-        if constexpr (Grouped)
-          rescale(pairs, shuffle(scales_[strip][half], (tile_lane() & ~3) + nth % 2 * 2 + unit));
+      }
+    }
+  }
+
+  /// Hands out the scales of the `nth` step of a stage.
+  __device__ __forceinline__ void share_scales(int stage, int nth) {
+    if (!Grouped) return;
+    if (nth % 2 == 0) {
+      own_scales_[0] = split(scales_[0]), own_scales_[1] = split(scales_[1]);
+      load_scales(stage * kSteps + nth + 2, nth == 0);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kUnits; ++i)
+      unit_scales_[i % 2][i / 2] =
+          shuffle(own_scales_[i % 2], (tile_lane() & ~3) + nth % 2 * 2 + i / 2);
+  }
+
+  __device__ __forceinline__ void convert(Tile<T> (&tiles)[kTiles]) const {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const TileWords& codes = codes_[half][unit];
+        const uint32_t own = 0x40 + tile_lane() % 4 * 0x11;
+        const uint32_t bytes = pick_bytes(pick_bytes(codes[0], codes[1], own),
+                                          pick_bytes(codes[2], codes[3], own), 0x5410);
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          pairs[i] = Bits == 8 ? pair_of_bytes<T, kShift>(codes[i], 0)
+                               : pair_of_nibbles<T, kShift>(bytes, i);
+        if constexpr (Grouped) rescale(pairs, unit_scales_[half][unit]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) tiles[unit * 2 + i / 2].words[i % 2 * 2 + half] = pairs[i];
       }
     }
   }
 
-  /// Each weight is rounded to T once, nearly as if it had been dequantised.
-  __device__ __forceinline__ static void rescale(uint32_t (&pairs)[4], float scale) {
-    float values[2];
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      const uint32_t most = pack_pair<T>(scale, scale);
-      unpack_pair<T>(most, values);
-      const uint32_t rest = pack_pair<T>(scale - values[0], scale - values[0]);
+  __device__ __forceinline__ void multiply(const Item& item) {
+    const RowsView& scale = work_.scale;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = multiply_add_pairs<T>(pairs[i], most, multiply_add_pairs<T>(pairs[i], rest, 0));
-    } else {
-      // Scales are often too small for float16.
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        unpack_pair<T>(pairs[i], values);
-        pairs[i] = pack_pair<T>(values[0] * scale, values[1] * scale);
-      }
+    for (int half = 0; half < 2; ++half) {
+      scale_rows_[half] = static_cast<const float*>(scale.elements.data) +
+                          lesser<int>(item.channel + row_of(half), scale.count - 1) * scale.pitch();
+      asm("" : "+l"(scale_rows_[half]));  // Or the compiler works it out again at every load.
     }
-  }
+    load_scales(item.first_stage * kSteps, Grouped);
+    shared_.weight_ring.wait_for(stages_);
+    load_codes(stages_, 0), share_scales(item.first_stage, 0);
 
-  __device__ __forceinline__ void multiply() {
-    float next_scales[Strips][2];
-    load_scales(0, next_scales);
     Tile<T> weights[2][kTiles];
-    for (int first = 0; first < work_.steps; first += kSteps, ++stages_) {
-      shared_.weight_ring.wait_for(stages_);
+    for (int stage = item.first_stage; stage < item.end_stage; ++stage, ++stages_) {
 #pragma unroll
       for (int nth = 0; nth < kSteps; ++nth, ++steps_) {
-        if (Grouped && nth % 2 == 0) {
-          memcpy(scales_, next_scales, sizeof scales_);
-          load_scales(first + nth + 2, next_scales);
+        Tile<T>(&own)[kTiles] = weights[nth % 2];
+        convert(own);
+        pin(own);
+        if (nth + 1 < kSteps) {
+          load_codes(stages_, nth + 1), share_scales(stage, nth + 1);
+        } else {
+          shared_.weight_ring.release(stages_);
+          if (stage + 1 < item.end_stage) {
+            shared_.weight_ring.wait_for(stages_ + 1);
+            load_codes(stages_ + 1, 0);
+          }
+          share_scales(stage + 1, 0);
         }
+        shared_.x_ring.wait_for(steps_);
+        const auto x = shared_.x[steps_ % shared_.kTokenStages].along();
+        const bool follows = nth > 0 || stage > item.first_stage;
+        begin_products();
 #pragma unroll
-        for (int strip = 0; strip < Strips; ++strip) {
-          Tile<T>(&own)[kTiles] = weights[(nth * Strips + strip) % 2];
-          convert(strip, nth, own);
-          if (strip == 0) shared_.x_ring.wait_for(steps_);
-          const auto x = shared_.x[steps_ % kTokenStages].along();
-          pin(own);
-          begin_products();
-#pragma unroll
-          for (int i = 0; i < kTiles; ++i)
-            start_product<T, kTokens / kTile>(sums_[strip], own[i].words, x + i * kTile * sizeof(T),
-                                              first + nth + i > 0);
-          group_products();
-          wait_for_products<1>();
-          if (strip == 0 && first + nth > 0) shared_.x_ring.release(steps_ - 1);
-        }
+        for (int i = 0; i < kTiles; ++i)
+          start_product<T, Tokens / kTile>(sums_, own[i].words, x + i * kTile * sizeof(T),
+                                           follows || i > 0);
+        group_products();
+        wait_for_products<1>();
+        if (follows) shared_.x_ring.release_in_pair(steps_ - 1);
       }
-      shared_.weight_ring.release(stages_);
     }
     wait_for_products();
-    shared_.x_ring.release(steps_ - 1);
-    if (!Grouped) memcpy(scales_, next_scales, sizeof scales_);
+    shared_.x_ring.release_in_pair(steps_ - 1);
   }
 
-  __device__ __forceinline__ void write(int token) {
+  __device__ __forceinline__ float result(int tile, int i) const {
+    return sums_[tile].x[i] * (Grouped ? 1 : scales_[i / 2 % 2]);
+  }
+
+  __device__ __forceinline__ void write_partials(const Item& item) const {
     const RowsView& out = work_.epilogue.out;
-    const bool aligned =
-        (reinterpret_cast<uintptr_t>(out.elements.data) | out.size * sizeof(T)) % 16 == 0;
+    const int row = item.token + tile_column(0), column = item.channel + row_of(0);
+    const int rows = out.count - row, columns = out.size - column;
+    float* to = work_.partials + (item.part * out.count + row) * out.size + column;
 #pragma unroll
-    for (int strip = 0; strip < Strips; ++strip) {
-      pin(sums_[strip]);
-      const float bias[] = {column_terms(work_.epilogue, channel_ + row_of(strip, 0)).y,
-                            column_terms(work_.epilogue, channel_ + row_of(strip, 1)).y};
-      const int column =
-          channel_ + (strip * kWorkerWarps + warp_) * kTile + Tile<T>::piece_column();
+    for (int j = 0; j < Tokens / 8; ++j, to += 8 * out.size) {
 #pragma unroll
-      for (int j = 0; j < kTokens / kTile; ++j) {
-        Sums results;
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          results.x[i] =
-              sums_[strip][j].x[i] * (Grouped ? 1 : scales_[strip][i / 2 % 2]) + bias[i / 2 % 2];
-        const uint4 piece = Tile<T>::of(results).transposed_piece();
-        const int row = token + j * kTile + Tile<T>::piece_row();
-        uint16_t* to = static_cast<uint16_t*>(out.elements.data) + row * out.size + column;
-        const int count = row < out.count ? out.size - column : 0;
-        if (aligned) {
-          if (count > 0) *reinterpret_cast<uint4*>(to) = piece;
-        } else {
-          const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            if (i < count) to[i] = words[i / 2] >> i % 2 * 16;
-          }
-        }
+      for (int i = 0; i < 4; ++i) {
+        if (8 * j + i % 2 < rows && i / 2 * 8 < columns)
+          to[i % 2 * out.size + i / 2 * 8] = result(j / 2, j % 2 * 4 + i);
       }
     }
+  }
+
+  /// Through shared memory, from where the copy engine takes it while the next tile begins.
+  __device__ __forceinline__ void write(const Item& item, const float (&bias)[2]) const {
+    const int group = warp_ / 4, first = item.channel + group * kGroupRows;
+    wait_for_bulk_reads();
+    meet(1 + group, kGroupThreads);
+#pragma unroll
+    for (int j = 0; j < Tokens / kTile; ++j) {
+      Sums results;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) results.x[i] = result(j, i) + bias[i / 2 % 2];
+      shared_.out.store_transposed(Tile<T>::of(results), j * kTile, warp_ * kTile);
+    }
+    publish_shared();
+    meet(1 + group, kGroupThreads);
+
+    const auto& panel = shared_.out.rows[group];
+    const int thread = threadIdx.x % kGroupThreads;
+    if (work_.out_aligned) {
+      if (thread == 0) start_box_store(&work_.out_map, {first, item.token}, panel);
+      return;
+    }
+    const RowsView& out = work_.epilogue.out;
+    const int column = thread % kGroupRows;
+    const int rows = first + column < out.size ? lesser<int>(out.count - item.token, Tokens) : 0;
+    T* to = static_cast<T*>(out.elements.data) + item.token * out.size + first + column;
+#pragma unroll 4
+    for (int row = thread / kGroupRows; row < rows; row += kGroupThreads / kGroupRows)
+      to[row * out.size] = panel[row][column ^ row % 8 * 8];
   }
 
   const Work& work_;
-  Shared<T, Strips>& shared_;
+  Shared<T, Tokens>& shared_;
   const int warp_;
-  int channel_;
   uint32_t steps_ = 0, stages_ = 0;
-  float scales_[Strips][2];
-  Sums sums_[Strips][kTokens / kTile];
+  const float* scale_rows_[2];
+  float scales_[2];
+  uint32_t own_scales_[2], unit_scales_[2][kUnits];
+  TileWords codes_[2][kUnits];
+  Sums sums_[Tokens / kTile];
 };
 
 #endif
 
-template <class T, int Bits, int Strips, bool Grouped>
-__global__ void __launch_bounds__(kHopperThreads, 1)
+template <class T, int Bits, int Tokens, bool Grouped>
+__global__ void __cluster_dims__(2) __launch_bounds__(kHopperThreads, 1)
     multiply_on_hopper(const POLYKERN_GRID_CONSTANT Work work) {
 #if POLYKERN_HOPPER
-  auto& shared = *dynamic_shared<Shared<T, Strips>>();
+  auto& shared = *dynamic_shared<Shared<T, Tokens>>();
+  let_next_kernel_start();
   if (threadIdx.x == 0) {
-    shared.x_ring.prepare(1, kWorkerWarps);
+    shared.x_ring.prepare(1, 2 * kWorkerWarps);
     shared.weight_ring.prepare(1, kWorkerWarps);
   }
-  __syncthreads();
+  if (threadIdx.x == 32) {
+    prefetch_map(&work.x_map), prefetch_map(&work.weight_map);
+    if (work.out_aligned) prefetch_map(&work.out_map);
+  }
+  sync_pair();
+  wait_for_last_kernel();
   const int warp = uniform_warp();
   if (warp < 4) {
-    shrink_registers<24>();
-    if (warp == 0 && is_elected()) feed<Bits>(work, shared);
+    if constexpr (Tokens == 256) shrink_registers<40>();
+    if (warp == 0 && is_elected()) feed_weights(work, shared);
+    if (warp == 1 && is_elected()) feed_tokens<kStepsPerStage<Bits>>(work, shared);
+    sync_wave();
   } else {
-    grow_registers<240>();
-    Worker<T, Bits, Strips, Grouped>(work, shared, warp - 4).run();
+    if constexpr (Tokens == 256) grow_registers<232>();
+    Worker<T, Bits, Tokens, Grouped>(work, shared, warp - 4).run();
   }
+  // The other block may still arrive at this one's barriers.
+  meet_pair();
 #endif
 }
 
@@ -258,51 +356,58 @@ TensorMap map_rows(const RowsView& rows, int box_rows) {
   return describe({rows.elements.data,
                    bytes,
                    {uint64_t(rows.size), uint64_t(rows.count), 1, 1, 1},
-                   {uint64_t(rows.pitch() * bytes)},
+                   {uint64_t((rows.count > 1 ? rows.pitch() : padded_size(rows)) * bytes)},
                    uint32_t(box_rows)});
 }
 
-template <class T, int Bits, int Strips>
-void run(const WeightOnly& pass, const RowsView& x, const RowsView& weight,
-         const Context& context) {
-  constexpr int kChannels = Shared<T, Strips>::kChannels, kSteps = kStepsPerStage<Bits>;
-  const bool grouped = pass.weight.scale.size > 1;
-  const Work work{pass.weight.scale,
-                  pass.epilogue,
-                  {x.count, kTokens, weight.count, kChannels},
-                  int(ceil_div(x.size, kTerms * kSteps) * kSteps),
-                  grouped ? __builtin_ctz(pass.weight.group / kUnit) : 30,
-                  map_rows(x, kTokens),
-                  map_rows(weight, kChannels)};
-  launch(context,
-         grouped ? multiply_on_hopper<T, Bits, Strips, true>
-                 : multiply_on_hopper<T, Bits, Strips, false>,
-         {lesser<int64_t>(work.order.count(), multiprocessor_count()), kHopperThreads,
-          sizeof(Shared<T, Strips>)},
-         work);
-}
-
-/// Whether wide tiles finish sooner, though there are fewer to share out.
-bool prefers_two_strips(const RowsView& out) {
-  const auto rounds = [&](int strips) {
-    const TileOrder order(out.count, kTokens, out.size, strips * kWorkerGroups * kGroupRows);
-    return ceil_div(order.count(), multiprocessor_count());
+template <class T, int Bits>
+void run(const Work& work, int tokens, int pairs, const Context& context) {
+  const auto run_with = [&]<int Tokens>(std::integral_constant<int, Tokens>) {
+    if (tokens != Tokens) return;
+    launch_early(context,
+                 work.scale.size > 1 ? multiply_on_hopper<T, Bits, Tokens, true>
+                                     : multiply_on_hopper<T, Bits, Tokens, false>,
+                 {2 * lesser<int64_t>(work.order.count() * work.parts, pairs), kHopperThreads,
+                  sizeof(Shared<T, Tokens>)},
+                 work);
   };
-  return 7 * rounds(2) <= 4 * rounds(1);
+  run_with(std::integral_constant<int, 32>{}), run_with(std::integral_constant<int, 64>{});
+  run_with(std::integral_constant<int, 128>{}), run_with(std::integral_constant<int, 256>{});
 }
 
 }  // namespace
 
 void multiply_weight_hopper(const WeightOnly& pass, const Context& context, Workspace& workspace) {
+  const quantize::Codes& codes = pass.weight;
   const RowsView x = stage({pass.x}, false, false, context, workspace);
-  const RowsView weight = stage({pass.weight.q}, false, false, context, workspace);
+  const RowsView weight = stage({codes.q}, false, false, context, workspace);
+  const int pairs = greater(multiprocessor_count() / 2, 1);
+  const std::vector<WeightPass> plan = plan_weight_passes(x.count, weight.count, x.size, pairs);
+  const int parts = plan[0].parts;
+  float* partials = workspace.take<float>(parts > 1 ? parts * x.count * weight.count : 0);
   if (workspace.counting()) return;
-  const bool two = prefers_two_strips(pass.epilogue.out);
-  const auto run_as = [&]<class T>(T) {
-    (pass.weight.nibbles() ? (two ? run<T, 4, 2> : run<T, 4, 1>)
-                           : (two ? run<T, 8, 2> : run<T, 8, 1>))(pass, x, weight, context);
-  };
-  x.dtype() == DType::float16 ? run_as(Float16{}) : run_as(BFloat16{});
+
+  const RowsView& out = pass.epilogue.out;
+  const bool out_aligned = parts == 1 && out.aligned(16);
+  for (const WeightPass& own : plan) {
+    const Work work{codes.scale,
+                    pass.epilogue,
+                    {x.count, own.tokens, own.channels, kPairChannels},
+                    int(own.first_channel),
+                    parts,
+                    int(ceil_div(weight.size, kPanelRowBytes)),
+                    codes.scale.size > 1 ? __builtin_ctz(codes.group / kUnit) : 30,
+                    partials,
+                    out_aligned,
+                    map_rows(x, own.tokens / 2),
+                    map_rows(weight, kChannels),
+                    out_aligned ? map_rows(out, own.tokens) : TensorMap{}};
+    const bool half = x.dtype() == DType::float16;
+    (codes.nibbles()
+         ? (half ? run<Float16, 4> : run<BFloat16, 4>)
+         : (half ? run<Float16, 8> : run<BFloat16, 8>))(work, own.tokens, pairs, context);
+  }
+  if (parts > 1) add_partials(partials, parts, pass.epilogue, context);
 }
 
 }  // namespace polykern::linear

@@ -1,4 +1,4 @@
-// The portable kernel for quantised weights, which reads them at memory speed for a few tokens. A
+// The portable kernel for quantised weights, unless the tokens are few enough for gpu_strips.cu. A
 // block takes 128 channels and up to 64 tokens through a part of the terms, and each of its four
 // teams 32 of the channels. Weights are the left side of the tensor cores' products, with their
 // terms in whichever order they come out of their words. If there are several parts, a second
@@ -8,7 +8,9 @@
 #include "gpu/wave.cuh"
 #include "ops/linear/codes.cuh"
 #include "ops/linear/epilogue.cuh"
+#include "ops/linear/partials.cuh"
 #include "ops/linear/staging.cuh"
+#include "ops/linear/strips.cuh"
 
 namespace polykern::linear {
 namespace {
@@ -16,14 +18,9 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = 128, kChannels = 128, kDown = 2;
-/// The smallest group. Sums are scaled after so many terms.
-constexpr int kUnit = 32;
 constexpr int kFloat32Pieces = 3;
 
-struct Work {
-  RowsView x, weight, scale;
-  Epilogue epilogue;
-  int group_shift;  ///< From a unit's number to its group's.
+struct Work : StagedProduct {
   int token_tiles, parts, steps;
   int summands;  ///< For each result. With one, there are no `partials`.
   void* partials;
@@ -77,13 +74,8 @@ __device__ __forceinline__ void multiply(Stage<X, Bits, Tokens>& stage, int byte
       float scales[kDown][2];
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
-#pragma unroll
-        for (int w = 0; w < 8; ++w) {
-          const int step = w / 4, half = w % 2, later = w / 2 % 2;
-          left[i][step][w % 4] =
-              Bits == 8 ? pair_of_bytes<X>(codes[i][2 * step + half], 2 * later)
-                        : pair_of_nibbles<X>(codes[i][2 * nth + half], 2 * step + later);
-        }
+        convert_unit<X, Bits>(
+            left[i], [&](int word, int half) { return codes[i][2 * (nth + word) + half]; });
         const float* own = stage.scales[unit >> group_shift] + top + i * kTile + lane / 4;
         scales[i][0] = own[0], scales[i][1] = own[8];
       }
@@ -119,6 +111,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   using Sum = typename S::Sum;
   constexpr int kDepth = kStages<S>, kBytes = S::kTerms * Bits / 8;
   S* stages = dynamic_shared<S>();
+  let_next_kernel_start();
   const int token = blockIdx.x % work.token_tiles * Tokens,
             part = blockIdx.x / work.token_tiles % work.parts;
   const int channel = blockIdx.x / work.token_tiles / work.parts * kChannels;
@@ -149,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     group_copies();
   };
+  wait_for_last_kernel();
 #pragma unroll 1
   for (int i = 0; i < kDepth - 1; ++i) start(begin + i, stages[i]);
 
@@ -185,19 +179,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <class Sum>
-__global__ void __launch_bounds__(kThreads) add_partials(const POLYKERN_GRID_CONSTANT Work work) {
-  const RowsView& out = work.epilogue.out;
-  const int across = (int(out.size) + kThreads - 1) / kThreads;
-  const int row = blockIdx.x / across, column = blockIdx.x % across * kThreads + threadIdx.x;
-  if (column >= out.size) return;
-  Sum sum = 0;
-#pragma unroll 4
-  for (int i = 0; i < work.summands; ++i)
-    sum += static_cast<const Sum*>(work.partials)[(i * out.count + row) * out.size + column];
-  finish_one(work.epilogue, row, column, sum);
-}
-
 struct Splitting {
   RowsView from, to;
 };
@@ -228,21 +209,19 @@ void run_tiles(Work work, const Context& context, Workspace& workspace) {
   work.partials =
       workspace.take<typename S::Sum>(work.summands > 1 ? work.summands * out.count * out.size : 0);
   if (workspace.counting()) return;
-  launch(context, stream_weights<X, Bits, Tokens>,
-         {tiles * work.parts, kThreads, kStages<S> * sizeof(S)}, work);
+  launch_early(context, stream_weights<X, Bits, Tokens>,
+               {tiles * work.parts, kThreads, kStages<S> * sizeof(S)}, work);
   if (work.summands > 1)
-    launch(context, add_partials<typename S::Sum>,
-           {out.count * ceil_div(out.size, kThreads), kThreads}, work);
+    add_partials(static_cast<typename S::Sum*>(work.partials), work.summands, work.epilogue,
+                 context);
 }
 
 template <class X, int Bits>
-void run(const Work& work, const Context& context, Workspace& workspace) {
+void run(const StagedProduct& work, const Context& context, Workspace& workspace) {
   if (!work.epilogue.out) return;
-  const int64_t tokens = work.x.count;
-  constexpr int kFew = 16 / sizeof(X);
-  (tokens <= kFew ? run_tiles<X, Bits, kFew>
-   : tokens <= 32 ? run_tiles<X, Bits, 32>
-                  : run_tiles<X, Bits, 64>)(work, context, workspace);
+  if (suits_strips(work)) return workspace.counting() ? void() : multiply_in_strips(work, context);
+  (work.x.count <= 32 ? run_tiles<X, Bits, 32> : run_tiles<X, Bits, 64>)({work}, context,
+                                                                         workspace);
 }
 
 RowsView split(const RowsView& x, const Context& context, Workspace& workspace) {
@@ -268,8 +247,9 @@ void multiply_weight_portable(const WeightOnly& pass, const Context& context,
   const RowsView x = pass.x.dtype() == DType::float32
                          ? split(pass.x, context, workspace)
                          : stage({pass.x}, false, true, context, workspace);
-  const Work work{x, stage({weight.q}, false, true, context, workspace), weight.scale,
-                  pass.epilogue, weight.scale.size > 1 ? __builtin_ctz(weight.group / kUnit) : 30};
+  const StagedProduct work{x, stage({weight.q}, false, true, context, workspace), weight.scale,
+                           pass.epilogue,
+                           weight.scale.size > 1 ? __builtin_ctz(weight.group / kUnit) : 30};
   if (x.dtype() == DType::float16)
     return (weight.nibbles() ? run<Float16, 4> : run<Float16, 8>)(work, context, workspace);
   (weight.nibbles() ? run<BFloat16, 4> : run<BFloat16, 8>)(work, context, workspace);

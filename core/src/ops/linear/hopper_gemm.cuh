@@ -2,6 +2,9 @@
 // 128 x 256, and pairs of blocks share their reads of the right side.
 #pragma once
 
+// The product then waits for the kernel before it, and so can be launched early.
+#define CUTLASS_ENABLE_GDC_FOR_SM90
+
 #include <cutlass/cutlass.h>
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
@@ -118,8 +121,8 @@ void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue
     arguments.scheduler.max_swizzle_size /= 2;
 
   gpu::hopper::bind_context();
-  const cutlass::Status status =
-      gemm::device::GemmUniversalAdapter<Kernel>().run(arguments, nullptr, gpu::stream_of(context));
+  const cutlass::Status status = gemm::device::GemmUniversalAdapter<Kernel>().run(
+      arguments, nullptr, gpu::stream_of(context), nullptr, /*launch_with_pdl=*/true);
   if (status != cutlass::Status::kSuccess)
     throw DeviceError(
         concat("GPU error while launching a product: ", cutlassGetStatusString(status)));

@@ -135,9 +135,8 @@ const char* decline_large_tiles(const Op& op) {
   if (sizes.empty()) return "a tensor is empty";
   if (!kInIntegers<Op> && size_of(sizes.left.dtype) != 2)
     return "the inputs are not float16 or bfloat16";
-  const bool streams = kInIntegers<Op> || std::is_same_v<Op, WeightOnlyLinear>;
-  return streams && sizes.rows() <= 64 ? "there are at most 64 rows, so only the reading counts"
-                                       : nullptr;
+  const int64_t few = kInIntegers<Op> ? 64 : std::is_same_v<Op, WeightOnlyLinear> ? 16 : 0;
+  return sizes.rows() <= few ? "there are few rows, so only the reading counts" : nullptr;
 }
 
 template <class Op>

@@ -86,14 +86,14 @@ void run_cpu(const Quantizing& pass, const Context& context) {
 
 template <Isa>
 void run_cpu(const Dequantizing& pass, const Context& context) {
-  constexpr int kRun = 512;
+  constexpr int kBatch = 512;
   const RowsView& out = pass.out;
   with_real_type(out.dtype(), [&]<class R>(R) {
     parallel_ranges(context, out.count, out.size, [&](int64_t begin, int64_t end) {
-      R values[kRun] = {};
+      R values[kBatch] = {};
       for (int64_t row = begin; row < end; ++row) {
-        for (int64_t first = 0; first < out.size; first += kRun) {
-          const int count = lesser<int64_t>(kRun, out.size - first);
+        for (int64_t first = 0; first < out.size; first += kBatch) {
+          const int count = lesser<int64_t>(kBatch, out.size - first);
           decode(pass.from, row, first, count, values);
           write_row(out.elements, out.offset(row, first), count, values);
         }

@@ -12,6 +12,9 @@ class Checks;
 
 namespace polykern::quantize {
 
+/// GPU threads take so many neighbours at a time.
+constexpr int kRun = 8;
+
 /// Integers with a scale for each group of a row. uint8 holds two of them.
 struct Codes {
   RowsView q, scale;
@@ -24,6 +27,7 @@ struct Codes {
   explicit Codes(const QuantizedWeight& weight);
 
   POLYKERN_INLINE bool nibbles() const { return q.dtype() == DType::uint8; }
+  bool has_whole_runs() const { return q.aligned(nibbles() ? kRun / 2 : kRun); }
 };
 
 struct Quantizing {
