@@ -41,7 +41,7 @@ class Ring {
   __device__ __forceinline__ void release_in_pair(uint32_t fill) {
     arrive_in_pair(free_[fill % Stages]);
   }
-  /// For a stage that holds plain stores: racecheck lets no lane arrive for another.
+  /// Racecheck needs this from every thread that has read anything but boxes of the stage.
   __device__ __forceinline__ void release_alone(uint32_t fill) { arrive(free_[fill % Stages]); }
 #endif
 

@@ -208,7 +208,7 @@ class Worker {
 
     wait_for_products();
     pin(grad_k), pin(grad_scores);
-    shared_.query_ring.release(step_);
+    shared_.query_ring.release_alone(step_);
   }
 
   const Work& work_;
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   auto& shared = *dynamic_shared<Shared<T, Size>>();
   if (threadIdx.x == 0) {
     shared.key_ring.prepare(1, kWorkerGroups * kGroupThreads);
-    shared.query_ring.prepare(1, kWorkerWarps);
+    shared.query_ring.prepare(1, kWorkerGroups * kGroupThreads);
     for (Parcel& parcel : shared.parcels) parcel.ring.prepare(kGroupThreads, 1);
   }
   __syncthreads();
