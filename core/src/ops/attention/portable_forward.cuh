@@ -22,7 +22,7 @@ struct ForwardTiles {
                        kThreads = kTeams * gpu::kTileLanes;
   static constexpr int kDown = Plain ? 2 : 1, kLines = kTeams * kDown * gpu::kTile;
   static constexpr int kKeys = [] {
-    int keys = sizeof(T) == 4 ? (Size == 64 ? 32 : 16) : (Plain && Size == 64 ? 128 : 64);
+    int keys = sizeof(T) == 4 ? (Size == 64 ? 32 : 16) : 64;
     while ((kLines + keys) * sizeof(gpu::Padded<T, 1, Size>) +
                keys * sizeof(gpu::Padded<T, 1, ValueSize>) >
            gpu::kSharedBytes)
@@ -36,7 +36,7 @@ struct ForwardTiles {
 };
 
 template <class T, int Size, int ValueSize, bool Plain>
-__global__ void __launch_bounds__(128, 2)
+__global__ void __launch_bounds__(128, Plain&& Size == 64 ? 3 : 2)
     attend_portably(const POLYKERN_GRID_CONSTANT TiledForward pass) {
   using namespace gpu;
   using Tiles = ForwardTiles<T, Size, ValueSize, Plain>;
