@@ -6,7 +6,15 @@ from typing import Any
 import torch
 
 import polykern as pk
-from benchmarks.workload import Run, Setup, Tensor, Workload, array, kimi_linear_without_fla, require_close
+from benchmarks.workload import (
+    Run,
+    Setup,
+    Tensor,
+    Workload,
+    array,
+    kimi_linear_without_fla,
+    require_close,
+)
 from polykern import reference
 
 _CHECKED_STEPS = 200
