@@ -80,6 +80,7 @@ class Strip {
             load_streaming(reinterpret_cast<const uint4*>(weight_[half] + offset));
     }
     if constexpr (!kIntegers) load_scales();
+    start_loads_now();  // Memory speed needs a whole turn in flight.
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       TileWords codes[2];
