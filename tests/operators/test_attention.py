@@ -104,6 +104,14 @@ def test_huge_logits_pick_the_best_key(dtype, device):
     )
 
 
+@pytest.mark.parametrize("group", [1, 4, 7])
+def test_huge_logits_of_one_query_give_weights_that_sum_to_one(group, cpu):
+    q, k = torch.randn(3, 1, 2 * group, 100), torch.randn(3, 500, 2, 100)
+    v = torch.randn_like(k, requires_grad=True)
+    pk.attention(q, k, v, scale=1e30).sum().backward()
+    assert torch.equal(v.grad.sum(1), torch.full((3, 2, 100), float(group)))
+
+
 def test_a_full_cache_is_refused_before_any_row_is_written(cpu):
     q, cache = torch.ones(2, 1, 1, 8), torch.zeros(2, 2, 4, 1, 8)
     with pytest.raises(ValueError, match="cache_seqlens must leave room for 1 new tokens among 4"):

@@ -28,7 +28,15 @@ POLYKERN_INLINE void for_each_task(const Context& context, int workers, int64_t 
 /// Fills whole vectors, with zeros past `size`.
 template <class R, int Rank>
 void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {
-  for (int i = 0; i < size; i += kLanes<R>) {
+  int i = 0;
+  with_float_type(tensor.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Real<T>, R>) {
+      const T* from = static_cast<const T*>(tensor.data) + offset;
+      const int whole = tensor.inner_stride() == 1 ? size - kLanes<R> : -1;
+      for (; i <= whole; i += kLanes<R>) store(to + i, load(from + i));
+    }
+  });
+  for (; i < size; i += kLanes<R>) {
     store(to + i, load_any<R>(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i)));
   }
 }

@@ -117,11 +117,5 @@ class Tasks {
   int64_t* ends_;
 };
 
-POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
-  const double pairs =
-      1.0 * in.query_sequences.rows * in.query_sequences.length * in.key_sequences.length;
-  return threads_for(context, lesser(pairs * in.heads * (in.size + in.value_size) / 16, 1e15));
-}
-
 }  // namespace
 }  // namespace polykern::attention

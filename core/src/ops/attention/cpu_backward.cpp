@@ -65,7 +65,7 @@ class HeadBackward {
     band.sweep(range, scratch_.block, [&](int i, const Keys<R>& keys) {
       const QueryTile<R>& tile = band[i];
       TileState<R>& state = states_[i];
-      tile.score(keys, state.q, scratch_.weights, scratch_.cap_slopes);
+      score(tile, state, keys);
       tile.multiply(keys.v, keys.count, pass_.value_size, state.grad_out, scratch_.grad_scores);
       for (int r = 0; r < tile.rows; r += kLanes<R>) pass_softmax(tile, state, keys, r);
       if (with_queries)
@@ -98,6 +98,18 @@ class HeadBackward {
           dot(out, state.plain_grad_out + r * pitch_for(pass_.value_size), pass_.value_size) -
           by_lse;
     }
+  }
+
+  /// As the forward pass did, to the bit: lse must cancel the largest score, however large.
+  void score(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys) const {
+    if (has_few_lines(pass_)) {
+      for (int j = 0; j < keys.count; ++j)
+        multiply_lines(state.plain_q, tile.rows, pass_.size, keys.k + j * pitch_for(pass_.size),
+                       scratch_.weights[j]);
+    } else {
+      tile.multiply(keys.k, keys.count, pass_.size, state.q, scratch_.weights);
+    }
+    tile.make_scores(keys, scratch_.weights, scratch_.cap_slopes);
   }
 
   /// Turns scores into weights, and the weights' gradients into those of q . k.

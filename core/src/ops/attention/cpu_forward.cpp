@@ -12,44 +12,16 @@ struct alignas(64) Scratch {
 };
 
 template <class R>
-struct alignas(64) TileState {
-  PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize], largest, total;
+struct alignas(64) TileState : RunningSoftmax<R> {
+  PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize];
 };
-
-/// Turns one vector of rows' scores into weights.
-template <class R>
-void weigh(const Forward& pass, const QueryTile<R>& tile, const Keys<R>& keys, int r,
-           PerRow<R>* weights, TileState<R>& state) {
-  using V = Vec<R>;
-  const int count = keys.count;
-  const V before = load(state.largest + r);
-  V largest = before, total{};
-  for (int j = 0; j < count; ++j) {
-    const V score = load(weights[j] + r);
-    largest = score > largest ? score : largest;
-  }
-  const V base = largest == -kInfinity<R> ? V{} : largest, shrink = cpu::exp(before - base);
-  for (int j = 0; j < count; ++j) {
-    const V weight = cpu::exp(load(weights[j] + r) - base);
-    total += weight;
-    store(weights[j] + r, tile.drop(weight, keys.first + j, r));
-  }
-  store(state.largest + r, largest);
-  store(state.total + r, load(state.total + r) * shrink + total);
-  if (!lane_mask(largest != before)) return;
-  for (int i = 0; i < pass.value_size; ++i)
-    store(state.out[i] + r, load(state.out[i] + r) * shrink);
-}
 
 template <class R>
 void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<R>& state) {
   PerRow<R> factors;
   for (int r = 0; r < tile.rows; ++r) {
-    const bool empty = state.total[r] == 0;
-    const double log_total = __builtin_log(state.total[r]), largest = state.largest[r];
-    const R lse = tile.statistic(pass.lse, r) = largest + log_total;
-    if (pass.lse_rest) tile.statistic(pass.lse_rest, r) = empty ? 0 : (largest - lse) + log_total;
-    factors[r] = empty ? 0 : 1 / state.total[r];
+    tile.write_lse(pass, r, state.largest[r], state.total[r]);
+    factors[r] = state.total[r] == 0 ? 0 : 1 / state.total[r];
   }
   tile.write(pass.out, pass.value_size, state.out, factors);
 }
@@ -61,14 +33,20 @@ void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>&
     TileState<R>& state = states[i];
     band[i].read(pass.q, pass.size, state.q);
     std::memset(state.out, 0, pass.value_size * sizeof(PerRow<R>));
-    for (int r = 0; r < kTileRows<R>; ++r) state.largest[r] = -kInfinity<R>, state.total[r] = 0;
+    state.reset();
   }
   band.sweep(all_keys, scratch.block, [&](int i, const Keys<R>& keys) {
     const QueryTile<R>& tile = band[i];
-    tile.score(keys, states[i].q, scratch.weights);
-    for (int r = 0; r < tile.rows; r += kLanes<R>)
-      weigh(pass, tile, keys, r, scratch.weights, states[i]);
-    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, states[i].out);
+    TileState<R>& state = states[i];
+    tile.multiply(keys.k, keys.count, pass.size, state.q, scratch.weights);
+    tile.make_scores(keys, scratch.weights);
+    for (int r = 0; r < tile.rows; r += kLanes<R>) {
+      const Vec<R> shrink = state.weigh(tile, keys, r, scratch.weights);
+      if (!lane_mask(shrink != 1)) continue;
+      for (int c = 0, size = pass.value_size; c < size; ++c)
+        store(state.out[c] + r, load(state.out[c] + r) * shrink);
+    }
+    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, state.out);
   });
   for (int i = 0; i < band.size; ++i) finish(pass, band[i], states[i]);
 }
@@ -101,6 +79,11 @@ void zero_statistics(const Forward& pass, const Strided<3>& tensor) {
 
 template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+  if (!workspace.counting()) {
+    append(pass, pass.k, pass.new_k, pass.size);
+    append(pass, pass.v, pass.new_v, pass.value_size);
+  }
+  if (has_few_lines(pass)) return forward_split_cpu<kIsa>(pass, context, workspace);
   with_real_type(pass.q.dtype, [&]<class R>(R) {
     const int workers = threads_for_pass(context, pass),
               height = Band<R>::height_for(pass, workers);
@@ -109,8 +92,6 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
     auto* states = workspace.take<TileState<R>>(workers * height);
     if (workspace.counting()) return;
 
-    append(pass, pass.k, pass.new_k, pass.size);
-    append(pass, pass.v, pass.new_v, pass.value_size);
     zero_tail(pass.query_sequences, pass.out, pass.heads, pass.value_size);
     zero_statistics<R>(pass, pass.lse);
     zero_statistics<R>(pass, pass.lse_rest);

@@ -103,6 +103,8 @@ int64_t cache_capacity(const AttentionDecode& op);
 template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);
 template <Isa>
+void forward_split_cpu(const Forward& pass, const Context& context, Workspace& workspace);
+template <Isa>
 void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace);
 
 void forward_split(const Forward& pass, const Context& context, Workspace& workspace);

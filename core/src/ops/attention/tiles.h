@@ -38,6 +38,33 @@ struct Keys {
   int count;
 };
 
+/// A line is one query of one head of a group. So few would leave a tile's lanes idle.
+constexpr int kFewLines = lesser(8, kTileRows<double>);
+
+POLYKERN_INLINE bool has_few_lines(const Inputs& in) {
+  const Sequences& queries = in.query_sequences;
+  const int64_t lines = queries.length * in.group;
+  return !queries.packed() && queries.count && lines && lines <= kFewLines;
+}
+
+/// to[r] = line r of `q` times `key`, with vectors along the channels. Spare lanes get 0.
+template <class R>
+POLYKERN_INLINE void multiply_lines(const R* q, int lines, int size, const R* key, R* to) {
+  const int pitch = pitch_for(size);
+  int r = 0;
+  for (int i = 0; i < lines; i += kLanes<R>) store(to + i, Vec<R>{});
+  for (; r + 4 <= lines; r += 4) {
+    Vec<R> sums[4] = {};
+    for (int i = 0; i < size; i += kLanes<R>) {
+#pragma GCC unroll 4
+      for (int n = 0; n < 4; ++n) sums[n] += load(q + (r + n) * pitch + i) * load(key + i);
+    }
+#pragma GCC unroll 4
+    for (int n = 0; n < 4; ++n) to[r + n] = sum_of_lanes(sums[n]);
+  }
+  for (; r < lines; ++r) to[r] = dot(q + r * pitch, key, size);
+}
+
 template <class R>
 class QueryTile {
   using V = Vec<R>;
@@ -79,6 +106,12 @@ class QueryTile {
     return *tensor.at<R>(at_.row, heads_[r], at_.first_query + queries_[r]);
   }
 
+  void write_lse(const Forward& pass, int r, double largest, double total) const {
+    const double log_total = __builtin_log(total);
+    const R lse = statistic(pass.lse, r) = largest + log_total;
+    if (pass.lse_rest) statistic(pass.lse_rest, r) = total == 0 ? 0 : (largest - lse) + log_total;
+  }
+
   /// Fills `columns` with the transpose of the tile's rows, and `plain`, if given, with the rows.
   void read(const Strided<4>& tokens, int size, PerRow<R>* columns, R* plain = nullptr) const {
     R spare[kMostPitch];
@@ -112,10 +145,9 @@ class QueryTile {
         size, vectors);
   }
 
-  /// Hidden keys score -inf. `cap_slopes`, if given, gets the derivative of any softcap.
-  void score(const Keys<R>& keys, const PerRow<R>* q, PerRow<R>* scores,
-             PerRow<R>* cap_slopes = nullptr) const {
-    multiply(keys.k, keys.count, in_.size, q, scores);
+  /// From the products of q and k, in place. Hidden keys score -inf. `cap_slopes`, if given, gets
+  /// the derivative of any softcap.
+  void make_scores(const Keys<R>& keys, PerRow<R>* scores, PerRow<R>* cap_slopes = nullptr) const {
     const auto update = [&](const auto& body) {
       for (int j = 0; j < keys.count; ++j) {
         for (int r = 0; r < vectors * kLanes<R>; r += kLanes<R>)
@@ -190,6 +222,43 @@ class QueryTile {
   PerRow<R> slopes_ = {};
   Words secrets_[2][kProductVectors] = {};
 };
+
+/// Each row's largest score so far, and its sum of exponentials relative to that.
+template <class R>
+struct RunningSoftmax {
+  PerRow<R> largest, total;
+
+  void reset() {
+    for (int r = 0; r < kTileRows<R>; ++r) largest[r] = -kInfinity<R>, total[r] = 0;
+  }
+
+  /// Turns one vector of rows' scores into weights, and returns the factor for their earlier sums.
+  Vec<R> weigh(const QueryTile<R>& tile, const Keys<R>& keys, int r, PerRow<R>* weights) {
+    using V = Vec<R>;
+    const int count = keys.count;
+    const V before = load(largest + r);
+    V most = before, sum{};
+    for (int j = 0; j < count; ++j) {
+      const V score = load(weights[j] + r);
+      most = score > most ? score : most;
+    }
+    const V base = most == -kInfinity<R> ? V{} : most, shrink = cpu::exp(before - base);
+    for (int j = 0; j < count; ++j) {
+      const V weight = cpu::exp(load(weights[j] + r) - base);
+      sum += weight;
+      store(weights[j] + r, tile.drop(weight, keys.first + j, r));
+    }
+    store(largest + r, most);
+    store(total + r, load(total + r) * shrink + sum);
+    return shrink;
+  }
+};
+
+POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
+  const double pairs =
+      1.0 * in.query_sequences.rows * in.query_sequences.length * in.key_sequences.length;
+  return threads_for(context, lesser(pairs * in.heads * (in.size + in.value_size) / 16, 1e15));
+}
 
 /// Zeroes the steps of a packed [1, length, heads, size] tensor that follow its last sequence.
 void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size) {

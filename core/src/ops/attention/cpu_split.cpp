@@ -1,0 +1,182 @@
+// For a few queries on many keys, where only the reading counts. A task takes a few neighbouring
+// key heads through one share of a sequence's keys, with vectors running along the channels. Shares
+// depend on the lengths alone and are joined in order, so threads change no bits.
+#include <optional>
+
+#include "ops/attention/tiles.h"
+
+namespace polykern::attention {
+namespace {
+
+constexpr int kTaskHeads = 8, kStepKeys = 16, kLeastShare = 128, kEnoughShares = 128;
+
+template <class R>
+struct alignas(64) Scratch {
+  R q[kTaskHeads][kFewLines * kMostPitch], key[kMostPitch], values[kStepKeys * kMostPitch];
+  PerRow<R> weights[kStepKeys];
+};
+
+/// Where a step's keys start in k and v, for head 0.
+struct Step {
+  int64_t first, k[kStepKeys], v[kStepKeys];
+  int count;
+
+  Step(const Inputs& in, const Place& at, int64_t first, int64_t end)
+      : first(first), count(clamped<int64_t>(end - first, 0, kStepKeys)) {
+    for (int j = 0; j < count; ++j)
+      k[j] = in.key_offset(in.k, at, first + j, 0), v[j] = in.key_offset(in.v, at, first + j, 0);
+  }
+};
+
+POLYKERN_INLINE void prefetch_row(const Strided<4>& tensor, int64_t offset, int size) {
+  const int width = size_of(tensor.dtype);
+  const char* row = static_cast<const char*>(tensor.data) + offset * width;
+  for (int byte = 0; byte < size * width; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+}
+
+template <class R>
+class Split {
+ public:
+  Split(const Forward& pass, const Context& context, Workspace& workspace)
+      : pass_(pass),
+        sequences_(pass.query_sequences.count),
+        most_shares_(clamped<int64_t>(pass.key_sequences.length / kLeastShare, 1,
+                                      ceil_div(kEnoughShares, sequences_))),
+        lines_(pass.query_sequences.length * pass.group),
+        pitch_(pitch_for(pass.value_size)),
+        workers_(threads_for_pass(context, pass)),
+        scratch_(workspace.take<Scratch<R>>(workers_)),
+        softmaxes_(workspace.take<RunningSoftmax<R>>(partial(sequences_, 0, 0))),
+        sums_(workspace.take<R>(partial(sequences_, 0, 0) * lines_ * pitch_)) {}
+
+  void run(const Context& context) const {
+    const int64_t runs = ceil_div(pass_.key_heads, kTaskHeads), heads = pass_.key_heads;
+    for_each_task(context, workers_, sequences_ * most_shares_ * runs,
+                  [&](int64_t worker, int64_t task) {
+                    const Place at = pass_.place(task / runs / most_shares_);
+                    const int64_t share = task / runs % most_shares_;
+                    if (share < shares_of(at))
+                      attend(at, share, task % runs * kTaskHeads, scratch_[worker]);
+                  });
+    parallel_ranges(context, sequences_ * heads, most_shares_ * lines_ * pitch_,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t i = begin; i < end; ++i) join(pass_.place(i / heads), i % heads);
+                    });
+  }
+
+ private:
+  int64_t partial(int64_t sequence, int64_t share, int64_t head) const {
+    return (sequence * most_shares_ + share) * pass_.key_heads + head;
+  }
+  R* sums_of(int64_t partial, int line) const { return sums_ + (partial * lines_ + line) * pitch_; }
+
+  Span keys_of(const Place& at) const {
+    const int64_t begin = pass_.visible(at, 0).begin;
+    return {begin, greater(begin, pass_.visible(at, at.queries - 1).end)};
+  }
+  int64_t shares_of(const Place& at) const {
+    const Span keys = keys_of(at);
+    return clamped<int64_t>((keys.end - keys.begin) / kLeastShare, 1, most_shares_);
+  }
+
+  void attend(const Place& at, int64_t share, int64_t first_head, Scratch<R>& scratch) const {
+    const int heads = lesser<int64_t>(kTaskHeads, pass_.key_heads - first_head);
+    const int64_t first_partial = partial(at.sequence, share, first_head);
+    std::optional<QueryTile<R>> tiles[kTaskHeads];
+    for (int h = 0; h < heads; ++h) {
+      const QueryTile<R>& tile = tiles[h].emplace(pass_, at, first_head + h, 0);
+      for (int r = 0; r < lines_; ++r)
+        read_row(pass_.q, tile.offset(pass_.q, r), pass_.size,
+                 scratch.q[h] + r * pitch_for(pass_.size));
+      softmaxes_[first_partial + h].reset();
+    }
+    std::memset(sums_of(first_partial, 0), 0, heads * lines_ * pitch_ * sizeof(R));
+
+    const Span all = keys_of(at);
+    const int64_t length = ceil_div(all.end - all.begin, shares_of(at)),
+                  begin = all.begin + share * length, end = lesser(begin + length, all.end);
+    for (Step step(pass_, at, begin, end); step.count;) {
+      const Step next(pass_, at, step.first + kStepKeys, end);
+      for (int h = 0; h < heads; ++h) {
+        const bool last = h + 1 == heads;
+        read(step, first_head + h, last ? next : step, last ? first_head : first_head + h + 1,
+             scratch.q[h], scratch);
+        add(*tiles[h], step, first_partial + h, scratch);
+      }
+      step = next;
+    }
+  }
+
+  /// Leaves one head's products and values in `scratch`, and asks for those that come next.
+  void read(const Step& step, int64_t head, const Step& coming, int64_t coming_head, const R* q,
+            Scratch<R>& scratch) const {
+    const Strided<4>&k = pass_.k, &v = pass_.v;
+    const int size = pass_.size, value_size = pass_.value_size;
+    for (int j = 0; j < step.count; ++j) {
+      if (j < coming.count) prefetch_row(k, coming.k[j] + coming_head * k.strides[2], size);
+      read_row(k, step.k[j] + head * k.strides[2], size, scratch.key);
+      multiply_lines(q, lines_, size, scratch.key, scratch.weights[j]);
+      if (j < coming.count) prefetch_row(v, coming.v[j] + coming_head * v.strides[2], value_size);
+      read_row(v, step.v[j] + head * v.strides[2], value_size, scratch.values + j * pitch_);
+    }
+  }
+
+  void add(const QueryTile<R>& tile, const Step& step, int64_t partial, Scratch<R>& scratch) const {
+    const Keys<R> keys{nullptr, scratch.values, step.first, step.count};
+    tile.make_scores(keys, scratch.weights);
+    PerRow<R> shrinks;
+    for (int r = 0; r < lines_; r += kLanes<R>)
+      store(shrinks + r, softmaxes_[partial].weigh(tile, keys, r, scratch.weights));
+    for (int r = 0; r < lines_; ++r) {
+      R* sums = sums_of(partial, r);
+      for (int i = 0; shrinks[r] != 1 && i < pass_.value_size; i += kLanes<R>)
+        store(sums + i, load(sums + i) * shrinks[r]);
+    }
+    Product<R>{scratch.weights[0],  1,      kTileRows<R>, keys.v, pitch_,
+               sums_of(partial, 0), pitch_, keys.count,   true}
+        .run(lines_, ceil_div(pass_.value_size, kLanes<R>));
+  }
+
+  void join(const Place& at, int64_t head) const {
+    const QueryTile<R> tile(pass_, at, head, 0);
+    const int64_t first = partial(at.sequence, 0, head),
+                  end = partial(at.sequence, shares_of(at), head), stride = pass_.key_heads;
+    for (int r = 0; r < lines_; ++r) {
+      R largest = -kInfinity<R>, total = 0, row[kMostPitch] = {};
+      for (int64_t p = first; p < end; p += stride)
+        largest = greater(largest, softmaxes_[p].largest[r]);
+      const R base = largest == -kInfinity<R> ? 0 : largest;
+      for (int64_t p = first; p < end; p += stride) {
+        const R factor = __builtin_exp(softmaxes_[p].largest[r] - base);
+        total += softmaxes_[p].total[r] * factor;
+        for (int i = 0; i < pass_.value_size; i += kLanes<R>)
+          store(row + i, load(row + i) + load(sums_of(p, r) + i) * factor);
+      }
+      const R inverse = total == 0 ? 0 : 1 / total;
+      for (int i = 0; i < pass_.value_size; i += kLanes<R>) store(row + i, load(row + i) * inverse);
+      write_row(pass_.out, tile.offset(pass_.out, r), pass_.value_size, row);
+      tile.write_lse(pass_, r, largest, total);
+    }
+  }
+
+  const Forward& pass_;
+  const int64_t sequences_, most_shares_;
+  const int lines_, pitch_, workers_;
+  Scratch<R>* scratch_;
+  RunningSoftmax<R>* softmaxes_;  // [sequences, most shares, key heads]
+  R* sums_;                       // The same, by [lines, pitch].
+};
+
+}  // namespace
+
+template <Isa>
+void forward_split_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+  with_real_type(pass.q.dtype, [&]<class R>(R) {
+    const Split<R> split(pass, context, workspace);
+    if (!workspace.counting()) split.run(context);
+  });
+}
+
+template void forward_split_cpu<kIsa>(const Forward&, const Context&, Workspace&);
+
+}  // namespace polykern::attention
