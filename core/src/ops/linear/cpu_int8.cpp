@@ -247,7 +247,7 @@ class Multiplier {
     const auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        __builtin_prefetch(lines[i] + k + ahead);
+        __builtin_prefetch(lines[i] + k + ahead, 0, 2);  // L1 would drop the lines in use.
         add_dots<Vnni>(sums[i], load_words(lines[i] + k, count) ^ kOffset, load_words(x + k));
       }
     };
