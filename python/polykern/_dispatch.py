@@ -24,18 +24,22 @@ def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
 def shim_for(op: Operator, lead: object) -> Shim:
     # torch.compile traces this function, and must not see the cache or sys.modules, which change.
     # It does run the imports, which is how a first call inside it registers the operators.
-    if hasattr(type(lead), "__torch_function__"):
-        import torch
+    if hasattr(type(lead), "__torch_function__") and _torch_is_compiling():
+        from polykern.torch._shim import shim as torch_shim
 
-        if torch.compiler.is_dynamo_compiling():
-            from polykern.torch._shim import shim as torch_shim
-
-            return torch_shim
+        return torch_shim
 
     shim = _shims.get(type(lead))
     if shim is None:
         shim = find_shim(op.function, op.inputs[op.lead].name, lead)
     return shim
+
+
+def _torch_is_compiling() -> bool:
+    # Paddle's to_static would move this test out of a branch, and leave the import behind.
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 def find_shim(function: str, argument: str, tensor: object) -> Shim:
