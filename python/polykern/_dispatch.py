@@ -39,7 +39,7 @@ def _torch_is_compiling() -> bool:
     # Paddle's to_static would move this test out of a branch, and leave the import behind.
     import torch
 
-    return torch.compiler.is_dynamo_compiling()
+    return bool(torch.compiler.is_dynamo_compiling())
 
 
 def find_shim(function: str, argument: str, tensor: object) -> Shim:
