@@ -261,7 +261,8 @@ POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
 }
 
 /// Zeroes the steps of a packed [1, length, heads, size] tensor that follow its last sequence.
-void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size) {
+inline void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads,
+                      int size) {
   if (!sequences.packed()) return;
   const float zeros[kMostPitch] = {};
   for (int64_t step = sequences.offsets.integer(sequences.count); step < sequences.length; ++step) {
