@@ -14,8 +14,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from polykern._arguments import check_numbers, wrong_shape
 from polykern._dispatch import find_shim
-from polykern._operator import Array, Attrs, Tensor, Tensors, check_numbers, wrong_shape
+from polykern._operator import Array, Attrs, Tensor, Tensors
 from polykern.ops import kda
 from polykern.reference._kda import kda_log_decay
 
@@ -76,7 +77,7 @@ def check_options(chunk_sizes: Sequence[int], lower_bound: float | None) -> None
         isinstance(size, int | np.integer) and size >= 2 for size in chunk_sizes
     ):
         raise ValueError(f"{_FUNCTION}: chunk_sizes must be ints of 2 or more, got {chunk_sizes!r}")
-    check_numbers(_FUNCTION, lower_bound=lower_bound or 0)
+    check_numbers(_FUNCTION, lower_bound=0 if lower_bound is None else lower_bound)
     if lower_bound is not None and not lower_bound <= 0:
         raise ValueError(f"{_FUNCTION}: lower_bound must be at most 0, got {lower_bound}")
 

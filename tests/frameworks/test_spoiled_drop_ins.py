@@ -76,3 +76,16 @@ def test_a_spoiled_argument_gives_a_result_or_a_clear_error(function, cpu, data)
         function(*call.args, **call.kwargs)
     except (ValueError, TypeError, NotImplementedError) as error:
         assert re.match(r"[\w.]+: \w+", str(error))
+
+
+@pytest.mark.parametrize("function", valid_calls(), ids=lambda function: function.__name__)
+@pytest.mark.parametrize("tensor", [torch.ones(3), torch.ones(3).long(), torch.ones(0)], ids=str)
+def test_a_tensor_in_any_place_gives_a_result_or_a_clear_error(function, tensor, cpu):
+    call = inspect.signature(function).bind(*valid_calls()[function])
+    call.apply_defaults()
+    call.arguments.pop("kwargs", None)
+    for name in call.arguments:
+        try:
+            function(**call.arguments | {name: tensor})
+        except (ValueError, TypeError, NotImplementedError) as error:
+            assert re.match(r"[\w.]+: \w+", str(error)), name

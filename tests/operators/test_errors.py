@@ -322,3 +322,34 @@ def test_a_bad_position_is_found_before_any_row_is_rotated_in_place():
     with pytest.raises(ValueError, match="positions"):
         pk.rope(q, cos=table, sin=table, positions=indices(0, 1, 2, 3, 5), inplace=True)
     assert torch.equal(q, before)
+
+
+@pytest.mark.parametrize(
+    ("call_with", "name"),
+    [
+        (attention_with, "dropout"),
+        (attention_with, "return_lse"),
+        (batch_norm_with, "channel_axis"),
+        (batch_norm_with, "training"),
+        (dispatch_with, "capacity"),
+        (dispatch_with, "k"),
+        (kda_with, "output_final_state"),
+        (nms_with, "max_detections"),
+        (rope_with, "inplace"),
+    ],
+)
+def test_a_tensor_in_an_options_place_is_named(call_with, name):
+    message = f"{name} must be a single value, got a tensor of shape [3]"
+    with pytest.raises(TypeError, match=re.escape(message)):
+        call_with(**{name: indices(1, 1, 1)})()
+
+
+def test_a_bad_flag_is_found_before_the_cache_is_written():
+    cache = torch.zeros(3, 16, 3, 8)
+    with pytest.raises(TypeError, match="attention_decode: return_lse"):
+        paged_with(k_cache=cache, k=Q, v=Q, return_lse=ones(3))()
+    assert not cache.any()
+
+
+def test_a_tensor_of_one_element_serves_as_a_flag():
+    assert attention_with(return_lse=torch.tensor(True))().lse.shape == (2, 6, 4)

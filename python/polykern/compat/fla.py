@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from polykern._arguments import check_scalars as _check_scalars
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
 from polykern.ops import kda as _kda
@@ -44,7 +45,7 @@ def chunk_kda(
     return _run(
         "chunk_kda",
         (q, k, v, g, beta, initial_state, cu_seqlens),
-        (A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
+        (use_gate_in_kernel, A_log, dt_bias, lower_bound),
         (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         (output_final_state, state_v_first),
         {
@@ -84,7 +85,7 @@ def fused_recurrent_kda(
     return _run(
         "fused_recurrent_kda",
         (q, k, v, g, beta, initial_state, cu_seqlens),
-        (A_log, dt_bias, lower_bound) if use_gate_in_kernel else None,
+        (use_gate_in_kernel, A_log, dt_bias, lower_bound),
         (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         (output_final_state, state_v_first),
         kwargs,
@@ -117,7 +118,7 @@ def chunk_gated_delta_rule(
     return _run(
         "chunk_gated_delta_rule",
         (q, k, v, g, beta, initial_state, cu_seqlens),
-        (A_log, dt_bias, None) if use_gate_in_kernel else None,
+        (use_gate_in_kernel, A_log, dt_bias, None),
         (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         (output_final_state, state_v_first),
         kwargs,
@@ -128,7 +129,7 @@ def chunk_gated_delta_rule(
 def _run(
     function: str,
     tensors: tuple[Tensor, ...],
-    gate_options: tuple[Tensor, Tensor, float | None] | None,
+    gate_options: tuple[bool, Tensor, Tensor, float | None],
     options: tuple[float | None, bool, bool, bool],
     state_options: tuple[bool, bool],
     others: dict[str, Any],
@@ -137,7 +138,17 @@ def _run(
     q, k, v, g, beta, state, cu_seqlens = tensors
     scale, l2norm, beta_sigmoid, doubled = options
     output_final_state, state_v_first = state_options
-    A_log, dt_bias, lower_bound = gate_options or (None, None, None)
+    raw_gate, A_log, dt_bias, lower_bound = gate_options
+    _check_scalars(
+        function,
+        output_final_state=output_final_state,
+        use_gate_in_kernel=raw_gate,
+        use_beta_sigmoid_in_kernel=beta_sigmoid,
+        allow_neg_eigval=doubled,
+        state_v_first=state_v_first,
+    )
+    if not raw_gate:
+        A_log = dt_bias = lower_bound = None
     for name, value in others.items():
         if name == "transpose_state_layout":
             state_v_first = state_v_first or value
@@ -145,7 +156,7 @@ def _run(
             raise NotImplementedError(f"{function}: {name} is not supported")
     if doubled and not beta_sigmoid:
         raise ValueError(f"{function}: allow_neg_eigval needs use_beta_sigmoid_in_kernel")
-    gate = "log" if gate_options is None else "softplus" if lower_bound is None else "sigmoid"
+    gate = "log" if not raw_gate else "softplus" if lower_bound is None else "sigmoid"
     if gate == "softplus" and A_log is None:
         raise ValueError(f"{function}: A_log must be given with use_gate_in_kernel, got None")
 

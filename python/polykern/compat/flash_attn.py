@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from polykern._arguments import check_scalars as _check_scalars
+from polykern._arguments import wrong_shape as _wrong_shape
 from polykern._dispatch import call as _call
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
-from polykern._operator import wrong_shape as _wrong_shape
 from polykern._shim import Shim as _Shim
 from polykern.ops import attention as _attention
 from polykern.ops.rope import rope as _rope
@@ -109,6 +110,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v to the caches in place. Returns `out`, or `(out, lse)`."""
     function = "flash_attn_with_kvcache"
+    _check_scalars(function, causal=causal, return_softmax_lse=return_softmax_lse)
     shim = _check_tensors(function, q=q, k_cache=k_cache, v_cache=v_cache)
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         if len(tensor.shape) != 4:
@@ -160,6 +162,7 @@ def _attend(
 ) -> Any:
     q, k, v, cu_seqlens_q, cu_seqlens_k = tensors
     dropout, scale, causal, window, softcap, alibi_slopes, deterministic = options
+    _check_scalars(function, dropout_p=dropout, return_attn_probs=with_lse)
     if with_lse and dropout:
         raise NotImplementedError(f"{function}: return_attn_probs is not supported with dropout")
     out, lse = _attention.attention(

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import polykern as pk
-from polykern._operator import Tensor, wrong_shape
+from polykern._arguments import check_scalars, wrong_shape
+from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 from polykern.ops.attention import AttentionResult
 
@@ -34,6 +35,7 @@ def attention(
     `mask`, `valid` and the offsets are those of the whole sequences, and are the same on every
     rank. It waits for the device once, to learn the other ranks' lengths.
     """
+    check_scalars("attention", dropout=dropout, return_lse=return_lse)
     ranks = Ranks("attention", group, q=q, k=k, v=v)
     _check_heads(q, k, v, alibi_slopes, mask)
     lengths = ranks.gather_numbers(q.shape[_TOKENS], k.shape[_TOKENS], device=q.device)

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import polykern as pk
+from polykern._arguments import check_scalars
 from polykern._dispatch import call
 from polykern._operator import Tensor, Tensors
 from polykern.distributed._ranks import Ranks
@@ -29,6 +30,7 @@ def batch_norm(
     group: Any = None,
 ) -> Tensor:
     """`polykern.batch_norm`, which in training normalises by the moments of all ranks' x."""
+    check_scalars("batch_norm", training=training)
     inputs = (x, running_mean, running_var, weight, bias)
     if not training:
         return pk.batch_norm(*inputs, eps=eps, channel_axis=channel_axis)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import polykern as pk
-from polykern._operator import Tensor, check_size, wrong_shape
+from polykern._arguments import check_size, wrong_shape
+from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 import polykern as pk
-from polykern._operator import Tensor, wrong_shape
+from polykern._arguments import check_scalars, wrong_shape
+from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 from polykern.distributed._span import Span
 from polykern.ops.kda import KdaResult
@@ -37,6 +38,7 @@ def kda(
     `initial_state`, `cu_seqlens`, `valid` and the final state are those of the whole sequences, and
     are the same on every rank.
     """
+    check_scalars("kda", output_final_state=output_final_state)
     ranks = Ranks("kda", group, q=q, k=k, v=v, g=g, beta=beta)
     if q.ndim != 4 and (q.ndim != 3 or cu_seqlens is None):
         raise wrong_shape("kda", "q", "[B,T,H,K], or [total,H,K] with cu_seqlens", q)

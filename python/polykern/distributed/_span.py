@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from polykern._operator import Tensor, sequence_count, wrong_shape
+from polykern._arguments import sequence_count, wrong_shape
+from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 
 

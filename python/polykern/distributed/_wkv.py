@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import polykern as pk
-from polykern._operator import Tensor, wrong_shape
+from polykern._arguments import wrong_shape
+from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 from polykern.distributed._span import Span
 from polykern.ops.wkv import WkvResult

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from polykern._arguments import check_scalars, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call, shim_for
 from polykern._operator import (
@@ -15,7 +16,6 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
-    wrong_shape,
 )
 
 _ALIGNMENTS = ("bottom_right", "top_left")
@@ -79,6 +79,7 @@ def attention(
     """
     if not isinstance(align, str) or align not in _ALIGNMENTS:
         raise ValueError(f"attention: align must be one of {_ALIGNMENTS}, got {align!r}")
+    check_scalars("attention", dropout=dropout, return_lse=return_lse)
     seed_tensor = None
     if seed is None:
         seed, seed_tensor = 0, shim_for(ATTENTION, q).random_seed(q) if dropout else None
@@ -120,6 +121,7 @@ def attention_decode(
 
     The other arguments and the results are those of `attention`.
     """
+    check_scalars("attention_decode", return_lse=return_lse)
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
     out, lse = call(
         DECODE, inputs, (scale, *window_sides("attention_decode", window), softcap, True)

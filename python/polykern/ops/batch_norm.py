@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
+from polykern._arguments import check_scalars, check_size, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    check_size,
-    wrong_shape,
-)
+from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
 
 
 def batch_norm(
@@ -42,6 +33,7 @@ def batch_norm(
         eps: Added to the variance.
         channel_axis: 1 for channels first, and -1 for channels last.
     """
+    check_scalars("batch_norm", training=training)
     inputs = (x, running_mean, running_var, weight, bias)
     if training:
         return call(TRAIN, inputs, (momentum, eps, channel_axis, True))[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from polykern._arguments import check_scalars, sequence_count, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
 from polykern._operator import (
@@ -17,8 +18,6 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
-    sequence_count,
-    wrong_shape,
 )
 
 GATES = ("log", "softplus", "sigmoid")
@@ -79,6 +78,7 @@ def kda(
         `out`, like `v` and zero outside the sequences, and `final_state` or None. Both carry
         gradients.
     """
+    check_scalars("kda", output_final_state=output_final_state)
     inputs = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state, valid)
     attrs = (scale, l2norm, gate_number("kda", gate), lower_bound, beta_sigmoid, 1.0, False)
     return run(inputs, attrs, output_final_state)

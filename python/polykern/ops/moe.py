@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from polykern._arguments import check_size, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    check_size,
-    wrong_shape,
-)
+from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
 
 _MAX_EXPERTS = 1024
 

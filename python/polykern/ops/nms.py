@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from polykern._arguments import check_size, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
 from polykern._operator import (
@@ -15,8 +16,6 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
-    check_size,
-    wrong_shape,
 )
 
 

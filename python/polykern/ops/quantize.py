@@ -4,18 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from polykern._arguments import check_scalars, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call, shim_for
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    wrong_shape,
-)
+from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
 
 ROUNDINGS = ("even", "away", "outward")
 DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -74,6 +66,7 @@ def quantize_weight(
         `(qweight, scale)`. `qweight` is int8 `[N,K]`, or for 4 bits uint8 `[N,K/2]`. `scale` is
         float32 `[N]` or `[N,K/group_size]`. Both are the same on every device, and can be stored.
     """
+    check_scalars("quantize_weight", bits=bits, group_size=group_size)
     return QuantizedWeight(*call(QUANTIZE_WEIGHT, (weight,), (bits, group_size)))
 
 

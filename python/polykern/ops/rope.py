@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
 from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
@@ -36,6 +37,7 @@ def rope(
     Returns:
         A tensor for one input, and a tuple for more.
     """
+    check_scalars("rope", inplace=inplace)
     count = len(xs)
     if not 1 <= count <= 3:
         raise ValueError(f"rope: xs must be one to three tensors, got {count}")

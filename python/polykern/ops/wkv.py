@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from polykern._arguments import sequence_count, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
 from polykern._operator import (
@@ -15,8 +16,6 @@ from polykern._operator import (
     Tensor,
     Tensors,
     accumulator,
-    sequence_count,
-    wrong_shape,
 )
 
 _CHECKPOINT_STEPS = 64

@@ -3,8 +3,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from polykern._arguments import check_scalars, wrong_shape
 from polykern._dispatch import find_shim
-from polykern._operator import Tensor, wrong_shape
+from polykern._operator import Tensor
 from polykern.ops.attention import attention
 
 _VERSION_FLAG = "FLAGS_flash_attn_version"
@@ -78,6 +79,13 @@ def _attend(
     function: str, q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], **others: Any
 ) -> tuple[Tensor, None]:
     dropout, causal, return_softmax, fixed_seed_offset, rng_name, training = options
+    check_scalars(
+        function,
+        dropout=dropout,
+        return_softmax=return_softmax,
+        rng_name=rng_name,
+        training=training,
+    )
     if return_softmax:
         raise NotImplementedError(f"{function}: return_softmax is not supported")
     dropout = dropout if training else 0.0

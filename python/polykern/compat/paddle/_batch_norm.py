@@ -3,8 +3,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from polykern._arguments import check_numbers, check_scalars
 from polykern._dispatch import call
-from polykern._operator import Tensor, Tensors, check_numbers
+from polykern._operator import Tensor, Tensors
 from polykern._shim import type_name
 from polykern.compat.paddle._flags import is_set
 from polykern.ops.batch_norm import EVALUATE, TRAIN
@@ -31,6 +32,7 @@ def batch_norm(
         raise ValueError(
             f"batch_norm: data_format must be one of {list(_CHANNEL_AXES)}, got {data_format!r}"
         )
+    check_scalars("batch_norm", training=training, use_global_stats=use_global_stats)
     check_numbers("batch_norm", momentum=momentum)
     if not 0 <= momentum <= 1:
         raise ValueError(f"batch_norm: momentum must be between 0 and 1, got {momentum}")

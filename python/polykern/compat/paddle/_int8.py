@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from polykern._arguments import check_numbers, check_scalars, wrong_shape
 from polykern._dispatch import call, find_shim
-from polykern._operator import Tensor, check_numbers, wrong_shape
+from polykern._operator import Tensor
 from polykern.compat.paddle._flags import is_set
 from polykern.ops import linear, quantize
 
@@ -28,6 +29,7 @@ def matmul(
     """int8 gives exact int32. y has one or two axes."""
     dtype = find_shim("matmul", "x", x).dtype(x)
     find_shim("matmul", "y", y)
+    check_scalars("matmul", transpose_x=transpose_x, transpose_y=transpose_y)
     if out is not None:
         raise NotImplementedError("matmul: out is not supported")
     if len(y.shape) > 2:
@@ -53,6 +55,7 @@ def quant_int8(
     min_bound: float,
 ) -> Tensor:
     """`clip(round(max_bound * scale * x))`. Ties go to even for type 0, and else away from zero."""
+    check_scalars("quant_int8", round_type=round_type)
     if shift is None or smooth is None:
         shift = smooth = None
     rounding = "even" if round_type == 0 else "away"
@@ -97,6 +100,7 @@ def quant_linear(
         ("padding_weights", padding_weights, (False,)),
         ("quant_round_type", quant_round_type, (0, 1)),
     ):
+        check_scalars(function, **{name: value})
         if value not in allowed:
             raise ValueError(f"{function}: {name} must be one of {list(allowed)}, got {value!r}")
     rows = list(x.shape[:in_num_col_dims])
@@ -158,6 +162,7 @@ def _quantized(
     most: float,
 ) -> tuple[Tensor, ...]:
     """q, and what each row was multiplied by."""
+    check_scalars(function, min_bound=least, max_bound=most)
     for name, bound, low, high in (("min_bound", least, -128, 0), ("max_bound", most, 1, 127)):
         if bound not in range(low, high + 1):
             raise ValueError(

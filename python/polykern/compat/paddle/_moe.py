@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from polykern._arguments import check_scalars
 from polykern._dispatch import call
 from polykern._operator import Tensor, Tensors
 from polykern.ops import moe
@@ -19,6 +20,7 @@ def moe_gate_dispatch(
     As in Paddle, `scatter_index` is `[k,S]` with 0 for a dropped choice, and only choices with a
     weight above 0 pass gradients.
     """
+    check_scalars("moe_gate_dispatch", use_pad=use_pad)
     outputs = call(moe.GATE_DISPATCH, (x, gate_logits, corr_bias), (k, capacity, use_pad))
     y, weights, _, _, experts, rows_by_choice, choice_ends = outputs
     return y, weights, rows_by_choice, choice_ends, experts

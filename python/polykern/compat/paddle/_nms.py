@@ -4,8 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from polykern._arguments import check_numbers, wrong_shape
 from polykern._dispatch import call, find_shim
-from polykern._operator import Array, Tensor, Tensors, check_numbers, wrong_shape
+from polykern._operator import Array, Tensor, Tensors
 from polykern._shim import Shim, type_name
 from polykern.ops.nms import NMS_EXACT
 

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+from polykern._arguments import wrong_shape
 from polykern._dispatch import call
-from polykern._operator import Tensor, Tensors, wrong_shape
+from polykern._operator import Tensor, Tensors
 from polykern._shim import type_name
 from polykern.ops import rope
 

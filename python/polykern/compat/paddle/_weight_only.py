@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from polykern._arguments import check_scalars, wrong_shape
 from polykern._dispatch import call, find_shim
-from polykern._operator import Tensor, wrong_shape
+from polykern._operator import Tensor
 from polykern.ops import linear, quantize
 
 _BITS = {"weight_only_int8": 8, "weight_only_int4": 4}
@@ -126,12 +127,14 @@ def _bits(function: str, algo: str) -> int:
 
 
 def _is_sm_70(function: str, arch: int | None) -> bool:
+    check_scalars(function, arch=arch)
     if arch is not None and arch not in _ARCHITECTURES:
         raise ValueError(f"{function}: arch must be None or one of {_ARCHITECTURES}, got {arch!r}")
     return arch == 70
 
 
 def _group(function: str, group_size: int) -> int | None:
+    check_scalars(function, group_size=group_size)
     if group_size not in (-1, 64, 128):
         raise ValueError(f"{function}: group_size must be -1, 64 or 128, got {group_size!r}")
     return None if group_size == -1 else group_size

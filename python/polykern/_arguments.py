@@ -1,0 +1,51 @@
+"""Checks of the arguments that Python reads before the core does."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from polykern._operator import Tensor
+
+
+def wrong_shape(function: str, name: str, expected: str, tensor: Tensor) -> ValueError:
+    """For the few checks that output shapes rest on. The core makes all the others."""
+    return ValueError(f"{function}: {name} must have shape {expected}, got {list(tensor.shape)}")
+
+
+def sequence_count(function: str, rows: int, cu_seqlens: Tensor | None) -> int:
+    """N: one for each row, or as many as are packed."""
+    if cu_seqlens is None:
+        return rows
+    if len(cu_seqlens.shape) != 1 or cu_seqlens.shape[0] == 0:
+        raise wrong_shape(function, "cu_seqlens", "[N+1]", cu_seqlens)
+    count: int = cu_seqlens.shape[0] - 1
+    return count
+
+
+def check_size(function: str, name: str, size: Any, least: int, most: int) -> None:
+    """For an attr that output shapes rest on. While a graph is traced, it may be symbolic."""
+    if not isinstance(size, int):
+        check_scalars(function, **{name: size})
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"{function}: {name} must be an int, got {size!r}")
+    if size < least or size > most:
+        raise ValueError(f"{function}: {name} must be between {least} and {most}, got {size}")
+
+
+def check_numbers(function: str, **values: Any) -> None:
+    """For options that are worked on before the core sees them."""
+    check_scalars(function, **values)
+    for name, value in values.items():
+        if not isinstance(value, int | float) and not hasattr(value, "__float__"):
+            raise TypeError(f"{function}: {name} must be a number, got {value!r}")
+
+
+def check_scalars(function: str, **values: Any) -> None:
+    """For options that are tested or compared, where a tensor gives an error with no name in it."""
+    for name, value in values.items():
+        if not isinstance(value, (int, float)) and math.prod(getattr(value, "shape", ())) != 1:
+            raise TypeError(
+                f"{function}: {name} must be a single value, "
+                f"got a tensor of shape {list(value.shape)}"
+            )
