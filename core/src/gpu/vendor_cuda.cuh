@@ -77,8 +77,6 @@ __device__ __forceinline__ uint32_t wave_max(uint32_t value) {
   return __reduce_max_sync(~0u, value);
 }
 __device__ __forceinline__ void sync_wave() { __syncwarp(); }
-/// The compiler may not delay the loads above this, as it otherwise does to save registers.
-__device__ __forceinline__ void start_loads_now() { __syncwarp(); }
 
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int lane_bits) {

@@ -206,7 +206,6 @@ __device__ __forceinline__ Word load_streaming(const Word* from) {
 }
 
 __device__ __forceinline__ void prefetch(const void*) {}
-__device__ __forceinline__ void start_loads_now() {}
 
 // Copies pass through registers, and have arrived when they return.
 

@@ -80,7 +80,6 @@ class Strip {
             load_streaming(reinterpret_cast<const uint4*>(weight_[half] + offset));
     }
     if constexpr (!kIntegers) load_scales();
-    start_loads_now();  // Memory speed needs a whole turn in flight.
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       TileWords codes[2];
@@ -177,8 +176,9 @@ class Strip {
   float scales_[kScales][2];
 };
 
+/// Without the bound's 1, the compiler saves registers by delaying most of a turn's loads.
 template <class X, int Bits, int Tokens, bool SmallGroups>
-__global__ void __launch_bounds__(kMostTeams* kTileLanes)
+__global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
     multiply_strip(const POLYKERN_GRID_CONSTANT StagedProduct work) {
   let_next_kernel_start();
   Strip<X, Bits, Tokens, SmallGroups> strip(work);
