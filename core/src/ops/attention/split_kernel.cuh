@@ -24,7 +24,7 @@ struct Queue {
 };
 
 template <class T, int Size, bool Plain>
-__global__ void __launch_bounds__(kMostTeams* kTileLanes)
+__global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
     attend_to_share(const POLYKERN_GRID_CONSTANT Split pass) {
   constexpr int kStages = Queue<T, Size>::kStages;
   auto& queue = dynamic_shared<Queue<T, Size>>()[threadIdx.y];
