@@ -15,7 +15,7 @@ POLYKERN_INLINE Span overlap(Span a, Span b) {
 
 /// More would push a band's rows out of the L2 cache.
 template <class R>
-constexpr int kMostTiles = lesser(8, 256 / kTileRows<R>);
+constexpr int kMostTiles = lesser(16, 256 / kTileRows<R>);
 
 template <class R>
 struct alignas(64) KeyBlock {
