@@ -1,6 +1,11 @@
+import sys
+
 import pytest
 
 import polykern as pk
+
+# Our reference is transformers' own torch code, which it replaces with fla's if it can import that.
+sys.modules["fla"] = None
 
 
 def pytest_addoption(parser):

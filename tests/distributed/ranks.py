@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import sharded_models
 import sharded_operators
 
+sys.modules["fla"] = None  # As conftest.py does, which ranks don't load.
 device = sys.argv[1]
 gpus = torch.cuda.device_count() if device == "cuda" else 0
 if gpus:
