@@ -3,9 +3,11 @@
 
 #include <nanobind/nanobind.h>
 
+#include <list>
 #include <optional>
 #include <vector>
 
+#include "aligned_copy.h"
 #include "huge_pages.h"
 #include "polykern/plan.h"
 
@@ -24,6 +26,9 @@ class Call {
   void read(nb::handle value, Field& field) {
     if (!value.is_none()) convert(value, field);
     if constexpr (requires { requires Field::written; }) prefer_huge_pages(field);
+    if constexpr (std::is_base_of_v<TensorView, Field>) {
+      if (AlignedCopy::is_needed(field)) copies_.emplace_back(field, Field::written);
+    }
     ++index_;
   }
 
@@ -35,6 +40,11 @@ class Call {
 
   /// Whether the library has no stream to order our work with, so that we must wait for it.
   bool must_wait() const { return must_wait_; }
+
+  /// After the operator has run.
+  void write_back() const {
+    for (const AlignedCopy& copy : copies_) copy.write_back();
+  }
 
  private:
   void convert(nb::handle value, TensorView& field);
@@ -57,6 +67,7 @@ class Call {
   size_t index_ = 0;
   bool must_wait_ = false;
   std::vector<nb::object> kept_alive_;
+  std::list<AlignedCopy> copies_;
 };
 
 /// The tensor inside a DLPack capsule of either version. The capsule keeps owning it.

@@ -32,6 +32,7 @@ void run(nb::handle shim, const nb::tuple& values, nb::handle kernel) {
 
   const nb::gil_scoped_release unlocked;
   plan.run(workspace);
+  call.write_back();
   if (call.must_wait()) wait(context);
 }
 
@@ -92,6 +93,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_error);
   bind_operators(module, polykern::Operators{});
   bind_info(module);
+  module.def("raise_gpu_errors", polykern::raise_gpu_errors);
   module.def("mark_bfloat16",
              [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBfloat; });
   module.def("mark_bool", [](nb::handle capsule) { tensor_in(capsule).dtype.code = kDLBool; });

@@ -9,6 +9,7 @@ from types import ModuleType as _ModuleType
 
 from polykern import _native, amp
 from polykern._audit import GateReport, kda_gate_report, record_kda_gates
+from polykern._gpu_errors import raise_gpu_errors
 from polykern._kernel_choice import explain, use_kernel
 from polykern.ops.attention import attention, attention_decode
 from polykern.ops.batch_norm import batch_norm
@@ -42,6 +43,7 @@ __all__ = [
     "multiclass_nms",
     "quantize",
     "quantize_weight",
+    "raise_gpu_errors",
     "record_kda_gates",
     "rope",
     "use_kernel",

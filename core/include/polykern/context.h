@@ -29,7 +29,11 @@ struct Context {
   std::string_view kernel = {};
 };
 
-/// Blocks until the context's stream is idle. No operator calls this.
+/// Throws ValueError if a GPU kernel has met a bad index since the last time that this threw. It
+/// does not wait. Every operator on a GPU calls it first.
+POLYKERN_PUBLIC void raise_gpu_errors();
+
+/// Blocks until the context's stream is idle, and then calls `raise_gpu_errors`. No operator waits.
 POLYKERN_PUBLIC void wait(const Context& context);
 
 }  // namespace POLYKERN_PUBLIC polykern

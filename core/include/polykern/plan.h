@@ -47,7 +47,8 @@ class Plan {
   const Op& op_;
   const Context& context_;
   const Kernel<Op>* kernel_;
-  size_t workspace_bytes_;
+  size_t workspace_bytes_ = 0;
+  bool has_work_ = false;
 };
 
 /// The members that POLYKERN_OPERATOR listed, one name each.

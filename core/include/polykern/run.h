@@ -42,6 +42,27 @@ void run(Op& op, const Context& context, const Allocate& allocate) {
   plan.run(plan.workspace_bytes() ? allocate(plan.workspace_bytes()) : nullptr);
 }
 
+/// The backward pass of a call that has run, with every input, option and result that it shares
+/// with that call. Only the outputs' gradients are left to set.
+template <class Op>
+typename Op::Backward backward_of(const Op& forward) {
+  typename Op::Backward backward;
+  const auto for_each_field = [](auto& op, const auto& visit) {
+    const std::vector<std::string> names = split_field_names(op.field_names);
+    auto name = names.begin();
+    std::apply([&](auto&... field) { (visit(*name++, field), ...); }, op.fields());
+  };
+  for_each_field(backward, [&]<class To>(const std::string& wanted, To& to) {
+    for_each_field(forward, [&]<class From>(const std::string& name, const From& from) {
+      if constexpr (std::is_same_v<To, From> ||
+                    (std::is_base_of_v<TensorView, To> && std::is_base_of_v<TensorView, From>)) {
+        if (name == wanted) to = from;
+      }
+    });
+  });
+  return backward;
+}
+
 /// An `Allocate` for the CPU. Copies share their memory, which goes with the last of them.
 class HostMemory {
  public:

@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+
 #include "gpu/device.h"
 #include "gpu/launch.cuh"
 #include "polykern/error.h"
@@ -58,7 +62,15 @@ void prepare_launch(const void* kernel, const Grid& grid) {
   if (grid.blocks > INT32_MAX || grid.blocks * grid.threads.x > kMostGridThreads) {
     throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
   }
-  throw_on_failure(allow_shared_bytes(kernel, grid.shared_bytes), "asking for more shared memory");
+  if (grid.shared_bytes <= kDefaultSharedBytes) return;
+  // All threads share a kernel's limit, so it must never fall below another's pending launch.
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, size_t> limits;
+  const std::lock_guard lock(mutex);
+  size_t& limit = limits[{current_device(), kernel}];
+  const size_t raised = std::max(limit, grid.shared_bytes);
+  throw_on_failure(allow_shared_bytes(kernel, raised), "asking for more shared memory");
+  limit = raised;
 }
 
 #if POLYKERN_CUDA
@@ -91,7 +103,20 @@ void copy_to_host(const Context& context, void* host, const void* device, size_t
       POLYKERN_GPU_API(MemcpyAsync)(host, device, bytes, POLYKERN_GPU_API(MemcpyDeviceToHost),
                                     stream_of(context)),
       "copying indices to the host");
-  wait(context);
+  throw_on_failure(POLYKERN_GPU_API(StreamSynchronize)(stream_of(context)), "waiting for indices");
+}
+
+void* map_host_memory(void* host, size_t bytes) {
+  // Pinning is no work for a stream, so it is safe while a graph is being captured.
+  auto mode = POLYKERN_GPU_API(StreamCaptureModeRelaxed);
+  (void)POLYKERN_GPU_API(ThreadExchangeStreamCaptureMode)(&mode);
+  const Status status = POLYKERN_GPU_API(HostRegister)(
+      host, bytes, POLYKERN_GPU_API(HostRegisterPortable) | POLYKERN_GPU_API(HostRegisterMapped));
+  (void)POLYKERN_GPU_API(ThreadExchangeStreamCaptureMode)(&mode);
+  throw_on_failure(status, "pinning host memory");
+  void* mapped;
+  throw_on_failure(POLYKERN_GPU_API(HostGetDevicePointer)(&mapped, host, 0), "mapping host memory");
+  return mapped;
 }
 
 std::string list_devices(std::vector<GpuInfo>& devices) {
@@ -113,4 +138,5 @@ void polykern::wait(const Context& context) {
   const gpu::DeviceScope scope(context.device.device_id);
   gpu::throw_on_failure(POLYKERN_GPU_API(StreamSynchronize)(gpu::stream_of(context)),
                         "waiting for the stream");
+  raise_gpu_errors();
 }

@@ -26,6 +26,9 @@ class DeviceScope {
 /// Copies after the work queued on the context's stream, and waits.
 void copy_to_host(const Context& context, void* host, const void* device, size_t bytes);
 
+/// Pins host memory for good, and returns its address for the current device's kernels.
+void* map_host_memory(void* host, size_t bytes);
+
 /// Returns the reason if there are none.
 std::string list_devices(std::vector<GpuInfo>& devices);
 

@@ -36,8 +36,10 @@ inline std::string architecture_of(const DeviceProperties& device) {
   return "sm_" + std::to_string(device.major * 10 + device.minor);
 }
 
+/// What a kernel can have without `allow_shared_bytes`.
+constexpr size_t kDefaultSharedBytes = 48 << 10;
+
 inline Status allow_shared_bytes(const void* kernel, size_t bytes) {
-  if (bytes <= 48 << 10) return cudaSuccess;
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 }
 
@@ -200,6 +202,9 @@ __device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w));
 }
+
+/// Every loop that waits for another block calls this between tries.
+__device__ __forceinline__ void back_off() {}
 
 /// Waits until another block has raised `counter` to `count`, and then sees that block's writes.
 __device__ __forceinline__ void wait_for_count(const int* counter, int count) {

@@ -37,6 +37,7 @@ constexpr auto kMultiprocessorsAttribute = hipDeviceAttributeMultiprocessorCount
 constexpr auto kSharedBytesAttribute = hipDeviceAttributeMaxSharedMemoryPerBlock;
 
 inline std::string architecture_of(const DeviceProperties& device) { return device.gcnArchName; }
+constexpr size_t kDefaultSharedBytes = kSharedBytes;
 inline Status allow_shared_bytes(const void*, size_t) { return hipSuccess; }
 
 template <class Parameters>
@@ -174,8 +175,10 @@ __device__ __forceinline__ void store_relaxed(uint4* to, uint4 words) {
     __atomic_store_n(reinterpret_cast<uint32_t*>(to) + i, each[i], __ATOMIC_RELAXED);
 }
 
+__device__ __forceinline__ void back_off() { __builtin_amdgcn_s_sleep(1); }
+
 __device__ __forceinline__ void wait_for_count(const int* counter, int count) {
-  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) __builtin_amdgcn_s_sleep(1);
+  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) back_off();
 }
 
 __device__ __forceinline__ void raise_count(int* counter) {

@@ -17,7 +17,8 @@ struct alignas(128) TensorMap {
 };
 
 /// Five axes, innermost first, of which the first is contiguous. Boxes are `box_rows` of 128 bytes
-/// and arrive as swizzled panels, with zeros for whatever lies outside the sizes.
+/// and arrive as swizzled panels, with zeros for whatever lies outside the sizes. `data` must
+/// be readable even if no box covers it.
 struct MappedTensor {
   const void* data;
   int element_bytes;

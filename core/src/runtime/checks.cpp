@@ -46,6 +46,29 @@ void Checks::allow_in_place(const TensorView& output, const TensorView& input) {
   }
 }
 
+void Checks::only_read(const TensorView& output) {
+  for (Field& field : std::span(fields_, count_)) field.written &= field.tensor != &output;
+}
+
+bool Checks::writes_anything() const {
+  return std::ranges::any_of(std::span(fields_, count_), [](const Field& field) {
+    return field.written && field.tensor->elements() > 0;
+  });
+}
+
+void Checks::empty_tensors_are_modest() const {
+  constexpr double kMost = 1 << 30;
+  for (const Field& field : std::span(fields_, count_)) {
+    const TensorView* view = field.tensor;
+    if (!view || !*view || view->elements() > 0) continue;
+    // Axes after an empty one are never walked.
+    double walked = 1;
+    for (int axis = 0; view->shape[axis] > 0; ++axis) walked *= view->shape[axis];
+    if (walked <= kMost) continue;
+    fail(view, "must have at most 2^30 rows if they are empty, got shape ", shape_of(*view));
+  }
+}
+
 void Checks::outputs_are_disjoint() const {
   Extent extents[kMaxFields];
   for (int i = 0; i < count_; ++i) {

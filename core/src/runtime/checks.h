@@ -33,6 +33,12 @@ class Checks {
   void outputs_are_disjoint() const;
   /// Lets `output` be the very same elements as `input`.
   void allow_in_place(const TensorView& output, const TensorView& input);
+  /// Says that this call only reads an argument that others write.
+  void only_read(const TensorView& output);
+  /// Whether any output has an element.
+  bool writes_anything() const;
+  /// An empty tensor costs no memory however long its other axes are, but kernels would walk them.
+  void empty_tensors_are_modest() const;
 
   /// `meaning` spells the shape out, as in "[N,3,C]".
   void shape(const TensorView& view, std::initializer_list<int64_t> sizes,
@@ -56,6 +62,8 @@ class Checks {
   /// The indices to check: always on the CPU, and on a GPU only under POLYKERN_CHECK=1, since
   /// that takes a copy and a wait.
   std::optional<HostIndices> indices(const TensorView& view) const;
+
+  const Context& context() const { return context_; }
 
   /// `argument` is a member of the operator's struct.
   template <class Error = ValueError, class... Parts>

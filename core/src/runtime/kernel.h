@@ -114,9 +114,12 @@ Plan<Op>::Plan(const Op& op, const Context& context) : op_(op), context_(context
   checks.outputs_are_disjoint();
   kernel_ = &choose_kernel(op, context);
 
+  if (!checks.writes_anything()) return;
+  checks.empty_tensors_are_modest();
   Workspace counter;
   call_kernel(*kernel_, op, context, counter);
   workspace_bytes_ = counter.bytes_needed();
+  has_work_ = true;
 }
 
 template <class Op>
@@ -141,6 +144,8 @@ void Plan<Op>::run(void* memory) const {
     throw ValueError(
         concat(Op::name, ": workspace must hold ", workspace_bytes_, " bytes, got null"));
   }
+  if (kernel_->on_gpu) raise_gpu_errors();
+  if (!has_work_) return;
   Workspace workspace(memory);
   call_kernel(*kernel_, op_, context_, workspace);
 }

@@ -6,16 +6,33 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
+#include <sstream>
+#include <string>
 #include <thread>
 
+#include "runtime/denormals.h"
 #include "runtime/openmp.h"
 #include "runtime/thread_pool.h"
 
 namespace polykern {
 namespace {
 
+/// Whether the process was forked before this library was loaded, when no handler could see it.
+bool loaded_after_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // Linux's PF_FORKNOEXEC.
+  std::string line, skipped;
+  std::getline(std::ifstream("/proc/self/stat"), line, '\0');
+  // The flags are the seventh field after the program's name.
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int i = 0; i < 6; ++i) fields >> skipped;
+  unsigned flags = 0;
+  fields >> flags;
+  return flags & kForkedWithoutExec;
+}
+
 // An OpenMP runtime hangs in a forked child, waiting for threads that were not copied.
-bool forked = false;
+bool forked = loaded_after_fork();
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 int threads_from(const char* variable) {
@@ -63,8 +80,10 @@ void run_tasks(const Context& context, int threads, int64_t tasks,
   const ParallelFor parallel = parallel_for_of(context);
   std::atomic<int64_t> next = 0;
   std::atomic<int> joined = 0;
+  const uint64_t callers_mode = FloatMode::current();
   auto drain = [&] {
     if (joined++ >= threads) return;
+    const FloatMode mode(callers_mode);
     for (int64_t index; (index = next++) < tasks;) task(closure, index);
   };
   // The whole team is asked for, since libgomp ends the threads that a smaller one leaves out.

@@ -1,7 +1,7 @@
 // Where the sequences lie in a full, padded or packed batch of `rows` x `length` steps.
 #pragma once
 
-#include "runtime/portable.h"
+#include "runtime/faults.h"
 
 namespace polykern {
 
@@ -31,13 +31,22 @@ struct Sequences {
   POLYKERN_INLINE int64_t first_in(int64_t row) const { return packed() ? 0 : row; }
   POLYKERN_INLINE int64_t end_in(int64_t row) const { return packed() ? count : row + 1; }
 
-  /// Inside the row whatever the indices hold, since on a GPU they go unchecked.
+  /// Inside the row whatever the indices hold, since a GPU runs on with bad ones.
   POLYKERN_INLINE Span span(int64_t sequence) const {
     if (!packed() && !valid) return {0, length};
-    const int64_t begin = packed() ? offsets.integer(sequence) : valid.integer(sequence, 0);
-    const int64_t end = packed() ? offsets.integer(sequence + 1) : valid.integer(sequence, 1);
+    const auto [begin, end] = given(sequence);
     const int64_t first = clamped<int64_t>(begin, 0, length);
     return {first, clamped(end, first, length)};
+  }
+
+  /// Reports bad bounds as `Fault::valid`, and bad offsets as `of_offsets`.
+  POLYKERN_INLINE void check(int64_t sequence, const Faults& faults,
+                             Fault of_offsets = Fault::cu_seqlens) const {
+    if (!packed() && !valid) return;
+    const auto [begin, end] = given(sequence);
+    const bool bad_begin = begin < 0 || begin > (packed() && sequence == 0 ? 0 : length);
+    if (bad_begin || end < begin || end > length)
+      faults.report(packed() ? of_offsets : Fault::valid, bad_begin ? begin : end);
   }
 
   /// The row's first sequence that ends after `step`, or `end_in(row)`.
@@ -53,6 +62,12 @@ struct Sequences {
       }
     }
     return low;
+  }
+
+ private:
+  POLYKERN_INLINE Span given(int64_t sequence) const {
+    return {packed() ? offsets.integer(sequence) : valid.integer(sequence, 0),
+            packed() ? offsets.integer(sequence + 1) : valid.integer(sequence, 1)};
   }
 };
 

@@ -10,11 +10,12 @@ def _iou(box: Array, others: Array, pixel: int) -> Array:
         sides = boxes[..., 2:] - boxes[..., :2]
         return np.where((sides < 0).any(-1), 0, (sides + pixel).prod(-1))
 
-    apart = ((others[:, :2] > box[2:]) | (others[:, 2:] < box[:2])).any(1)
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared = (sides + pixel).prod(1)
+    touch = ((others[:, :2] <= box[2:]) & (others[:, 2:] >= box[:2])).all(1)
     with np.errstate(invalid="ignore", divide="ignore"):
-        return np.where(apart, 0, shared / (area(box) + area(others) - shared))
+        sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+        shared = (sides + pixel).prod(1)
+        whole = area(box) + area(others) - shared
+        return np.where(touch & ~np.isnan(whole), shared / whole, 0)
 
 
 def multiclass_nms(

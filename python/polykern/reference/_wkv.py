@@ -27,7 +27,13 @@ def _open(state: Array) -> tuple[Array, Array, Array]:
 
 def _weights(past: Array, own: Array) -> tuple[Array, Array, Array]:
     top = np.maximum(past, own)
-    return np.exp(past - top), np.exp(own - top), top
+    base = np.where(top == -np.inf, 0, top)
+    return np.exp(past - base), np.exp(own - base), top
+
+
+def _total(past: Array, b: Array, own: Array) -> Array:
+    """The sum of the weights, or 1 while every key has been -inf."""
+    return np.where(past * b + own == 0, 1, past * b + own)
 
 
 def wkv(
@@ -49,10 +55,10 @@ def wkv(
         a, b, p = _open(final[n].copy())
         for t in steps:
             past, own, _ = _weights(p, u + k[t])
-            y[t] = (past * a + own * v[t]) / (past * b + own)
+            y[t] = (past * a + own * v[t]) / _total(past, b, own)
             past, own, p = _weights(p + w, k[t])
             a, b = past * a + own * v[t], past * b + own
-            final[n] = a, b, p
+            final[n] = np.where(b == 0, _EMPTY, (a, b, p))
     return y, final
 
 
@@ -80,7 +86,7 @@ def wkv_grads(
             past, own, p = _weights(p + w, k[t])
             history.append((past * a + own * v[t], past * b + own, p))
 
-        ga, gb, gp = grad_final_state[n]
+        ga, gb, gp = np.where(history[-1][1] == 0, 0, grad_final_state[n])
         for t, (a, b, p) in zip(reversed(steps), reversed(history[:-1]), strict=True):
             past, own, _ = _weights(p + w, k[t])
             by_past, by_own = past * (ga * a + gb * b), own * (ga * v[t] + gb)
@@ -91,7 +97,7 @@ def wkv_grads(
             ga, gb = past * ga, past * gb
 
             past, own, _ = _weights(p, u + k[t])
-            total = past * b + own
+            total = _total(past, b, own)
             y, pull = (past * a + own * v[t]) / total, grad_y[t] / total
             by_own = pull * own * past * (v[t] * b - a) / total
             grad_u += by_own

@@ -68,6 +68,8 @@ inline constexpr hipError_t hipSuccess = nullptr;
 using hipStream_t = void*;
 enum hipMemcpyKind { hipMemcpyDeviceToHost };
 enum hipStreamCaptureStatus { hipStreamCaptureStatusNone };
+enum hipStreamCaptureMode { hipStreamCaptureModeRelaxed };
+enum { hipHostRegisterPortable = 1, hipHostRegisterMapped = 2 };
 enum hipDeviceAttribute_t {
   hipDeviceAttributeMultiprocessorCount = 6,
   hipDeviceAttributeMaxSharedMemoryPerBlock = emulator::kSharedBytes
@@ -96,6 +98,11 @@ inline hipError_t hipDeviceGetAttribute(int* to, hipDeviceAttribute_t which, int
 inline hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 inline hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
   return hipAnswer(status, hipStreamCaptureStatusNone);
+}
+inline hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) { return hipSuccess; }
+inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
+inline hipError_t hipHostGetDevicePointer(void** to, void* host, unsigned) {
+  return hipAnswer(to, host);
 }
 inline hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t) {
   std::memset(to, value, bytes);

@@ -35,6 +35,8 @@ struct AttentionInputs : AttentionScoring {
                     fixed_seed, deterministic, __VA_ARGS__)
 
 struct Attention : AttentionInputs {
+  using Backward = struct AttentionBackward;
+
   Output out;               ///< [B,Sq,H,Dv].
   Output lse;               ///< [B,H,Sq], in float32, or float64 beside float64 queries.
   OptionalOutput lse_rest;  ///< What rounding took from lse, for the backward pass.
@@ -53,7 +55,8 @@ struct AttentionBackward : AttentionInputs {
 
 #undef POLYKERN_ATTENTION_OPERATOR
 
-/// Appends k and v to the caches, and then attends to them.
+/// Appends k and v to the caches, and then attends to them. Without k and v the caches are only
+/// read, so they may overlap.
 struct AttentionDecode : AttentionScoring {
   Output k_cache, v_cache;    ///< [B,Smax,Hk,D], or [pages,page,Hk,D] with `block_table`.
   Input cache_seqlens;        ///< [B]: the tokens that each row has before the append.

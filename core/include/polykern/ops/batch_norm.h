@@ -10,6 +10,8 @@ namespace POLYKERN_PUBLIC polykern {
 /// that moments can be merged between them: leave `y` out for the first, and pass `given_moments`
 /// for the second.
 struct BatchNorm {
+  using Backward = struct BatchNormBackward;
+
   Input x;                                  ///< 2 to 5 dimensions.
   OptionalInput weight, bias;               ///< [C].
   OptionalInput running_mean, running_var;  ///< [C]. Evaluation normalises by these.

@@ -39,6 +39,8 @@ struct KdaInputs {
                     lower_bound, beta_sigmoid, beta_scale, state_v_first, __VA_ARGS__)
 
 struct Kda : KdaInputs {
+  using Backward = struct KdaBackward;
+
   OptionalInput initial_state;
   OptionalInput valid;  ///< [B,2]: the first step and the end of each padded row.
   Output out;           ///< Like v.
@@ -62,6 +64,16 @@ struct KdaBackward : KdaInputs {
   OptionalInput grad_final_state;
   Output grad_q, grad_k, grad_v, grad_g, grad_beta;
   OptionalOutput grad_A_log, grad_dt_bias, grad_initial_state;
+
+  KdaBackward() = default;
+  KdaBackward(const Kda& forward) : KdaBackward(forward, forward.initial_state, forward.valid) {}
+  KdaBackward(const KdaInputs& inputs, const TensorView& initial_state, const TensorView& valid,
+              const TensorView& grad_out = {}, const TensorView& grad_final_state = {})
+      : KdaInputs(inputs),
+        initial_state(initial_state),
+        valid(valid),
+        grad_out(grad_out),
+        grad_final_state(grad_final_state) {}
 
   POLYKERN_KDA_OPERATOR("kda_backward", initial_state, valid, grad_out, grad_final_state, grad_q,
                         grad_k, grad_v, grad_g, grad_beta, grad_A_log, grad_dt_bias,

@@ -30,6 +30,8 @@ struct A8w8Linear {
 };
 
 struct WeightOnlyLinear : QuantizedWeight {
+  using Backward = struct WeightOnlyLinearBackward;
+
   Input x;
   OptionalInput bias;
   Output out;
@@ -43,11 +45,20 @@ struct WeightOnlyLinearBackward : QuantizedWeight {
   Output grad_x;
   OptionalOutput grad_bias;
 
+  WeightOnlyLinearBackward() = default;
+  WeightOnlyLinearBackward(const WeightOnlyLinear& forward, const TensorView& grad_out = {})
+      : WeightOnlyLinearBackward(forward, grad_out, forward.bias) {}
+  WeightOnlyLinearBackward(const QuantizedWeight& weight, const TensorView& grad_out,
+                           const TensorView& bias = {})
+      : QuantizedWeight(weight), grad_out(grad_out), bias(bias) {}
+
   POLYKERN_OPERATOR("weight_only_linear_backward", grad_out, qweight, scale, bias, grad_x,
                     grad_bias)
 };
 
 struct Matmul {
+  using Backward = struct MatmulBackward;
+
   Input a, b;  ///< [...,K] and [K,N].
   bool float16_sums = false;
   Output out;

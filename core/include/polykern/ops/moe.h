@@ -14,6 +14,8 @@ inline constexpr int kMoeMaxExperts = 1024;
 /// Without a capacity, y is [S*k,D], sorted by expert and then by token. With one, it is
 /// [E*capacity,D], and first choices win slots before second choices. Unused rows are zero.
 struct MoeDispatch {
+  using Backward = struct MoeDispatchBackward;
+
   Input x;             ///< [S,D].
   Input gates;         ///< [S,E]. Ties go to the lower expert, and NaN ranks last.
   OptionalInput bias;  ///< [E], added to the gates for the choice only.
@@ -64,6 +66,8 @@ struct MoeCombineInputs {
 };
 
 struct MoeCombine : MoeCombineInputs {
+  using Backward = struct MoeCombineBackward;
+
   Output out;  ///< [S,D].
 
   POLYKERN_OPERATOR("moe_combine", y, weights, rows, skip_zero_weights, out)

@@ -20,6 +20,8 @@ struct WkvInputs {
 };
 
 struct Wkv : WkvInputs {
+  using Backward = struct WkvBackward;
+
   Output y;                    ///< Like k.
   OptionalOutput final_state;  ///< [N,3,C].
   OptionalOutput checkpoints;  ///< [B, T / kWkvCheckpointSteps, 4, C], opaque.

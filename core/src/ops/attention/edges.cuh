@@ -9,9 +9,10 @@ namespace polykern::attention {
 /// Appends any new keys and values, and zeroes the results that belong to no sequence.
 void prepare_forward(const Forward& pass, const Context& context);
 
-/// Zeroes the steps of a [rows, length, heads, size] tensor that belong to no sequence.
-void zero_padding(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size,
-                  const Context& context);
+/// Zeroes the steps of a [rows, length, heads, size] tensor that belong to no sequence. Like
+/// `prepare_forward`, it reports bad offsets.
+void zero_padding(const Inputs& in, const Sequences& sequences, const Strided<4>& tensor,
+                  int64_t heads, int size, const Context& context);
 
 /// Whether Hopper's copy engine can take the tensor.
 inline bool can_be_mapped(const Strided<4>& tokens, int size) {

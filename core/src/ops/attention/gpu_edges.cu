@@ -17,12 +17,18 @@ struct Padding {
   Strided<4> tensor;
   RowLayout layout;
   int64_t heads;
+  Sequences queries, keys;  // To check.
+  Faults faults;
   Strided<3> statistics[2];
   int blocks_per_row;
 };
 
 template <class Word>
 __global__ void zero_steps(const POLYKERN_GRID_CONSTANT Padding in) {
+  for (int64_t i = thread_index(); i < in.keys.count; i += int64_t{gridDim.x} * kThreads) {
+    in.queries.check(i, in.faults, Fault::cu_seqlens_q);
+    in.keys.check(i, in.faults, Fault::cu_seqlens_k);
+  }
   const Sequences& batch = in.sequences;
   const int64_t row = blockIdx.x / in.blocks_per_row;
   const Span used =
@@ -52,7 +58,40 @@ void zero(Padding padding, const Context& context) {
          {batch.rows * padding.blocks_per_row, kThreads}, padding);
 }
 
-/// A token with a bad length or page is dropped, so that it overwrites no other.
+/// The new tokens of a row that fall into one page, which is the `nth` that they touch.
+struct PageRun {
+  int64_t page;
+  Span slots;
+
+  __device__ PageRun(const Forward& pass, int64_t row, int64_t nth) : page(-1), slots{} {
+    const int64_t before = pass.cache_seqlens.integer(row), length = pass.key_sequences.length;
+    if (before < 0 || before >= length) return;
+    const uint32_t column = uint32_t(before) / uint32_t(pass.page_size) + nth;
+    const int64_t start = column * pass.page_size;
+    if (start >= lesser(before + pass.appended, length)) return;
+    page = pass.block_table.integer(row, column);
+    slots = {greater<int64_t>(before - start, 0),
+             lesser(before + pass.appended - start, pass.page_size)};
+  }
+};
+
+/// The waves of a run's first token, one for each head, compare it with all the runs before it.
+__device__ void check_for_shared_slots(const Forward& pass, int64_t row, int64_t nth,
+                                       int64_t head) {
+  const PageRun own(pass, row, nth);
+  const uint32_t per_row =
+      uint32_t(pass.appended + pass.page_size - 2) / uint32_t(pass.page_size) + 1;
+  for (uint32_t i = head * kWaveSize + lane_index(); i < row * per_row + nth;
+       i += pass.key_heads * kWaveSize) {
+    const PageRun other(pass, i / per_row, i % per_row);
+    if (other.page == own.page && other.slots.begin < own.slots.end &&
+        own.slots.begin < other.slots.end)
+      pass.faults.report(Fault::shared_slot, own.page);
+  }
+}
+
+/// A token with a bad length or page is dropped, so that it overwrites no other. The main kernel
+/// reports the lengths.
 template <class Word>
 __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
   const int64_t index = thread_index() / kWaveSize, token = index / pass.key_heads;
@@ -64,7 +103,7 @@ __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
   int64_t page = row, key = before + step;
   if (pass.block_table) {
     page = pass.block_table.integer(row, key / pass.page_size), key %= pass.page_size;
-    if (page < 0 || page >= pass.pages) return;
+    if (page < 0 || page >= pass.pages) return pass.faults.report(Fault::page, page);
   }
 #pragma unroll 4
   for (int i = lane_index(); i < pass.size + pass.value_size; i += kWaveSize) {
@@ -73,6 +112,9 @@ __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
     *(of_key ? pass.k : pass.v).at<Word>(page, key, head, channel) =
         *(of_key ? pass.new_k : pass.new_v).at<Word>(row, step, head, channel);
   }
+  if (pass.block_table && (step == 0 || key == 0))
+    check_for_shared_slots(pass, row, (before + step) / pass.page_size - before / pass.page_size,
+                           head);
 }
 
 }  // namespace
@@ -85,13 +127,17 @@ void prepare_forward(const Forward& pass, const Context& context) {
         pass.out,
         {pass.out, pass.value_size},
         pass.heads,
+        pass.query_sequences,
+        pass.key_sequences,
+        pass.faults,
         {pass.lse, pass.lse_rest}},
        context);
 }
 
-void zero_padding(const Sequences& sequences, const Strided<4>& tensor, int64_t heads, int size,
-                  const Context& context) {
-  zero({sequences, tensor, {tensor, size}, heads}, context);
+void zero_padding(const Inputs& in, const Sequences& sequences, const Strided<4>& tensor,
+                  int64_t heads, int size, const Context& context) {
+  zero({sequences, tensor, {tensor, size}, heads, in.query_sequences, in.key_sequences, in.faults},
+       context);
 }
 
 }  // namespace polykern::attention

@@ -204,9 +204,9 @@ void Gradients::finish(const Context& context) const {
     round({strips, grad_k_sums, width, parts, scoring.scale, grad_k, grad_k_rows});
     round({strips, grad_v_sums, tiles.value_size / kTile, parts, 1, grad_v, grad_v_rows});
   }
-  zero_padding(query_sequences, grad_q, heads, size, context);
-  zero_padding(key_sequences, grad_k, key_heads, size, context);
-  zero_padding(key_sequences, grad_v, key_heads, value_size, context);
+  zero_padding(*this, query_sequences, grad_q, heads, size, context);
+  zero_padding(*this, key_sequences, grad_k, key_heads, size, context);
+  zero_padding(*this, key_sequences, grad_v, key_heads, value_size, context);
 }
 
 }  // namespace polykern::attention

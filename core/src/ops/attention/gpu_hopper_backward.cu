@@ -19,7 +19,7 @@ constexpr int kQueries = kWorkerGroups * kGroupRows * kPanelColumns / Size;
 constexpr int kGroupTiles = kGroupRows / kTile;
 
 struct Work : Gradients {
-  TensorMap q_map, k_map, v_map, grad_out_map;
+  TokenMap q_map, k_map, v_map, grad_out_map;
 };
 
 /// A group's 64 x 64 of dq on its way out.
@@ -247,11 +247,11 @@ template <class T, int Size>
 void run(const Backward& backward, const Context& context, Workspace& workspace) {
   const Gradients pass(backward, {kQueries<Size>, kKeys, Size, Size}, context, workspace);
   if (workspace.counting()) return;
-  const Work work{
-      pass, map_tokens(pass.q, pass.query_sequences, pass.heads, pass.size, kQueries<Size>),
-      map_tokens(pass.k, pass.key_sequences, pass.key_heads, pass.size, kKeys),
-      map_tokens(pass.v, pass.key_sequences, pass.key_heads, pass.value_size, kKeys),
-      map_tokens(pass.grad_out, pass.query_sequences, pass.heads, pass.value_size, kQueries<Size>)};
+  const Work work{pass,
+                  {pass.q, pass.size, kQueries<Size>},
+                  {pass.k, pass.size, kKeys},
+                  {pass.v, pass.value_size, kKeys},
+                  {pass.grad_out, pass.value_size, kQueries<Size>}};
   const int blocks = lesser<uint32_t>(pass.schedule.jobs(), multiprocessor_count());
   launch(context, differentiate_on_hopper<T, Size>,
          {blocks, kHopperThreads, sizeof(Shared<T, Size>)}, work);

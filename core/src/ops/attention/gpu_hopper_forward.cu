@@ -19,7 +19,7 @@ struct Work : Forward {
   Schedule schedule;
   float unit, to_log2;
   uint32_t* drawn;
-  TensorMap q_map, k_map, v_map;
+  TokenMap q_map, k_map, v_map;
 };
 
 struct Job {
@@ -44,7 +44,7 @@ template <class T, int Size>
 __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) {
   constexpr int kStages = Shared<T, Size>::kStages;
   uint32_t jobs = 0, tiles = 0;
-  const auto start = [&](auto& ring, auto& stages, const TensorMap& map, uint32_t tile,
+  const auto start = [&](auto& ring, auto& stages, const TokenMap& map, uint32_t tile,
                          TokenRun run) {
     ring.wait_for_room(tile);
     arrive_expecting(ring.arrivals(tile), sizeof stages[0]);
@@ -60,6 +60,7 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     const Schedule::Job drawn = work.schedule.job(next);
     next = gridDim.x + atomicAdd(work.drawn, 1);
     const Place at = work.place(drawn.sequence);
+    if (drawn.tile == 0 && drawn.head == 0) work.check_row(drawn.sequence);
     if (drawn.tile < 0 || drawn.tile * kQueries >= at.queries) continue;
     const Band band(work, at);
     const int first_query = drawn.tile * kQueries, row = at.row, origin = at.first_query;
@@ -266,9 +267,9 @@ void forward_hopper(const Forward& pass, const Context& context, Workspace& work
       unit,
       unit * kLog2E,
       drawn,
-      map_tokens(pass.q, pass.query_sequences, pass.heads, pass.size, kQueries),
-      map_tokens(pass.k, pass.key_sequences, pass.key_heads, pass.size, kKeys),
-      map_tokens(pass.v, pass.key_sequences, pass.key_heads, pass.value_size, kKeys)};
+      {pass.q, pass.size, kQueries},
+      {pass.k, pass.size, kKeys},
+      {pass.v, pass.value_size, kKeys}};
   prepare_forward(pass, context);
   fill_bytes(context, drawn, 0, sizeof *drawn);
   with_hopper_sizes(pass, [&]<class T, int Size>() { run<T, Size>(work, context); });

@@ -3,16 +3,13 @@
 
 namespace polykern::attention {
 
-gpu::hopper::TensorMap map_tokens(const Strided<4>& tokens, const Sequences& batch, int64_t heads,
-                                  int size, int tile) {
-  const auto bytes = [&](int axis) { return uint64_t(tokens.strides[axis]) * 2; };
-  return gpu::hopper::describe({static_cast<const char*>(tokens.data) - tile * bytes(1),
-                                2,
-                                {uint64_t(size), uint64_t(tile), uint64_t(batch.length + 1),
-                                 uint64_t(heads), uint64_t(batch.rows)},
-                                {bytes(1), bytes(1), bytes(2), bytes(0)},
-                                uint32_t(tile)});
-}
+TokenMap::TokenMap(const Strided<4>& tokens, int size, int tile)
+    : map(gpu::hopper::describe({tokens.data,
+                                 2,
+                                 {uint64_t(size), uint64_t(tile), kDigit, kDigit, 1},
+                                 {uint64_t(tokens.strides[1]) * 2, 16, 16 * kDigit},
+                                 uint32_t(tile)})),
+      pitches{tokens.strides[0] / 8, tokens.strides[1] / 8, tokens.strides[2] / 8} {}
 
 namespace {
 

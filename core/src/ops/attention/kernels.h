@@ -30,6 +30,8 @@ struct Inputs {
   int64_t left, right, fixed_seed = 0;
   bool top_left = false, deterministic = false;
 
+  Faults faults = {};  ///< On a GPU.
+
   // Only when decoding.
   Strided<1> cache_seqlens;
   Strided<2> block_table;
@@ -38,7 +40,7 @@ struct Inputs {
   explicit Inputs(const AttentionInputs& op);
   explicit Inputs(const AttentionDecode& op);
 
-  /// Inside the tensors whatever the indices hold, since on a GPU they go unchecked.
+  /// Inside the tensors whatever the indices hold, since a GPU runs on with bad ones.
   POLYKERN_INLINE Place place(int64_t sequence) const {
     const Span queries = query_sequences.span(sequence), used = key_sequences.span(sequence);
     Span keys = key_sequences.packed() ? used : Span{0, key_sequences.length};
@@ -52,6 +54,15 @@ struct Inputs {
             keys.begin,
             keys.end - keys.begin,
             {used.begin - keys.begin, lesser(used.end, keys.end) - keys.begin}};
+  }
+
+  /// Reports a row's bad bounds or length. `prepare_forward` checks packed sequences.
+  POLYKERN_INLINE void check_row(int64_t row) const {
+    if (key_sequences.valid) key_sequences.check(row, faults);
+    if (!cache_seqlens) return;
+    const int64_t before = cache_seqlens.integer(row);
+    if (before < 0 || before > key_sequences.length - appended)
+      faults.report(Fault::cache_seqlens, before);
   }
 
   POLYKERN_INLINE int64_t diagonal(const Place& at, int64_t query) const {

@@ -1,6 +1,9 @@
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "ops/attention/kernels.h"
+#include "runtime/denormals.h"
 #include "runtime/kernel.h"
 
 namespace polykern {
@@ -112,22 +115,38 @@ AttentionChecks check_inputs(const AttentionInputs& op, const Checks& checks) {
   return sizes;
 }
 
+/// Each run holds a page, and the first slot and the end of a row's new tokens there.
+void check_slots_are_distinct(const AttentionDecode& op, std::vector<std::array<int64_t, 3>>& runs,
+                              const Checks& checks) {
+  std::ranges::sort(runs);
+  for (size_t i = 1; i < runs.size(); ++i) {
+    if (runs[i][0] != runs[i - 1][0] || runs[i][1] >= runs[i - 1][2]) continue;
+    checks.fail(&op.block_table, "must not make two new tokens share a slot of a page, got slot ",
+                runs[i][1], " of page ", runs[i][0], " twice");
+  }
+}
+
 void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
   const auto lengths = checks.indices(op.cache_seqlens), table = checks.indices(op.block_table);
   const int64_t added = op.k ? op.k.size(1) : 0, capacity = attention::cache_capacity(op);
+  const int64_t page_size = op.k_cache.size(1);
+  std::vector<std::array<int64_t, 3>> runs;
   for (int64_t row = 0; lengths && row < op.q.size(0); ++row) {
     const int64_t length = Strided<1>(lengths->view).integer(row);
     if (length < 0 || length > capacity - added) {
       checks.fail(&op.cache_seqlens, "must leave room for ", added, " new tokens among ", capacity,
                   ", got ", length, " in row ", row);
     }
-    for (int64_t i = 0; table && i * op.k_cache.size(1) < length + added; ++i) {
-      const int64_t page = Strided<2>(table->view).integer(row, i);
+    for (int64_t i = 0; table && i * page_size < length + added; ++i) {
+      const int64_t page = Strided<2>(table->view).integer(row, i), first = length - i * page_size;
+      if (added && first < page_size)
+        runs.push_back({page, greater<int64_t>(first, 0), lesser(first + added, page_size)});
       if (page >= 0 && page < op.k_cache.size(0)) continue;
       checks.fail(&op.block_table, "must name one of the ", op.k_cache.size(0), " pages, got ",
                   page, " at (", row, ", ", i, ")");
     }
   }
+  check_slots_are_distinct(op, runs, checks);
 }
 
 template <class Op>
@@ -137,6 +156,7 @@ struct Entries {
 
   template <Isa isa>
   static void cpu(const Op& op, const Context& context, Workspace& workspace) {
+    const FlushDenormals flushing;
     if constexpr (std::is_same_v<Op, AttentionBackward>) {
       attention::backward_cpu<isa>(Pass(op), context, workspace);
     } else {
@@ -146,7 +166,9 @@ struct Entries {
 
   template <auto kernel>
   static void gpu(const Op& op, const Context& context, Workspace& workspace) {
-    kernel(Pass(op), context, workspace);
+    Pass pass(op);
+    pass.faults = Faults::of<Op>(context);
+    kernel(pass, context, workspace);
   }
 
   static const char* decline_split(const Op& op) { return attention::why_not_split(Pass(op)); }
@@ -205,6 +227,7 @@ void check(const AttentionDecode& op, Checks& checks) {
   sizes.out(op.out);
   sizes.lse(op.lse);
   checks.together(op.k, op.v);
+  if (!op.k) checks.only_read(op.k_cache), checks.only_read(op.v_cache);
   checks.rank(op.k, 4, 4, "[B,T,Hk,D]");
   for (const auto& [added, cache] : {std::pair{&op.k, &op.k_cache}, {&op.v, &op.v_cache}}) {
     if (*added)

@@ -35,8 +35,10 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
   Shares shares;
   const int sequence = pass.find(share, shares), nth = share - shares.first;
   if (sequence < 0) return;
-  if (pass.spare_shares && nth + key_head + first_line + threadIdx.x == 0)
-    pass.shares[sequence] = shares;
+  if (nth + key_head + first_line + threadIdx.x == 0) {
+    if (pass.spare_shares) pass.shares[sequence] = shares;
+    pass.check_row(sequence);
+  }
 
   const QueryLines<T, Plain> lines(pass, sequence, key_head);
   const Range queries = lines.queries_in(first_line, kTile), all = pass.steps_of(sequence);

@@ -19,8 +19,23 @@ struct Padding : Inputs {
   TokenTensor tensors[5];
 };
 
+/// The whole wave calls this.
+__device__ void check_sequence(const Inputs& in, int64_t sequence) {
+  in.sequences.check(sequence, in.faults);
+  if (!in.state_indices) return;
+  const int64_t row = in.state_indices.integer(sequence);
+  if (row < -1 || row >= in.pool_size) return in.faults.report(Fault::state_index, row);
+#pragma unroll 4
+  for (int64_t other = lane_index(); row >= 0 && other < sequence; other += kWaveSize) {
+    if (in.state_indices.integer(other) == row) in.faults.report(Fault::shared_state, row);
+  }
+}
+
+/// A wave also checks the sequence of its token's number.
 __global__ void zero_tokens(const POLYKERN_GRID_CONSTANT Padding in) {
   const int64_t token = thread_index() / kWaveSize;
+  if (token < in.sequences.count) check_sequence(in, token);
+  if (in.sequences.length == 0) return;
   const int64_t row = token / in.sequences.length, step = token % in.sequences.length;
   if (row >= in.sequences.rows || !in.is_padding(row, step)) return;
   for (const auto& [tensor, heads, size] : in.tensors) {
@@ -69,7 +84,9 @@ void zero_padding(const Context& context, const Inputs& in,
   if (!in.may_have_padding()) return;
   Padding padding{in, {}};
   std::ranges::copy(tensors, padding.tensors);
-  launch(context, zero_tokens, wave_for_each(in.sequences.rows * in.sequences.length), padding);
+  launch(context, zero_tokens,
+         wave_for_each(greater(in.sequences.rows * in.sequences.length, in.sequences.count)),
+         padding);
 }
 
 Strided<4> copy_tokens(const Context& context, const Inputs& in, const TokenTensor& from,

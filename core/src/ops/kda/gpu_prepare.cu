@@ -239,10 +239,13 @@ class Preparation {
       });
     });
     if (tokens < kStep) for_each([&](float& g, int t, int) { g = t < tokens ? g : 0; });
+    float greatest = 0;
     for_each([&](float& g, int, int c) {
+      greatest = fmaxf(greatest, g);
       log_decay[c] += g;
       g = ScalarMath::exp(g);
     });
+    check_log_decay(job_, greatest);
   }
 
   /// Row i's sums start at lane i * i, and are M[i][0], -L[i][0], M[i][1] and so on.

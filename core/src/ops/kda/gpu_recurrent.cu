@@ -147,6 +147,7 @@ class Recurrence {
       dots.x += q * q, dots.y += k * k, dots.z += q * k;
       with_gate(pass_.gate, [&](auto gate) {
         const float z = raw.g[i].value(pass_.g.dtype) + bias[i];
+        if constexpr (gate() == kKdaGateLog) check_log_decay(pass_, z);
         token.decay[channel(i)] =
             Math::lasting_decay(Math::gate<gate()>(z, rate, pass_.lower_bound).log_decay, turn);
       });

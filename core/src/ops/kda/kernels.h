@@ -23,6 +23,7 @@ struct Inputs {
   double scale, lower_bound, beta_scale;
   KdaGate gate;
   bool gate_per_head, l2norm, beta_sigmoid;
+  Faults faults = {};  // On a GPU.
 
   Inputs(const KdaInputs& op, const TensorView& initial_state, const TensorView& valid);
 
@@ -74,6 +75,9 @@ struct Backward : Inputs {
 
   explicit Backward(const KdaBackward& op);
 };
+
+/// The greatest gate inside the sequences, or 0 if none is positive. `in` is in host memory.
+double greatest_gate(const Inputs& in, const Context& context);
 
 template <Isa>
 void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);

@@ -25,6 +25,11 @@ __device__ __forceinline__ float norm_factor(const Inputs& in, float sum_of_squa
   return in.l2norm ? rsqrtf(sum_of_squares + float(kNormEpsilon)) : 1;
 }
 
+/// Only a gate that is given as a log decay can be positive.
+__device__ __forceinline__ void check_log_decay(const Inputs& in, float log_decay) {
+  if (log_decay > 0) in.faults.report(Fault::log_gate, __float_as_int(log_decay));
+}
+
 /// Beta, and its derivative by the raw input.
 __device__ __forceinline__ Math::Sigmoid activate_beta(const Inputs& in, float raw) {
   const Math::Sigmoid beta = in.beta_sigmoid ? Math::sigmoid(raw) : Math::Sigmoid{raw, 1};

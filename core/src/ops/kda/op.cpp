@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "ops/kda/kernels.h"
+#include "runtime/denormals.h"
 #include "runtime/kernel.h"
 
 namespace polykern {
@@ -118,10 +119,42 @@ void check_state_indices(const KdaDecode& op, const Checks& checks) {
 template <class Op>
 using PassOf = std::conditional_t<std::is_same_v<Op, KdaBackward>, kda::Backward, kda::Forward>;
 
+/// Such a gate would make the state grow. GPU kernels look for one as they go.
+template <class Op>
+void check_log_gates(const Op& op, const Checks& checks) {
+  if (op.gate != kKdaGateLog || op.g.elements() == 0) return;
+  const auto host = checks.indices(op.g);
+  if (!host) return;
+  Op copy = op;
+  copy.g = host->view;
+  const auto offsets = checks.indices(op.cu_seqlens);
+  if (offsets) copy.cu_seqlens = offsets->view;
+  auto& padding = [&]() -> auto& {
+    if constexpr (std::is_same_v<Op, KdaDecode>) {
+      return copy.state_indices;
+    } else {
+      return copy.valid;
+    }
+  }();
+  const auto host_padding = checks.indices(padding);
+  if (host_padding) padding = host_padding->view;
+  if (const double gate = kda::greatest_gate(PassOf<Op>(copy), checks.context()); gate > 0) {
+    checks.fail(&op.g, "must be at most 0 when gate is 'log', got ", gate,
+                ". For raw gates, pass gate='softplus' or 'sigmoid'.");
+  }
+}
+
 template <class Op>
 struct Entries {
+  static PassOf<Op> on_gpu(const Op& op, const Context& context) {
+    PassOf<Op> pass(op);
+    pass.faults = Faults::of<Op>(context);
+    return pass;
+  }
+
   template <Isa isa>
   static void cpu(const Op& op, const Context& context, Workspace& workspace) {
+    const FlushDenormals flushing;
     if constexpr (std::is_same_v<Op, KdaBackward>) {
       kda::backward_cpu<isa>(kda::Backward(op), context, workspace);
     } else {
@@ -131,11 +164,11 @@ struct Entries {
 
   template <kda::Products products>
   static void chunked(const Op& op, const Context& context, Workspace& workspace) {
-    kda::run_chunked(products, PassOf<Op>(op), context, workspace);
+    kda::run_chunked(products, on_gpu(op, context), context, workspace);
   }
 
   static void recurrent(const Op& op, const Context& context, Workspace& workspace) {
-    kda::forward_recurrent(kda::Forward(op), context, workspace);
+    kda::forward_recurrent(on_gpu(op, context), context, workspace);
   }
 
   static const char* decline_recurrent(const Op& op) {
@@ -183,6 +216,7 @@ void check(const Kda& op, Checks& checks) {
   sizes.states(op.initial_state, sizes.sequences);
   sizes.states(op.final_state, sizes.sequences);
   checks.like(op.out, op.v);
+  check_log_gates(op, checks);
 }
 
 template <>
@@ -194,6 +228,7 @@ void check(const KdaDecode& op, Checks& checks) {
   checks.shape(op.state_indices, {sizes.sequences}, "[N]");
   check_state_indices(op, checks);
   checks.like(op.out, op.v);
+  check_log_gates(op, checks);
 }
 
 template <>
@@ -213,6 +248,7 @@ void check(const KdaBackward& op, Checks& checks) {
     checks.together(*grad, *input);
     checks.like(*grad, *input);
   }
+  check_log_gates(op, checks);
 }
 
 template <>

@@ -10,6 +10,7 @@ namespace {
 
 struct Forward : Combination {
   gpu::WideDivisor packs;
+  Faults faults;
 };
 
 template <class T, int Width>
@@ -42,6 +43,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       float weight = call.weights ? weights[i].value(call.weights.dtype) : 1, values[Width];
+      if (!call.exists(rows[i]) && rows[i] != -1) call.faults.report(Fault::row, rows[i]);
       if (!live[i] || !call.counts(weight)) continue;
       packs[i].unpack(values);
 #pragma unroll
@@ -51,10 +53,10 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
   Pack::of(sum).store(call.out.at<T>(token, column));
 }
 
-void combine(const Combination& call, const Context& context) {
+void combine(const Combination& call, const Faults& faults, const Context& context) {
   if (!call.out) return;
   const int width = gpu::widest_pack({call.y, call.out}, call.width);
-  const Forward forward{call, gpu::WideDivisor(call.width / width)};
+  const Forward forward{call, gpu::WideDivisor(call.width / width), faults};
   gpu::with_float_pack(call.y.dtype, width, [&]<class T, class Width>(T, Width) {
     gpu::launch(context, combine_kernel<T, Width::value>,
                 {ceil_div(call.tokens * forward.packs.value, kThreads), kThreads}, forward);
@@ -63,8 +65,9 @@ void combine(const Combination& call, const Context& context) {
 
 struct Backward : Combination {
   Strided<2> grad_y, grad_weights;
-  bool* used;  // [rows]
+  int* used;  // [rows]
   gpu::WideDivisor choices;
+  Faults faults;
   int lanes;  // In a group: a power of two.
 };
 
@@ -79,7 +82,8 @@ __global__ __launch_bounds__(kThreads) void combine_backward_kernel(const Backwa
   float weight =
       inside && call.weights ? gpu::load_any(call.weights, call.weights.offset(token, choice)) : 1;
   const bool counted = call.exists(row) && call.counts(weight);
-  if (counted && lane == 0) call.used[row] = true;
+  if (!call.exists(row) && row != -1) call.faults.report(Fault::row, row);
+  const int earlier_uses = counted && lane == 0 ? atomicAdd(call.used + row, 1) : 0;
 
   constexpr int kBatch = 4;
   const int64_t width = call.exists(row) ? call.width : 0, step = call.lanes * Width;
@@ -107,6 +111,7 @@ __global__ __launch_bounds__(kThreads) void combine_backward_kernel(const Backwa
     }
   }
 
+  if (earlier_uses) call.faults.report(Fault::shared_row, row);
   dot = gpu::wave_sum(dot, call.lanes);
   if (inside && lane == 0 && call.grad_weights) {
     gpu::store_any(call.grad_weights, call.grad_weights.offset(token, choice),
@@ -115,12 +120,16 @@ __global__ __launch_bounds__(kThreads) void combine_backward_kernel(const Backwa
 }
 
 struct IsUnused {
-  const bool* used;
+  const int* used;
   __device__ bool operator()(int64_t row) const { return !used[row]; }
 };
 
+struct CheckedGateGrads : GateGrads {
+  Faults faults;
+};
+
 /// A wave zeroes a token's gradients, and then fills in those of its choices.
-__global__ __launch_bounds__(kThreads) void gate_grads_kernel(const GateGrads call) {
+__global__ __launch_bounds__(kThreads) void gate_grads_kernel(const CheckedGateGrads call) {
   const int64_t token = gpu::thread_index() / gpu::kWaveSize;
   if (token >= call.tokens) return;
   for (int expert = gpu::lane_index(); expert < call.num_experts; expert += gpu::kWaveSize) {
@@ -130,6 +139,7 @@ __global__ __launch_bounds__(kThreads) void gate_grads_kernel(const GateGrads ca
   for (int choice = gpu::lane_index(); call.grad_weights && choice < call.k;
        choice += gpu::kWaveSize) {
     const int64_t expert = call.experts.integer(token, choice);
+    if (expert < -1 || expert >= call.num_experts) call.faults.report(Fault::expert, expert);
     if (expert < 0 || expert >= call.num_experts || call.rows.integer(token, choice) < 0) continue;
     if (call.positive_only &&
         !(gpu::load_any(call.weights, call.weights.offset(token, choice)) > 0))
@@ -142,14 +152,15 @@ __global__ __launch_bounds__(kThreads) void gate_grads_kernel(const GateGrads ca
 }  // namespace
 
 void combine_gpu(const MoeCombine& op, const Context& context, Workspace& workspace) {
-  if (!workspace.counting()) combine(Combination(op, op.out), context);
+  if (!workspace.counting())
+    combine(Combination(op, op.out), Faults::of<MoeCombine>(context), context);
 }
 
 void dispatch_backward_gpu(const MoeDispatchBackward& op, const Context& context,
                            Workspace& workspace) {
   if (workspace.counting()) return;
-  combine(Combination(op), context);
-  const GateGrads gates(op);
+  const CheckedGateGrads gates{GateGrads(op), Faults::of<MoeDispatchBackward>(context)};
+  combine(Combination(op), gates.faults, context);
   gpu::launch(context, gate_grads_kernel,
               {ceil_div(gates.tokens * gpu::kWaveSize, kThreads), kThreads}, gates);
 }
@@ -157,13 +168,17 @@ void dispatch_backward_gpu(const MoeDispatchBackward& op, const Context& context
 void combine_backward_gpu(const MoeCombineBackward& op, const Context& context,
                           Workspace& workspace) {
   const Combination combination(op, op.grad_out);
-  Backward call{combination, op.grad_y, op.grad_weights, workspace.take<bool>(combination.y_rows),
-                gpu::WideDivisor(combination.k)};
+  Backward call{combination,
+                op.grad_y,
+                op.grad_weights,
+                workspace.take<int>(combination.y_rows),
+                gpu::WideDivisor(combination.k),
+                Faults::of<MoeCombineBackward>(context)};
   if (workspace.counting()) return;
 
   const int width = gpu::widest_pack({call.y, call.out, call.grad_y}, call.width);
   call.lanes = gpu::lanes_for(call.width / width / 2, gpu::kWaveSize);
-  gpu::fill_bytes(context, call.used, 0, call.y_rows);
+  gpu::fill_bytes(context, call.used, 0, call.y_rows * sizeof(int));
   gpu::with_float_pack(call.y.dtype, width, [&]<class T, class Width>(T, Width) {
     gpu::launch(context, combine_backward_kernel<T, Width::value>,
                 {ceil_div(call.tokens * call.k * call.lanes, kThreads), kThreads}, call);

@@ -65,24 +65,27 @@ struct Queue : Placement {
   gpu::Divisor inner;  // How many choices share a token, or when padded a rank.
   int* counts;         // [chunks, E]
   int* starts;         // [E]: where each expert's rows start.
+  Faults faults;
 
   struct Choice {
     int token, choice;
     int expert;  // -1 for none, and for a bad index.
   };
 
-  Queue(const Placement& call, Workspace& workspace)
+  Queue(const Placement& call, const Faults& faults, Workspace& workspace)
       : Placement(call),
         chunk_size(kThreads * greater<int64_t>(2, ceil_div(choices(), kThreads * kMostChunks))),
         chunks(greater<int64_t>(1, ceil_div(choices(), chunk_size))),
         inner(padded ? tokens : k),
         counts(workspace.take<int>(chunks * num_experts)),
-        starts(workspace.take<int>(num_experts)) {}
+        starts(workspace.take<int>(num_experts)),
+        faults(faults) {}
 
   __device__ Choice at(uint32_t place) const {
     const int remainder = inner.split_off(place);
     const int token = padded ? remainder : place, choice = padded ? place : remainder;
     const int64_t expert = experts.integer(token, choice);
+    if (expert < -1 || expert >= num_experts) faults.report(Fault::expert, expert);
     return {token, choice, expert >= 0 && expert < num_experts ? int(expert) : -1};
   }
 
@@ -236,7 +239,7 @@ void place_tokens(const Queue& queue, const Context& context) {
 }  // namespace
 
 void dispatch_gpu(const MoeDispatch& op, const Context& context, Workspace& workspace) {
-  const Queue queue(Placement(op), workspace);
+  const Queue queue(Placement(op), Faults::of<MoeDispatch>(context), workspace);
   if (workspace.counting()) return;
   const int per_lane = gpu::lanes_for(ceil_div(queue.num_experts, kWaveSize), kMoeMaxExperts);
   gpu::with_pack_width<kMoeMaxExperts / kWaveSize>(per_lane, [&]<class PerLane>(PerLane) {
@@ -247,7 +250,7 @@ void dispatch_gpu(const MoeDispatch& op, const Context& context, Workspace& work
 }
 
 void permute_gpu(const MoePermute& op, const Context& context, Workspace& workspace) {
-  const Queue queue(Placement(op), workspace);
+  const Queue queue(Placement(op), Faults::of<MoePermute>(context), workspace);
   if (!workspace.counting()) place_tokens(queue, context);
 }
 

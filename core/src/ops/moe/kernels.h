@@ -3,6 +3,7 @@
 
 #include "cpu/isa.h"
 #include "polykern/ops/moe.h"
+#include "runtime/faults.h"
 #include "runtime/workspace.h"
 
 namespace polykern::moe {
@@ -59,7 +60,7 @@ struct Combination {
   Combination(const MoeCombineInputs& op, const TensorView& out);
   explicit Combination(const MoeDispatchBackward& op);
 
-  /// Also false for a bad index, which on a GPU goes unchecked.
+  /// Also false for a bad index, with which a GPU runs on.
   POLYKERN_INLINE bool exists(int64_t row) const { return uint64_t(row) < uint64_t(y_rows); }
 
   /// Whether a choice with this weight counts, and if so by how much.

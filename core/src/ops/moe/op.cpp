@@ -67,7 +67,7 @@ bool is_zero(const Strided<2>& floats, int64_t token, int64_t choice) {
 
 void check_rows_are_distinct(const MoeCombineInputs& op, const Checks& checks) {
   const auto host_rows = checks.indices(op.rows);
-  if (!host_rows) return;
+  if (!host_rows || op.y.elements() == 0) return;
   const auto host_weights = op.skip_zero_weights ? checks.indices(op.weights) : std::nullopt;
   const Strided<2> rows(host_rows->view), weights(host_weights ? host_weights->view : TensorView());
   std::vector<bool> used(op.y.size(0));

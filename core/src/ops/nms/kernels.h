@@ -22,17 +22,17 @@ struct Box {
   }
 };
 
-/// NaN for two empty boxes that touch.
+/// NaN for two empty boxes that touch. A box with a NaN in its sides or area overlaps nothing.
 template <class V>
 POLYKERN_INLINE V iou(const Box<V>& a, const Box<V>& b, V pixel) {
-  const auto apart =
-      (b.left > a.right) | (b.right < a.left) | (b.top > a.bottom) | (b.bottom < a.top);
+  const auto touch =
+      (b.left <= a.right) & (b.right >= a.left) & (b.top <= a.bottom) & (b.bottom >= a.top);
   const V width =
       (b.right < a.right ? b.right : a.right) - (a.left < b.left ? b.left : a.left) + pixel;
   const V height =
       (b.bottom < a.bottom ? b.bottom : a.bottom) - (a.top < b.top ? b.top : a.top) + pixel;
-  const V shared = width * height;
-  return apart ? V{} : shared / (a.area(pixel) + b.area(pixel) - shared);
+  const V shared = width * height, whole = a.area(pixel) + b.area(pixel) - shared;
+  return (touch & (whole == whole)) ? shared / whole : V{};
 }
 
 /// The IoU threshold after one more survivor.

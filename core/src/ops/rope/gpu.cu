@@ -9,6 +9,7 @@
 #include "gpu/launch.cuh"
 #include "ops/rope/kernels.h"
 #include "polykern/error.h"
+#include "runtime/faults.h"
 
 namespace polykern::rope {
 namespace {
@@ -30,6 +31,7 @@ struct Parameters : Call {
   int group_tokens;
   int64_t rotated_slots, slots;
   double log2_rate;  // Pair i turns by 2^(i * log2_rate) radians a step.
+  Faults faults;
 };
 
 /// The first channel of each pack of a slot.
@@ -97,7 +99,10 @@ struct PairOfToken {
       return Rotation<float>::of(cos[0].value(dtype), sin[0].value(dtype), cos[1].value(dtype),
                                  sin[1].value(dtype), call.transposed);
     }
-    if (call.tables) return {NAN, NAN, NAN, NAN};
+    if (call.tables) {
+      call.faults.report(Fault::positions, position);
+      return {NAN, NAN, NAN, NAN};
+    }
     // In double, because float32 would keep only 3 bits of the angle at position 2^20.
     const double turns = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
     float sine, cosine;
@@ -249,6 +254,7 @@ void launch(const Call& call, const Context& context) {
   parameters.group_tokens = group_tokens;
   parameters.rotated_slots = call.pairs / Width;
   parameters.slots = slots;
+  parameters.faults = Faults::of<Rope>(context);
   parameters.log2_rate = -std::log2(call.base) / greater<int64_t>(call.pairs, 1);
 
   const int64_t work = group_tokens * window_slots * runs;

@@ -6,6 +6,7 @@
 #include "cpu/padding.h"
 #include "ops/wkv/kernels.h"
 #include "ops/wkv/recurrence.h"
+#include "runtime/denormals.h"
 
 namespace polykern::wkv {
 namespace {
@@ -264,6 +265,7 @@ template <Isa>
 void forward_cpu(const Wkv& op, const Context& context, Workspace& workspace) {
   if (workspace.counting()) return;
   const Forward call(op);
+  const FlushDenormals flushing;
   with_float_type(op.k.dtype, [&]<class T>(T) {
     if (call.checkpoints && (op.cu_seqlens || op.valid)) {
       std::memset(call.checkpoints.data, 0, op.checkpoints.elements() * sizeof(Real<T>));
@@ -278,6 +280,7 @@ void forward_cpu(const Wkv& op, const Context& context, Workspace& workspace) {
 template <Isa>
 void backward_cpu(const WkvBackward& op, const Context& context, Workspace& workspace) {
   const Backward call(op);
+  const FlushDenormals flushing;
   with_float_type(op.k.dtype, [&]<class T>(T) {
     auto* partials = workspace.take<Real<T>>(call.sequences.count * 2 * call.channels);
     if (workspace.counting()) return;

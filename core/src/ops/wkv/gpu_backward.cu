@@ -214,7 +214,7 @@ __global__ __launch_bounds__(kTileChannels* kSumSlices) void sum_partials_kernel
 
 void backward_gpu(const WkvBackward& op, const Context& context, Workspace& workspace) {
   const Backward backward(op);
-  const Tiling tiling(backward, workspace);
+  const Tiling tiling(backward, Faults::of<WkvBackward>(context), workspace);
   const int64_t rows = backward.sequences.rows, channels = backward.channels;
   const Parameters call{backward, tiling,
                         workspace.take<float>(rows * tiling.tiles * 2 * channels)};

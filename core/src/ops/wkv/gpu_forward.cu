@@ -69,7 +69,7 @@ __global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(const Paramete
 
 void forward_gpu(const Wkv& op, const Context& context, Workspace& workspace) {
   const Forward forward(op);
-  const Parameters call{forward, Tiling(forward, workspace)};
+  const Parameters call{forward, Tiling(forward, Faults::of<Wkv>(context), workspace)};
   if (workspace.counting()) return;
   gpu::with_float_type(op.k.dtype,
                        [&]<class T>(T) { call.tiling.launch(context, forward_kernel<T>, call); });

@@ -83,7 +83,7 @@ struct Recurrence {
   POLYKERN_KERNEL_INLINE V step(State<V>& state, V k, V v) const {
     const V ahead = lead(state, k);
     const Weights mix = weigh(ahead - u);
-    const V y = (mix.past * state.a + mix.own * v) * Math::reciprocal(mix.past * state.b + mix.own);
+    const V y = (mix.past * state.a + mix.own * v) * normaliser(state, mix);
     absorb(state, weigh(ahead + w), k, v);
     return y;
   }
@@ -103,7 +103,7 @@ struct Recurrence {
                                         V grad_y) const {
     const V ahead = lead(state, k);
     const Weights mix = weigh(ahead - u);
-    const V norm = Math::reciprocal(mix.past * state.b + mix.own);
+    const V norm = normaliser(state, mix);
     const V y = (mix.past * state.a + mix.own * v) * norm;
     const V past_pull = grad_y * norm * mix.past, own_pull = grad_y * norm * mix.own;
     // This is own_pull * (v - y), in a form that does not cancel when y is close to v.
@@ -169,7 +169,7 @@ struct Recurrence {
                                                   ParameterGrads<V>& grads) const {
     const V scale = rounded_exponent(state).scale;
     const V a = grad.a * scale, b = grad.b * scale;
-    grads.w += grad.p * state.age;
+    grads.w += state.b == V{} ? V{} : grad.p * state.age;
     return {a, b, grad.p - (a * state.a + b * state.b)};
   }
 
@@ -201,6 +201,12 @@ struct Recurrence {
     const V lesser = Math::exp_of_negative(-Math::abs(lead));
     const auto past_leads = lead > V{};
     return {lead, past_leads ? constant(1) : lesser, past_leads ? lesser : constant(1)};
+  }
+
+  /// One over the sum of the weights. That is 0 while every key has been -inf, and y is then 0.
+  POLYKERN_KERNEL_INLINE static V normaliser(const State<V>& state, const Weights& mix) {
+    const V total = mix.past * state.b + mix.own;
+    return total == V{} ? V{} : Math::reciprocal(total);
   }
 
   POLYKERN_KERNEL_INLINE static void absorb(State<V>& state, const Weights& update, V k, V v) {

@@ -39,9 +39,10 @@ __device__ void post(uint4* to, const Summary& summary) {
 template <class Summary>
 __device__ Summary await_post(const uint4* from) {
   uint4 words;
-  do {
+  for (;; gpu::back_off()) {
     words = gpu::load_relaxed(from);
-  } while (greater(greater(words.x, words.y), greater(words.z, words.w)) == kNotPosted);
+    if (greater(greater(words.x, words.y), greater(words.z, words.w)) != kNotPosted) break;
+  }
   Summary summary;
   memcpy(&summary, &words, sizeof summary);
   return summary;
@@ -63,10 +64,11 @@ __device__ __forceinline__ Summary scan(const Tiling& tiling, const Chunk& chunk
 
   const int place = chunk.order % kGroupTiles;
   const bool posts = slot == kTileChunks - 1 && chunk.order + 1 < tiling.tiles;
-  const bool ends_group = place == kGroupTiles - 1;
+  // With bad offsets the two reaches may disagree, and the tile must still post exactly once.
+  const bool posts_late = place == kGroupTiles - 1 && own_reach > slot && reach > slot;
   uint4* own_post = tiling.posts + int64_t{chunk.ticket} * kTileChannels + threadIdx.x;
   const Summary nearby = chunks.fold(nothing, slot, reach, kChunkSteps, join);
-  if (posts && !(ends_group && own_reach > slot)) {
+  if (posts && !posts_late) {
     post(own_post, own_reach ? join(nearby, own, kChunkSteps) : own);
   }
   if (chunk.order == 0) return nearby;
@@ -82,7 +84,7 @@ __device__ __forceinline__ Summary scan(const Tiling& tiling, const Chunk& chunk
   const int tile_reach = (reach - slot + kTileChunks - 1) / kTileChunks;
   Summary sum = tiles.fold(nothing, awaited, tile_reach, kTileSteps, join);
   if (slot > 0) sum = join(sum, nearby, slot * kChunkSteps);
-  if (posts && ends_group && own_reach > slot) post(own_post, join(sum, own, kChunkSteps));
+  if (posts && posts_late) post(own_post, join(sum, own, kChunkSteps));
   return sum;
 }
 

@@ -41,13 +41,15 @@ struct Tiling {
   int chunks;  // In a tile. Fewer than kTileChunks only if a row is one tile.
   uint32_t* tickets = nullptr;
   uint4* posts = nullptr;  // [tiles - 1, rows, strips, kTileChannels]
+  Faults faults;
 
-  Tiling(const Inputs& in, Workspace& workspace)
+  Tiling(const Inputs& in, const Faults& faults, Workspace& workspace)
       : strips(ceil_div(in.channels, kTileChannels)),
         rows(in.sequences.rows),
         tiles(greater<int64_t>(1, ceil_div(in.sequences.length, kTileSteps))),
         blocks(tiles * in.sequences.rows * ceil_div(in.channels, kTileChannels)),
-        chunks(clamped<int64_t>(ceil_div(in.sequences.length, kChunkSteps), 1, kTileChunks)) {
+        chunks(clamped<int64_t>(ceil_div(in.sequences.length, kChunkSteps), 1, kTileChunks)),
+        faults(faults) {
     if (tiles == 1) return;
     tickets = workspace.take<uint32_t>(1);
     posts = workspace.take<uint4>(post_count());
@@ -193,6 +195,7 @@ struct Chunk {
   }
 
   /// Sequences without steps meet no chunk, so the chunks of their row share out the copying.
+  /// They check the sequences' bounds on the way.
   __device__ void pass_empty_sequences(const Sequences& sequences, const Tiling& tiling,
                                        const Strided<3>& from, const Strided<3>& to,
                                        const Triple<float>& if_absent) const {
@@ -200,6 +203,7 @@ struct Chunk {
 #pragma unroll 1
     for (int64_t sequence = sequences.first_in(row) + start / kChunkSteps;
          sequence < sequences.end_in(row); sequence += tiling.tiles * tiling.chunks) {
+      sequences.check(sequence, tiling.faults);
       const Span span = sequences.span(sequence);
       if (span.begin == span.end)
         write_triple(to, sequence, read_triple(from, sequence, if_absent));
