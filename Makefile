@@ -1,10 +1,16 @@
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu sweep lint benchmark
 
 demo:
 	@bash ci/demo.sh $(ARGS)
 
 test:
 	@bash ci/test.sh
+
+test-gpu:
+	@bash ci/test_gpu.sh
+
+sweep:
+	@bash ci/sweep.sh $(ARGS)
 
 lint:
 	@bash ci/lint.sh

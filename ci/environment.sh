@@ -65,3 +65,15 @@ create_oneflow_environment() {
   .venv-oneflow/bin/python -m pip install --quiet --no-deps \
     nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
 }
+
+# The tests that reach the kernels through torch, on each device.
+WITH_TORCH=(tests/operators tests/models tests/sweep tests/distributed
+  tests/frameworks/test_{torch,compat,arrays}.py
+  tests/frameworks/test_{fla,flash_attn,int8,spoiled}_drop_ins.py)
+
+# With POLYKERN_INSTALLED=1 nothing is built or fetched, and the active Python's packages serve.
+prepare_for_tests() {
+  [[ -n ${POLYKERN_INSTALLED:-} ]] && return
+  install_groups build test
+  if [[ -n ${POLYKERN_WHEEL:-} ]]; then install_wheel .venv; else build_polykern; fi
+}

@@ -12,11 +12,8 @@ if [[ -z $python310 && -n ${CI:-} ]]; then
   exit 1
 fi
 
-install_groups build test
-if [[ -n ${POLYKERN_WHEEL:-} ]]; then
-  install_wheel .venv
-else
-  build_polykern
+prepare_for_tests
+if [[ -z ${POLYKERN_WHEEL:-}${POLYKERN_INSTALLED:-} ]]; then
   ctest --test-dir build/cmake --output-on-failure
 fi
 if [[ -n $python310 ]]; then
@@ -27,8 +24,7 @@ if [[ -n $python310 ]]; then
 fi
 
 # One framework a process.
-python -m pytest -q tests/operators tests/reference tests/integration tests/models tests/distributed \
-  tests/frameworks/test_{torch,compat,arrays}.py tests/frameworks/test_{fla,flash_attn,int8,spoiled}_drop_ins.py
+python -m pytest -q tests/reference tests/integration "${WITH_TORCH[@]}"
 python -m pytest -q tests/frameworks/test_paddle*.py
 if [[ -n $python310 ]]; then
   "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/test_{oneflow,arrays}.py

@@ -16,6 +16,11 @@ def pytest_addoption(parser):
         help="test this device only, and fail if it is missing (default: all that are found)",
     )
     parser.addoption(
+        "--all-architectures",
+        action="store_true",
+        help="sweep all of transformers' architectures, and not only a sample",
+    )
+    parser.addoption(
         "--guard-bytes",
         type=int,
         default=256,
@@ -52,3 +57,13 @@ def policy():
     before = dict(pk.amp.policy)
     yield pk.amp.policy
     pk.amp.policy.update(before)
+
+
+@pytest.fixture(autouse=True)
+def no_fault_is_left_on_the_gpu():
+    """Or it would fail the next test instead."""
+    yield
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    pk.raise_gpu_errors()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -41,14 +42,22 @@ def _print_info() -> None:
         print(f"{label:<13}{value}")
 
 
-def _read_gates(path: str, gate: str) -> Array:
+def _read_arrays(path: str) -> list[Array]:
+    """Saving several times to one open file, say once a layer, puts them one after another."""
     try:
         with open(path, "rb") as file:
-            gates: Array = np.lib.format.read_array(file)
+            content = io.BytesIO(data := file.read())
+        arrays = [np.lib.format.read_array(content)]
+        while content.tell() < len(data):
+            arrays.append(np.lib.format.read_array(content))
     except OSError as error:
         raise ValueError(f"can't read {path}: {error.strerror}") from None
     except Exception as error:  # A damaged header can raise nearly anything.
-        raise ValueError(f"{path} must be one array saved by numpy.save: {error}") from None
+        raise ValueError(f"{path} must hold only arrays saved by numpy.save: {error}") from None
+    return arrays
+
+
+def _check_gates(path: str, gates: Array, gate: str) -> None:
     if gates.dtype.kind != "f":
         raise ValueError(f"{path} must hold float16, float32 or float64, got {gates.dtype}")
     if np.isnan(gates).any():
@@ -58,7 +67,6 @@ def _read_gates(path: str, gate: str) -> Array:
             f"{path} must hold log decays, which are at most 0, got {gates.max():g}. "
             "For raw gates, add --gate softplus or --gate sigmoid."
         )
-    return gates
 
 
 def _print_audit(options: argparse.Namespace) -> None:
@@ -66,9 +74,13 @@ def _print_audit(options: argparse.Namespace) -> None:
     _audit.check_options(sizes, bound)
     if options.gates is None:
         print(_audit.table(sizes, bound))
-    else:
-        gates = _read_gates(options.gates, options.gate)
-        print(_audit.kda_gate_report(gates, sizes, gate=options.gate, lower_bound=bound))
+        return
+    reports = []
+    for gates in _read_arrays(options.gates):
+        _check_gates(options.gates, gates, options.gate)
+        reports.append(_audit.kda_gate_report(gates, sizes, gate=options.gate, lower_bound=bound))
+    for number, report in enumerate(reports, 1):
+        print(f"Array {number} of {len(reports)}\n{report}" if len(reports) > 1 else report)
 
 
 def _main() -> int:

@@ -36,6 +36,12 @@ class Allocator(Protocol):
         """A contiguous tensor on the device of `beside`."""
 
 
+class Settings(Protocol):
+    """What the user has asked of the framework as a whole."""
+
+    def wants_determinism(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -73,6 +79,8 @@ class Operator:
         batched: Called with the inputs and attrs. Names the inputs and outputs whose first axis is
             a batch of independent rows, so that ranks can share them out. Without it, or if it
             names none, every rank works on the whole.
+        settle: Called with the Settings and the attrs whenever it runs or is traced. Returns the
+            attrs as those settings change them.
         core: The core's operator, if not `name`. Its fields are filled by name.
         aliases: Fields of the core that take an input or output of another name.
         constants: Fields of the core that are fixed.
@@ -90,6 +98,7 @@ class Operator:
         allocate: Callable[..., Tensors] = lambda *_: (),
         backward: Operator | None = None,
         batched: Callable[..., Collection[str]] = lambda *_: (),
+        settle: Callable[[Settings, Attrs], Attrs] | None = None,
         core: str | None = None,
         aliases: Mapping[str, str] | None = None,
         constants: Mapping[str, object] | None = None,
@@ -101,6 +110,7 @@ class Operator:
         self.outputs = tuple(outputs)
         self.allocate = allocate
         self.batched = batched
+        self.settle = settle
         self.lead = [spec.name for spec in inputs].index(lead)
         self.written = tuple(i for i, spec in enumerate(inputs) if spec.written)
         self.gradient = Gradient(self, backward) if backward else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from polykern import _kernel_choice
 from polykern._autocast import HALVES, target_dtype
@@ -14,6 +15,7 @@ class Shim(ABC):
     """Runs operators on one library's tensors. It is also their `Allocator`."""
 
     kind: str  # As in "a torch tensor".
+    library: Any  # Its module, for the few functions that all five spell alike.
     tensor_types: tuple[type, ...]
     calls_rocm_cuda = False  # Whether its DLPack labels an AMD card's tensors as CUDA's.
 
@@ -56,6 +58,23 @@ class Shim(ABC):
     def random_seed(self, beside: Tensor) -> Tensor:
         """One int64 from the library's own generator, on the device of `beside`."""
 
+    def sizes(self, tensor: Tensor) -> list[Any]:
+        """Its shape as `reshape` takes it, also in a graph whose sizes are not known yet."""
+        return list(tensor.shape)
+
+    def flatten(self, tensor: Tensor, first: int, last: int) -> Tensor:
+        """Merges those axes and all between. Unlike `reshape`, it needs no known sizes."""
+        return tensor.flatten(first, last)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return self.library.nn.functional.softplus(tensor)
+
+    def wants_determinism(self) -> bool:
+        return False
+
     def export(self, tensor: Tensor) -> object:
         """A DLPack capsule. The bindings ask only for types without the C exchange API."""
         return tensor.__dlpack__()
@@ -71,6 +90,8 @@ class Shim(ABC):
         except AttributeError:  # Checked only now, which costs good calls nothing.
             self.check_types(op, inputs)
             raise
+        if op.settle:
+            attrs = op.settle(self, attrs)
         values = op.core_values(inputs + outputs + attrs + op.constants)
         override = _kernel_choice.current.get()
         if override is not None and override.explanations is not None:

@@ -5,7 +5,13 @@ from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delt
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 import polykern as pk
-from polykern.compat.fla import chunk_gated_delta_rule, chunk_kda, fused_recurrent_kda
+from polykern.compat.fla import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_kda_gate,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 
 FUSED = {
     "use_qk_l2norm_in_kernel": True,
@@ -110,3 +116,28 @@ def test_a_beta_for_each_value_raises():
     q, k, v, g, *_ = inputs("cpu")
     with pytest.raises(NotImplementedError, match="fused_recurrent_kda: beta"):
         fused_recurrent_kda(q, k, v, g, v)
+
+
+@pytest.mark.parametrize("given", ["g beta", "gk", "g gk beta", ""])
+def test_the_recurrent_gated_delta_rule_adds_its_gates(given, device):
+    q, k, v, raw, beta, *_, state = leaves = inputs(device)
+    gates = {"g": -softplus(raw[..., 0]), "gk": -softplus(raw), "beta": beta.sigmoid()}
+    states = {"initial_state": state, "output_final_state": True}
+    gates = {name: gates[name] for name in given.split()}
+    got = fused_recurrent_gated_delta_rule(q, k, v, **gates, **states, use_qk_l2norm_in_kernel=True)
+    g = gates.get("gk", torch.zeros_like(raw)) + gates.get("g", torch.zeros_like(beta))[..., None]
+    beta = gates.get("beta", torch.ones_like(beta))
+    expected = in_transformers(chunk_kimi_delta_attention, q, k, v, g, beta, chunk_size=4, **states)
+    assert_same_with_grads(got, expected, leaves)
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_the_gate_alone_equals_the_gate_in_the_kernel(lower_bound, device):
+    q, k, v, g, beta, A_log, dt_bias, _ = leaves = inputs(device)
+    gate = {"A_log": A_log, "dt_bias": dt_bias.flatten(), "lower_bound": lower_bound}
+    expected = chunk_kda(q, k, v, 30 * g, beta, **gate, **FUSED)[:1]
+    activated = fused_kda_gate(30 * g, **gate)
+    got = chunk_kda(q, k, v, activated, beta, **FUSED | {"use_gate_in_kernel": False})[:1]
+    assert_same_with_grads(got, expected, leaves)
+    assert fused_kda_gate(g.half()).dtype == torch.float32
+    assert fused_kda_gate(g, output_dtype=torch.bfloat16).dtype == torch.bfloat16

@@ -7,8 +7,11 @@ import polykern as pk
 from polykern.compat import paddle
 from polykern.compat.flash_attn import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
 
@@ -187,3 +190,47 @@ REFUSED = [
 def test_what_is_lacking_or_wrong_is_named(error, text, call):
     with pytest.raises(error, match=text):
         call()
+
+
+def test_the_packed_functions_take_a_tensor_as_the_window(device):
+    (qkv,) = leaves = random(device, (2, 20, 3, 4, 16), grad=True)
+    window, offsets = torch.tensor([5, 2]), torch.tensor([0, 20, 40], device=device)
+    flat, options = qkv.flatten(0, 1), {"window_size": window}
+    for attend in (
+        lambda: flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], **options),
+        lambda: flash_attn_qkvpacked_func(qkv, window_size=tuple(window)),
+        lambda: flash_attn_varlen_qkvpacked_func(flat, offsets, 20, **options),
+        lambda: flash_attn_varlen_kvpacked_func(
+            flat[:, 0], flat[:, 1:], offsets, offsets, 20, 20, **options
+        ),
+    ):
+        expected = torch.stack([by_formula(*row.unbind(1), window=(5, 2)) for row in qkv])
+        assert_same_with_grads(attend().view_as(expected), expected, leaves)
+
+
+def test_kvcache_takes_any_number_of_slots_and_a_query_that_needs_a_gradient(device):
+    q, k, cache = random(device, (2, 1, 2, 16), (2, 1, 2, 16), (3, 50, 2, 16))
+    lengths, rows = torch.tensor([[49, 9], [2, 0]], device=device)
+    k_cache, v_cache = cache.clone(), cache.clone()
+    out = flash_attn_with_kvcache(
+        q.requires_grad_(), k_cache, v_cache, k, k, cache_seqlens=lengths, cache_batch_idx=rows
+    )
+    assert not out.requires_grad and torch.equal(k_cache[rows, lengths], k[:, 0])
+    for i, keys in enumerate((k_cache[2], k_cache[0, :10])):
+        torch.testing.assert_close(out[i], by_formula(q[i], keys, keys))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_paddles_varlen_qkvpacked(padded, causal, device):
+    (qkv,) = leaves = random(device, (27 if padded else 14, 4, 2, 16), grad=True)
+    offsets = torch.tensor([0, 5, 5, 14], dtype=torch.int32, device=device)
+    expected = qkv.new_zeros(len(qkv), 4, 16)
+    for span in (slice(0, 5), slice(18, 27) if padded else slice(5, 14)):
+        piece = qkv[span]
+        expected[span] = by_formula(piece[:, :2].flatten(1, 2), piece[:, 2], piece[:, 3], causal)
+    poisoned = torch.where(expected[:, :1, :1, None] == 0, torch.nan, qkv)
+    got, _ = paddle.flash_attn_varlen_qkvpacked(
+        poisoned, offsets, offsets, 9, 9, 0.25, causal=causal, varlen_padded=padded
+    )
+    assert_same_with_grads(got, expected, leaves)

@@ -9,7 +9,11 @@ import pytest
 import polykern as pk
 import polykern.oneflow
 from helpers.common import EVERYWHERE, run_python
-from helpers.drop_ins import check_kvcache_drop_in, check_quantised_drop_ins
+from helpers.drop_ins import (
+    check_composed_drop_ins,
+    check_kvcache_drop_in,
+    check_quantised_drop_ins,
+)
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import OneFlowDriver
 
@@ -147,3 +151,7 @@ def test_flash_attn_with_kvcache_takes_oneflows_tensors():
 
 def test_the_quantised_drop_ins_take_oneflows_tensors():
     check_quantised_drop_ins(flow.tensor)
+
+
+def test_the_composed_drop_ins():
+    check_composed_drop_ins(flow.tensor)

@@ -1,15 +1,19 @@
 import contextlib
+import gc
 
 import numpy as np
 import paddle
 import pytest
 
 import polykern as pk
-from helpers.common import EVERYWHERE, arguments_of, run_python
+from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of, run_python
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import PaddleDriver
 from polykern.compat.paddle import fused_rotary_position_embedding
 from polykern.compat.rwkv import RUN_CUDA
+from polykern.ops.attention import BACKWARD
+from polykern.paddle import _shim
+from polykern.paddle._saved import Saved
 
 
 def wkv_inputs(batch=2, length=70):
@@ -211,3 +215,45 @@ def test_dropout_follows_the_generator():
         paddle.seed(0)
         outputs += [driver.array(pk.attention(q, q, q, dropout=0.5)) for _ in range(2)]
     assert np.array_equal(outputs[0], outputs[2]) and not np.array_equal(outputs[0], outputs[1])
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_cases_on_views_under_recompute_that_is_not_reentrant(case):
+    from paddle.distributed.fleet.utils import recompute
+
+    def as_view(x):
+        is_tracked = paddle.is_tensor(x) and not x.stop_gradient
+        return paddle.stack([-x, x], -1)[..., 1] if is_tracked and x.size else x
+
+    def run(**arguments):
+        def block():
+            return case.family.run(**{name: as_view(x) for name, x in arguments.items()})
+
+        return recompute(block, use_reentrant=False, preserve_rng_state=False)
+
+    assert not misses(measure(case, "float32", PaddleDriver(), run), "float32")
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
+def test_a_forward_pass_without_a_backward_pass_frees_what_it_saved(case):
+    def live_calls():
+        gc.collect()
+        return sum(type(x) is Saved for x in gc.get_objects())
+
+    arguments, before = arguments_of(case, PaddleDriver(), needs_grad=True), live_calls()
+    results = case.family.run(**arguments)
+    assert live_calls() > before
+    del results
+    assert live_calls() == before
+
+
+@pytest.mark.parametrize("flags", [{}, {"FLAGS_cudnn_deterministic": True}], ids=str)
+def test_attention_follows_the_flag_for_determinism(flags, monkeypatch):
+    monkeypatch.setattr(_shim, "_FLAGS", flags)  # Paddle's CPU build lacks it.
+    seen, values, place = [], BACKWARD.core_values, BACKWARD.core.fields.index("deterministic")
+    monkeypatch.setattr(
+        BACKWARD, "core_values", lambda x: seen.append(values(x)[place]) or values(x)
+    )
+    q = wkv_inputs()[2][None]
+    pk.attention(q, q, q).sum().backward()
+    assert seen == [bool(flags)]

@@ -5,8 +5,13 @@ import paddle
 import pytest
 from paddle.incubate.nn.functional.moe_gate_dispatch import math_moe_gate_dispatch
 
-from helpers.drop_ins import check_kvcache_drop_in, check_quantised_drop_ins
+from helpers.drop_ins import (
+    check_composed_drop_ins,
+    check_kvcache_drop_in,
+    check_quantised_drop_ins,
+)
 from helpers.nms import random_paddle_call
+from polykern.compat import paddle as drop_ins
 from polykern.compat.paddle import (
     batch_norm,
     flash_attention,
@@ -220,3 +225,81 @@ def test_weight_quantize_gives_paddles_bytes(dtype, algo, arch, size, group):
 
 def test_the_quantised_drop_ins_take_paddles_tensors():
     check_quantised_drop_ins(paddle.to_tensor)
+
+
+def test_the_composed_drop_ins():
+    check_composed_drop_ins(paddle.to_tensor)
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "float32"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("rows", [[2], []])
+def test_scaled_dot_product_attention_equals_paddles(mask, causal, rows):
+    inputs = tracked(*rows, 7, 4, 8), tracked(*rows, 9, 2, 8), tracked(*rows, 9, 2, 8)
+    if mask:
+        mask = paddle.randn([*rows, 1, 7, 9]).clip(min=-1).add(paddle.ones([])).astype(mask)
+    results = []
+    for module in (drop_ins, paddle.nn.functional):
+        out = module.scaled_dot_product_attention(*inputs, mask, is_causal=causal, scale=0.2)
+        results.append([out, *paddle.grad(out.sin().sum(), inputs)])
+    assert_close(*results)
+
+
+def test_the_permuted_dispatch_puts_every_ranks_ith_expert_together():
+    x, gates = tracked(20, 4), paddle.randn([20, 6])
+    y, *routing = drop_ins.moe_gate_dispatch_permute(x, gates, None, 2, 5, 2)
+    by_expert, *expected = moe_gate_dispatch(x, gates, None, 2, 5, True)
+    experts = by_expert.split(6)
+    stages = paddle.stack([paddle.concat(experts[i::3]) for i in range(3)])
+    assert_close([y, *routing], [stages, *expected], 0)
+    weights = paddle.randn(y.shape)
+    assert_close(*(paddle.grad((rows * weights).sum(), x) for rows in (y, stages)))
+
+
+@pytest.mark.parametrize("size", [64, 192, 320])
+def test_weight_only_linear_takes_a_short_last_group(size):
+    x, weight = paddle.rand([3, size]), paddle.randn([size, 32])
+    packed, scale = weight_quantize(weight, group_size=128)
+    steps = scale.repeat_interleave(128, 0)[:size]
+    expected = x @ ((weight / steps).round() * steps)
+    assert_close(
+        [drop_ins.weight_only_linear(x, packed, None, scale, group_size=128)], [expected], 1e-4
+    )
+
+
+def test_quant_linear_takes_a_bias_of_one_row():
+    x, weight, bias = paddle.rand([3, 8]), paddle.ones([8, 4], "int8"), paddle.rand([4])
+    assert_close(*([drop_ins.quant_linear(x, weight, given)] for given in (bias[None], bias)), 0)
+
+
+def calls_on_any_batch():
+    """Each with the sizes after the batch and the length."""
+    plain, grouped = (
+        weight_quantize(paddle.randn([192, 32]), *how)
+        for how in (["llm.int8"], ["weight_only_int8", None, 128])
+    )
+    codes = paddle.ones([192, 4], "int8")
+    return {
+        "qkvpacked": (lambda x: drop_ins.flash_attn_qkvpacked(x)[0], [4, 2, 8]),
+        "sdpa": (lambda x: drop_ins.scaled_dot_product_attention(x, x, x, is_causal=True), [2, 8]),
+        "llm_int8": (lambda x: drop_ins.llm_int8_linear(x, plain[0], None, plain[1], 2.0), [192]),
+        "quant_linear": (lambda x: drop_ins.quant_linear(x, codes, in_num_col_dims=2), [96, 2]),
+        "weight_only": (
+            lambda x: drop_ins.weight_only_linear(x, grouped[0], None, grouped[1], group_size=128),
+            [192],
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", calls_on_any_batch())
+def test_drop_ins_trace_with_unknown_batch_and_length(name):
+    function, sizes = calls_on_any_batch()[name]
+
+    def traced(x):
+        return function(x)
+
+    spec = paddle.static.InputSpec([None, None, *sizes])
+    static = paddle.jit.to_static(traced, input_spec=[spec], full_graph=True)
+    for lead in ([2, 5], [3, 1]):
+        x = paddle.randn([*lead, *sizes])
+        assert_close([static(x)], [function(x)])

@@ -1,6 +1,6 @@
 import numpy as np
 
-from polykern.compat import paddle
+from polykern.compat import fla, flash_attn, paddle
 from polykern.compat.flash_attn import flash_attn_with_kvcache
 
 
@@ -36,6 +36,34 @@ def check_quantised_drop_ins(to_tensor):
             paddle.matmul(x, x[0, :, 0], True),
         ]
 
+    for got, expected in zip(results(*map(to_tensor, arrays)), results(*arrays), strict=True):
+        assert tuple(got.shape) == expected.shape
+        np.testing.assert_allclose(got.numpy(), expected, 1e-5, 1e-5)
+
+
+def check_composed_drop_ins(to_tensor):
+    """Those that reshape, stack or compute with the library's own operations."""
+    random = np.random.default_rng(0)
+    arrays = [
+        random.normal(size=shape).astype(np.float32) for shape in ((12, 3, 2, 8), 2, (64, 32))
+    ]
+
+    def results(qkv, rates, weight, offsets):
+        heads, tokens = qkv[None, :, 0], qkv[:, 0, 0]
+        packed, scale = paddle.weight_quantize(weight, group_size=128)
+        return [
+            fla.fused_kda_gate(qkv, rates, qkv[0, 0]),
+            fla.fused_kda_gate(qkv, lower_bound=-5),
+            fla.fused_recurrent_gated_delta_rule(heads, heads, heads, use_qk_l2norm_in_kernel=True)[
+                0
+            ],
+            flash_attn.flash_attn_varlen_qkvpacked_func(qkv, offsets, 6),
+            paddle.flash_attn_varlen_qkvpacked(qkv, offsets, offsets, 6, 6, 0.3)[0],
+            paddle.moe_gate_dispatch_permute(tokens, tokens, None, 2, 3, 4)[0],
+            paddle.weight_only_linear(weight.T, packed, None, scale, group_size=128),
+        ]
+
+    arrays.append(np.array([0, 4, 9], np.int32))
     for got, expected in zip(results(*map(to_tensor, arrays)), results(*arrays), strict=True):
         assert tuple(got.shape) == expected.shape
         np.testing.assert_allclose(got.numpy(), expected, 1e-5, 1e-5)

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from contextlib import ExitStack, contextmanager
 
 import torch
 
+from helpers.mappings import gpu_mapping, host_mapping
 from polykern._check.drivers import TorchDriver
 
 
@@ -14,21 +16,41 @@ class GuardedMemory:
     def __init__(self, guard_bytes):
         self.guard_bytes = guard_bytes
         self.blocks = []
+        self.edge, self.mappings = None, ExitStack()
+
+    @contextmanager
+    def at_edge(self, edge):
+        """Tensors made in the block touch the "start" or "end" of mapped memory, and end with it.
+
+        Bands hide a read whose value is discarded. There it faults.
+        """
+        self.assert_intact()
+        self.blocks, self.edge = [], edge
+        with self.mappings:
+            try:
+                yield
+                self.assert_intact()
+            finally:
+                self.blocks, self.edge = [], None
 
     def empty(self, shape, dtype, device):
         poison = 0xFF if dtype.is_floating_point else 0x7F
         size = math.prod(shape) * dtype.itemsize
-        block = torch.full((size + 2 * self.guard_bytes,), poison, dtype=torch.uint8, device=device)
-        self.blocks.append((block, size, poison))
+        if self.edge and size:
+            mapping = host_mapping if torch.device(device).type == "cpu" else gpu_mapping
+            block = mapping(size, self.mappings)
+            first = 0 if self.edge == "start" else len(block) - size
+        else:
+            block = torch.empty(size + 2 * self.guard_bytes, dtype=torch.uint8, device=device)
+            first = self.guard_bytes
+        self.blocks.append((block.fill_(poison), first, size, poison))
         # Not a view, which autograd would treat differently from a real output.
         tensor = torch.empty(0, dtype=dtype, device=device)
-        return tensor.set_(
-            block.untyped_storage(), self.guard_bytes // dtype.itemsize, tuple(shape)
-        )
+        return tensor.set_(block.untyped_storage(), first // dtype.itemsize, tuple(shape))
 
     def assert_intact(self):
-        for block, size, poison in self.blocks:
-            bands = torch.cat([block[: self.guard_bytes], block[self.guard_bytes + size :]])
+        for block, first, size, poison in self.blocks:
+            bands = torch.cat([block[:first], block[first + size :]])
             assert (bands == poison).all(), "something wrote outside a tensor"
 
 

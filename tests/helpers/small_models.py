@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from polykern.models import accelerate
+
 SIZES = {
     "vocab_size": 96,
     "hidden_size": 64,
@@ -67,3 +69,27 @@ def error(got, expected):
     return (
         (got.double() - expected.double()).norm() / expected.double().norm().clamp(1e-12)
     ).item()
+
+
+def training_step(model, inputs):
+    model.zero_grad()
+    logits = model(**inputs, use_cache=False).logits
+    if "attention_mask" in inputs:
+        logits = logits[inputs["attention_mask"].bool()]
+    logits.float().logsumexp(-1).square().mean().backward()
+    return {"logits": logits} | {
+        n: x.grad for n, x in model.named_parameters() if x.grad is not None
+    }
+
+
+def assert_same_step(model, inputs, tolerance=1e-4):
+    expected = training_step(model, inputs)
+    report = accelerate(model)
+    got = training_step(model, inputs)
+    assert got.keys() == expected.keys()
+    largest = max(x.norm() for name, x in expected.items() if name != "logits")
+    for name, values in expected.items():
+        # A key's bias has a gradient of zero, but for rounding.
+        if values.norm() > 1e-5 * largest:
+            assert error(got[name], values) < tolerance, name
+    return report

@@ -3,13 +3,17 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import polykern as pk
 from helpers.common import run_python
 from polykern._check import report
 from polykern._check.cases import CASES
+from polykern._check.compare import misses, relative_error
+from polykern._check.drivers import TorchDriver
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,3 +86,18 @@ def test_the_docs_run_and_their_links_lead_somewhere(page):
         exec(snippet, scope)
     for link in re.findall(r"\]\(([\w/.-]+\.(?:md|svg))", text):
         assert (page.parent / link).exists(), link
+
+
+def test_check_fails_when_a_framework_sees_a_gpu_that_we_cannot_use(monkeypatch, capsys):
+    monkeypatch.setattr(report, "CASES", [])
+    monkeypatch.setattr(TorchDriver, "has_gpu", lambda _: True)
+    info = SimpleNamespace(gpus=[], no_gpu_reason="the driver is too old")
+    monkeypatch.setattr(pk._native, "info", lambda: info)
+    assert not report.check_library("torch")
+    assert "sees a GPU that polykern can't use: the driver is too old" in capsys.readouterr().out
+
+
+def test_nan_on_either_side_is_a_miss():
+    ones, nans = np.ones(3), np.full(3, np.nan)
+    errors = {"got": relative_error(nans, ones), "expected": relative_error(ones, nans)}
+    assert set(misses(errors | {"nan": np.nan}, "float32")) == {"got", "expected", "nan"}

@@ -5,52 +5,18 @@ import pytest
 import torch
 from torch import nn
 
-import polykern as pk
-from helpers.small_models import ARCHITECTURES, HEADS, batch, error, small_model
+from helpers.small_models import (
+    ARCHITECTURES,
+    HEADS,
+    assert_same_step,
+    batch,
+    error,
+    small_model,
+    training_step,
+)
 from polykern.models import accelerate
 
 everywhere = pytest.mark.parametrize("name", ARCHITECTURES)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The keywords of each call of our functions."""
-    calls = {}
-
-    def watch(name, function):
-        def watched(*tensors, **options):
-            calls.setdefault(name.removesuffix("_permute"), []).append(options)
-            return function(*tensors, **options)
-
-        monkeypatch.setattr(pk, name, watched)
-
-    for name in ("wkv", "rope", "attention", "moe_permute", "kda", "batch_norm"):
-        watch(name, getattr(pk, name))
-    return calls
-
-
-def training_step(model, inputs):
-    model.zero_grad()
-    logits = model(**inputs, use_cache=False).logits
-    if "attention_mask" in inputs:
-        logits = logits[inputs["attention_mask"].bool()]
-    logits.float().logsumexp(-1).square().mean().backward()
-    return {"logits": logits} | {
-        n: x.grad for n, x in model.named_parameters() if x.grad is not None
-    }
-
-
-def assert_same_step(model, inputs, tolerance=1e-4):
-    expected = training_step(model, inputs)
-    report = accelerate(model)
-    got = training_step(model, inputs)
-    assert got.keys() == expected.keys()
-    largest = max(x.norm() for name, x in expected.items() if name != "logits")
-    for name, values in expected.items():
-        # A key's bias has a gradient of zero, but for rounding.
-        if values.norm() > 1e-5 * largest:
-            assert error(got[name], values) < tolerance, name
-    return report
 
 
 @everywhere
@@ -100,14 +66,6 @@ def test_other_models_get_attention_and_say_what_they_lack(name, options, device
     report = assert_same_step(model, batch("right", device))
     assert "attention" in calls and "rope" not in calls
     assert all(reason.startswith("rope: ") for reason in report.skipped.values())
-
-
-def test_attention_by_name_keeps_padding_masks(device):
-    inputs = batch("left", device)
-    ours, theirs = (
-        small_model("llama", device, attn_implementation=x) for x in ("polykern", "sdpa")
-    )
-    assert error(*(training_step(model, inputs)["logits"] for model in (ours, theirs))) < 1e-5
 
 
 @everywhere

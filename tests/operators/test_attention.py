@@ -130,12 +130,6 @@ def test_a_graph_draws_new_dropout_at_each_replay(gpu):
     assert not torch.equal(out, first)
 
 
-def test_a_gpu_drops_what_a_full_cache_has_no_room_for(gpu):
-    q, cache = torch.ones(2, 1, 1, 8, device=gpu), torch.zeros(2, 2, 4, 1, 8, device=gpu)
-    pk.attention_decode(q, *cache, torch.tensor([4, 1], device=gpu), k=q, v=q)
-    assert cache.sum((0, 3, 4)).tolist() == [[0, 0, 0, 0], [0, 16, 0, 0]]
-
-
 def test_the_gradient_of_a_sum_stays_on_the_fastest_kernel(gpu):
     q = torch.randn(2, 300, 4, 64, device=gpu, dtype=torch.bfloat16, requires_grad=True)
     with pk.use_kernel(pk.explain(pk.attention, q, q, q).kernel):

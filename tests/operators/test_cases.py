@@ -1,10 +1,12 @@
+import textwrap
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 
 import polykern as pk
-from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of
+from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of, run_python
 from helpers.guarded import LAYOUTS, GuardedDriver
 from helpers.support import FORWARD_ONLY, kernels_for
 from polykern._check.cases import CASES
@@ -15,8 +17,28 @@ from polykern._check.compare import measure, misses
 def test_every_kernel_matches_the_reference(case, driver):
     for dtype in [dtype for dtype in case.dtypes if dtype in driver.dtypes()]:
         for kernel in kernels_for(case, driver.device, dtype):
-            with nullcontext() if kernel in FORWARD_ONLY else pk.use_kernel(kernel):
-                assert not misses(measure(case, dtype, driver), dtype), (kernel, dtype)
+            # float16 takes the same addresses as bfloat16.
+            for edge in [None, "start", "end"][: 1 if dtype == "float16" else 3]:
+                forced = nullcontext() if kernel in FORWARD_ONLY else pk.use_kernel(kernel)
+                with forced, driver.memory.at_edge(edge):
+                    assert not misses(measure(case, dtype, driver), dtype), (kernel, dtype, edge)
+
+
+@pytest.mark.parametrize("edge", ["start", "end"])
+def test_a_read_beside_a_tensor_at_an_edge_faults(edge, device):
+    script = f"""
+        import sys, torch
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        from helpers.guarded import GuardedMemory
+        with (memory := GuardedMemory(0)).at_edge({edge!r}):
+            x = memory.empty((5,), torch.uint8, {device!r})
+            print("inside", x.sum().item(), flush=True)
+            beside = x.data_ptr() + (-1 if {edge!r} == "start" else 5)
+            storage = torch._C._construct_storage_from_data_pointer(beside, x.device, 1)
+            print("beside", x.new_empty(0).set_(storage).sum().item())
+    """
+    run = run_python("-c", textwrap.dedent(script), check=False)
+    assert run.returncode and run.stdout.split() == ["inside", "635"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

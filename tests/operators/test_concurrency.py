@@ -143,7 +143,9 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
             elif tensor.dtype == torch.bool:
                 tensor.logical_not_()
             elif tensor is arguments.get("block_table"):
-                tensor.copy_(tensor.flip(0))
+                tensor.copy_(
+                    torch.where(tensor < 0, tensor, len(arguments["k_cache"]) - 1 - tensor)
+                )
             else:
                 tensor.floor_divide_(2)
         graph.replay()
@@ -164,3 +166,32 @@ def test_tensors_on_a_device_that_is_not_current(gpu):
     ]
     assert torch.cuda.current_device() == 0
     assert_same_bits([x.to("cuda:0") for x in results[1]], results[0])
+
+
+def test_a_forked_worker_may_be_the_first_to_import_polykern(cpu):
+    script = """
+        import multiprocessing, numpy as np, torch
+        torch.set_num_threads(2)
+        torch.randn(1000, 1000).add(1)
+
+        def work():
+            import polykern as pk
+            q = np.ones((1, 300, 4, 64), "f")
+            return pk.attention(q, q, q).mean()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(round(pool.apply_async(work).get(60)))
+    """
+    assert run_script(script) == "1"
+
+
+def test_threads_that_need_different_amounts_of_shared_memory_do_not_disturb_each_other(gpu):
+    def work(experts):
+        x, gates = torch.ones(64, 8, device=gpu), torch.rand(64, experts, device=gpu)
+        q = torch.ones(1, 70, 1, experts // 4, device=gpu)
+        counts = [pk.moe_dispatch(x, gates, 2).offsets[-1] for _ in range(200)]
+        outs = [pk.kda(q, q, q, -q, q[..., 0], l2norm=True).out for _ in range(200)]
+        return all(count == 128 for count in counts) and all(torch.equal(y, outs[0]) for y in outs)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, [1024, 64, 800, 512]))

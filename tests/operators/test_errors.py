@@ -107,6 +107,12 @@ BAD_VALUES = [
     (paged_with(cache_seqlens=indices(-1, 20)), "attention_decode: cache_seqlens must leave room"),
     (paged_with(block_table=None), "attention_decode: k_cache must have shape"),
     (paged_with(k=Q), "attention_decode: v must be given with k"),
+    (
+        paged_with(k=Q, v=Q, cache_seqlens=indices(9, 5), block_table=indices([1], [1])),
+        "attention_decode: block_table must not make two new tokens share a slot of a page",
+    ),
+    (kda_with(g=ones(2, 5, 6, 8)), "kda: g must be at most 0 when gate is 'log'"),
+    (decode_with(g=ones(2, 5, 6)), "kda_decode: g must be at most 0 when gate is 'log'"),
     (kda_with(q=Q[0]), "kda: q must have shape [B,T,H,K], or [total,H,K] with cu_seqlens, got"),
     (kda_with(k=Q[:, 1:]), "kda: k must have the shape of q, [2, 5, 3, 8], got [2, 4, 3, 8]"),
     (kda_with(v=ones(2, 5, 4, 4)), "kda: v must have a multiple of q's 3 heads, got 4"),

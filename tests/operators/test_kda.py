@@ -129,3 +129,12 @@ def test_gradcheck(cpu):
         return pk.kda(**arguments | dict(zip(names, tensors, strict=True)), output_final_state=True)
 
     assert torch.autograd.gradcheck(run, [arguments[name] for name in names])
+
+
+def test_denormals_are_flushed_on_the_cpu_and_the_callers_mode_stays(cpu):
+    """Arithmetic on them is many times slower, and over zeroed padding a state decays to them."""
+    q = torch.zeros(1, 1, 1, 4)
+    state = torch.full((1, 1, 4, 4), 1e-37)
+    _, state = pk.kda(q, q, q, q - 5, q[..., 0], initial_state=state, output_final_state=True)
+    assert not state.any()
+    assert torch.tensor(1e-37) * 1e-3 > 0

@@ -101,3 +101,14 @@ def test_the_command_explains_bad_files(tmp_path, cpu):
     ):
         run = audit(tmp_path / f"{name}.npy")
         assert run.returncode == 2 and message in run.stderr and "Traceback" not in run.stderr
+
+
+def test_the_command_reports_every_array_of_a_file(tmp_path, cpu):
+    with open(tmp_path / "layers.npy", "wb") as file:
+        for gate in (-0.02, -18):
+            np.save(file, np.full((1, 70, 2, 4), gate, "f"))
+    first, second = audit(tmp_path / "layers.npy").stdout.split("Array 2 of 2")
+    assert "OVERFLOW" not in first and "OVERFLOW" in second
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "layers.npy").read_bytes()[:-9])
+    run = audit(tmp_path / "cut.npy")
+    assert run.returncode == 2 and "saved by numpy.save" in run.stderr and not run.stdout

@@ -223,3 +223,24 @@ def test_products_of_more_than_2_to_the_31_elements(gpu, kernel, rows, columns, 
     torch.testing.assert_close(
         last_corner(x, weight), last_corner(x[-70:], weight[-70:]), rtol=0.01, atol=0.1
     )
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("far", ["q", "k", "v", "grad_out"])
+def test_attention_with_any_tensor_at_a_stride_of_2_to_the_30(far, axis, device):
+    torch.manual_seed(0)
+    shape = [130 if i == 1 else 2 for i in range(3)] + [64]
+    shape[axis] = 3
+    tensors = {
+        name: torch.randn(shape, device=device).bfloat16() for name in ("q", "k", "v", "grad_out")
+    }
+
+    def results(q, k, v, grad_out):
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = pk.attention(*inputs, causal=True)
+        return out, *torch.autograd.grad(out, inputs, grad_out)
+
+    spread = far_apart(tensors[far].transpose(0, axis).contiguous(), device).transpose(0, axis)
+    torch.testing.assert_close(
+        results(**tensors | {far: spread}), results(**tensors), rtol=0.02, atol=0.02
+    )

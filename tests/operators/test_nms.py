@@ -43,7 +43,7 @@ def test_400_000_boxes_need_little_memory(device, memory):
     boxes, scores = (x.to(device) for x in scene(1, 2, 400_000))
     options = {"score_threshold": 0.0, "iou_threshold": 0.3}
     got = pk.multiclass_nms(boxes, scores, **options)
-    assert sum(size for _, size, _ in memory.blocks) < 8 * (boxes.nbytes + scores.nbytes)
+    assert sum(size for _, _, size, _ in memory.blocks) < 8 * (boxes.nbytes + scores.nbytes)
 
     best = scores[0].amax(0).topk(2000).indices.sort().values
     expected = pk.multiclass_nms(boxes[:, best], scores[..., best], **options)
@@ -69,3 +69,15 @@ def test_half_boxes_have_float32_areas(device):
         result = pk.multiclass_nms(boxes, scores, score_threshold=0, iou_threshold=0.5)
     assert result.counts.item() == 2
     assert torch.equal(result.detections[0, :2, 1], scores[0, 0])
+
+
+@pytest.mark.parametrize("spoiled", [[0], [3], [0, 1, 2, 3]])
+@pytest.mark.parametrize("score", [0.9, 0.75])
+def test_a_box_with_nan_suppresses_nothing(spoiled, score, device):
+    boxes = torch.tensor([[[0.0, 0, 9, 9], [0, 0, 1, 1], [5, 5, 6, 6], [5, 5, 6, 6.1]]])
+    boxes[0, 0, spoiled] = torch.nan
+    scores = torch.tensor([[[score, 0.8, 0.7, 0.6]]])
+    _, indices, counts = pk.multiclass_nms(
+        boxes.to(device), scores.to(device), score_threshold=0, iou_threshold=0.5, max_detections=4
+    )
+    assert counts.tolist() == [3] and sorted(indices[0, :3].tolist()) == [0, 1, 2]

@@ -23,6 +23,7 @@ LEAST_NORM = 1.0
 
 def test_every_operator_is_drawn():
     others = {"GateReport", "amp", "explain", "use_kernel", "record_kda_gates", "kda_gate_report"}
+    others.add("raise_gpu_errors")
     assert set(FAMILIES) == set(pk.__all__) - others
 
 
@@ -66,8 +67,6 @@ def test_a_spoiled_argument_is_refused_or_computed_rightly(family, cpu, memory, 
         arguments[name] = shim_for(ATTENTION, arguments["q"]).random_seed(arguments["q"])
     elif arguments[name] is None:
         del arguments[name]
-    # Two rows that append to one page overwrite each other, in no stated order.
-    assume(name != "block_table" or "k" not in arguments)
     with np.errstate(all="ignore"):
         expected = case.family.reference(**{name: as_array(x) for name, x in arguments.items()})
     dtypes = {str(getattr(x, "dtype", "")).removeprefix("torch.") for x in arguments.values()}

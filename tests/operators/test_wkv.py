@@ -115,3 +115,15 @@ def test_a_very_long_sequence_is_as_exact_as_a_short_one(device):
         torch.autograd.grad(y, inputs, grad_y),
         torch.autograd.grad(exact_y, exact, grad_y.cpu().double()),
     )
+
+
+@pytest.mark.parametrize("hidden", [1, 70, 600, 700])
+def test_leading_keys_of_minus_infinity_give_zero_and_are_forgotten(device, memory, hidden):
+    decay, first, k, v = inputs = random_inputs(device, 2, 700, 40)
+    masked = k.masked_fill(torch.arange(700, device=device)[:, None] < hidden, -torch.inf)
+    y, state = pk.wkv(decay, first, masked, v)
+    rest, rest_state = pk.wkv(decay, first, k[:, hidden:], v[:, hidden:])
+    assert not y[:, :hidden].any()
+    assert_near([y[:, hidden:]], [rest])
+    assert_near(*([pk.wkv(decay, first, k, v, x).y] for x in (state, rest_state)))
+    assert_near(*(torch.autograd.grad(x.sin().sum(), inputs) for x in (y, rest)))

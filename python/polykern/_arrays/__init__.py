@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -30,6 +31,17 @@ class ArrayShim(Shim):
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
+
+    def flatten(self, tensor: Tensor, first: int, last: int) -> Tensor:
+        shape = tensor.shape
+        merged = math.prod(shape[first : last + 1])
+        return tensor.reshape((*shape[:first], merged, *shape[last + 1 :]))
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def softplus(self, tensor: Tensor) -> Tensor:
+        return self.library.logaddexp(tensor, 0)
 
     def random_seed(self, beside: Tensor) -> Tensor:
         return self.library.random.randint(2**31 - 1, size=1, dtype="int64")

@@ -17,8 +17,9 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e
 
 
 def relative_error(got: Array, expected: Array, least_norm: float = 0.0) -> float:
-    """Absolute where all that is expected is 0. Infinite for NaN, a wrong shape or integer."""
-    if got.shape != expected.shape or not np.isfinite(got).all():
+    """Absolute where all that is expected is 0. Infinite for a wrong shape or integer, and where
+    either side is not finite."""
+    if got.shape != expected.shape or not (np.isfinite(got).all() and np.isfinite(expected).all()):
         return float("inf")
     if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(got, expected) else float("inf")
@@ -111,4 +112,4 @@ def measure(
 
 
 def misses(errors: dict[str, float], dtype: str) -> dict[str, float]:
-    return {name: error for name, error in errors.items() if error > TOLERANCES[dtype]}
+    return {name: error for name, error in errors.items() if not error <= TOLERANCES[dtype]}

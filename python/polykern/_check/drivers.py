@@ -108,6 +108,9 @@ class NumpyDriver(Driver):
 class CupyDriver(NumpyDriver):
     name = "cupy"
 
+    def has_gpu(self) -> bool:
+        return Driver.has_gpu(self)
+
     def devices(self) -> list[str]:
         return ["cuda"] if _native.info().gpus else []
 

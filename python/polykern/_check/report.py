@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import subprocess
 import sys
 from importlib.util import find_spec
 
+from polykern import _native
 from polykern._check.case import Case
 from polykern._check.cases import CASES
 from polykern._check.compare import TOLERANCES, measure
@@ -20,9 +22,9 @@ def _check_family(driver: Driver, cases: list[Case], dtype: str) -> bool:
         try:
             errors = measure(case, dtype, driver)
         except Exception as error:
-            errors = {f"{type(error).__name__}: {error}": float("inf")}
+            errors = {f"{type(error).__name__}: {error}": math.inf}
         for name, size in errors.items():
-            is_grad = name.startswith("grad ")
+            is_grad, size = name.startswith("grad "), math.inf if math.isnan(size) else size
             worst[is_grad] = max(worst.get(is_grad, (-1.0, "")), (size, f"{case.name}: {name}"))
 
     largest, where = max(worst.values())
@@ -35,8 +37,11 @@ def _check_family(driver: Driver, cases: list[Case], dtype: str) -> bool:
 
 
 def check_library(name: str) -> bool:
-    passed = True
-    for device in DRIVERS[name]().devices():
+    passed, info, library = True, _native.info(), DRIVERS[name]()
+    if library.has_gpu() and not info.gpus:
+        print(f"{name} sees a GPU that polykern can't use: {info.no_gpu_reason}", flush=True)
+        passed = False
+    for device in library.devices():
         driver = DRIVERS[name](device)
         for family in dict.fromkeys(c.family.name for c in CASES):
             for dtype in driver.dtypes():

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from polykern._arguments import check_numbers as _check_numbers
 from polykern._arguments import check_scalars as _check_scalars
+from polykern._arguments import wrong_shape as _wrong_shape
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
+from polykern._shim import Shim as _Shim
 from polykern.ops import kda as _kda
+from polykern.ops.quantize import DTYPES as _DTYPES
+from polykern.ops.quantize import dtype_number as _dtype_number
 
-__all__ = ["chunk_gated_delta_rule", "chunk_kda", "fused_recurrent_kda"]
+__all__ = [
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_kda_gate",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
 
 # These only tune fla's kernels, so any value gives the result that was asked for.
 _HINTS = ("chunk_size", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs")
@@ -78,10 +90,7 @@ def fused_recurrent_kda(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `(o, final_state)`, with o in v's dtype. Unlike fla's, it has gradients."""
-    if len(getattr(beta, "shape", ())) == 4:
-        raise NotImplementedError(
-            f"fused_recurrent_kda: beta must have shape [B,T,HV], got {list(beta.shape)}"
-        )
+    _refuse_beta_by_channel("fused_recurrent_kda", beta)
     return _run(
         "fused_recurrent_kda",
         (q, k, v, g, beta, initial_state, cu_seqlens),
@@ -124,6 +133,116 @@ def chunk_gated_delta_rule(
         kwargs,
         dtype_of=q,
     )
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`chunk_gated_delta_rule`, where gk adds a log decay for each key channel, and g and beta
+    default to 0 and 1. Unlike fla's, it has gradients."""
+    function = "fused_recurrent_gated_delta_rule"
+    _refuse_beta_by_channel(function, beta)
+    _check_scalars(function, use_gate_in_kernel=use_gate_in_kernel)
+    library = _check_floats(
+        function, q=q, v=v, **({} if gk is None else {"gk": gk, "g": g})
+    ).library
+    for name, tensor, axes in (("q", q, "[B,T,H,K]"), ("v", v, "[B,T,HV,V]")):
+        if len(getattr(tensor, "shape", ())) != 4 or not tensor.shape[3]:
+            _find_shim(function, name, tensor)
+            raise _wrong_shape(function, name, axes, tensor)
+    if use_gate_in_kernel and g is None:
+        raise ValueError(f"{function}: g must be given with use_gate_in_kernel, got None")
+    if gk is not None and use_gate_in_kernel:
+        raise NotImplementedError(f"{function}: gk is not supported with use_gate_in_kernel")
+    if gk is not None:
+        for name, gate, shape in (("gk", gk, [*v.shape[:3], q.shape[-1]]), ("g", g, v.shape[:3])):
+            if gate is not None and list(gate.shape) != list(shape):
+                raise _wrong_shape(function, name, str(list(shape)), gate)
+        g = gk if g is None else _cast(function, "gk", gk) + _cast(function, "g", g)[..., None]
+    g = library.zeros_like(v[..., 0]) if g is None else g
+    beta = library.ones_like(v[..., 0]) if beta is None else beta
+    return _run(
+        function,
+        (q, k, v, g, beta, initial_state, cu_seqlens),
+        (use_gate_in_kernel, A_log, dt_bias, None),
+        (scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        (output_final_state, state_v_first),
+        {"gv": gv, **kwargs},
+        dtype_of=v,
+    )
+
+
+def fused_kda_gate(
+    g: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    output_dtype: Any = "float32",
+) -> Tensor:
+    """The log decay of a raw `[...,H,K]` gate, by `kda`'s "softplus" or "sigmoid" formula."""
+    function = "fused_kda_gate"
+    shim = _check_floats(function, g=g, A_log=A_log, dt_bias=dt_bias)
+    dtype = _DTYPES[_dtype_number(function, output_dtype)]
+    if len(g.shape) < 2:
+        raise _wrong_shape(function, "g", "[...,H,K]", g)
+    _check_numbers(function, lower_bound=0 if lower_bound is None else lower_bound)
+    heads, size = g.shape[-2:]
+    z, rate = _cast(function, "g", g), 1.0
+    if dt_bias is not None:
+        z = z + _parameter(function, "dt_bias", dt_bias, [heads, size])
+    if A_log is not None:
+        rate = shim.library.exp(_parameter(function, "A_log", A_log, [heads, 1]))
+    if lower_bound is None:
+        return shim.cast(-rate * shim.softplus(z), dtype)
+    return shim.cast(float(lower_bound) * shim.library.exp(-shim.softplus(-rate * z)), dtype)
+
+
+def _check_floats(function: str, **tensors: Tensor | None) -> _Shim:
+    """For what the library's own operations are given. All but the first may be None."""
+    first, lead = next(iter(tensors.items()))
+    shim = _find_shim(function, first, lead)
+    for name, tensor in tensors.items():
+        if tensor is not None and _find_shim(function, name, tensor) is not shim:
+            raise TypeError(
+                f"{function}: {name} must be {shim.kind} like {first}, got another kind"
+            )
+        if tensor is not None and shim.dtype(tensor) not in _DTYPES:
+            raise TypeError(
+                f"{function}: {name} must be one of {_DTYPES}, got {shim.dtype(tensor)}"
+            )
+    return shim
+
+
+def _parameter(function: str, name: str, tensor: Tensor, shape: list[int]) -> Tensor:
+    tensor = _cast(function, name, tensor)
+    if math.prod(tensor.shape) != math.prod(shape):
+        raise _wrong_shape(function, name, f"[{math.prod(shape)}]", tensor)
+    return tensor.reshape(shape)
+
+
+def _refuse_beta_by_channel(function: str, beta: Tensor) -> None:
+    if len(getattr(beta, "shape", ())) == 4:
+        raise NotImplementedError(
+            f"{function}: beta must have shape [B,T,HV], got {list(beta.shape)}"
+        )
 
 
 def _run(

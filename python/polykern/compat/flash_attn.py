@@ -7,7 +7,6 @@ from typing import Any
 
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
-from polykern._dispatch import call as _call
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
@@ -16,8 +15,11 @@ from polykern.ops.rope import rope as _rope
 
 __all__ = [
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
 
@@ -53,10 +55,26 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` on the three slices of a `[B,S,3,H,D]` tensor."""
     function = "flash_attn_qkvpacked_func"
-    _check_tensors(function, qkv=qkv)
-    if len(qkv.shape) != 5 or qkv.shape[2] != 3:
-        raise _wrong_shape(function, "qkv", "[B,S,3,H,D]", qkv)
-    tensors = (qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], None, None)
+    tensors = (*_unpack(function, "qkv", qkv, "[B,S,3,H,D]"), None, None)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(function, tensors, options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v as the two slices of a `[B,S,2,Hk,D]` tensor."""
+    function = "flash_attn_kvpacked_func"
+    tensors = (q, *_unpack(function, "kv", kv, "[B,S,2,Hk,D]"), None, None)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return _attend(function, tensors, options, return_attn_probs)
 
@@ -87,6 +105,50 @@ def flash_attn_varlen_func(
     return _attend(function, (q, k, v, cu_seqlens_q, cu_seqlens_k), options, return_attn_probs)
 
 
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on the three slices of a `[total,3,H,D]` tensor."""
+    function = "flash_attn_varlen_qkvpacked_func"
+    _check_tensors(function, cu_seqlens=cu_seqlens)
+    tensors = (*_unpack(function, "qkv", qkv, "[total,3,H,D]"), cu_seqlens, cu_seqlens)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(function, tensors, options, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v as the two slices of a `[total,2,Hk,D]` tensor."""
+    function = "flash_attn_varlen_kvpacked_func"
+    tensors = (q, *_unpack(function, "kv", kv, "[total,2,Hk,D]"), cu_seqlens_q, cu_seqlens_k)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(function, tensors, options, return_attn_probs)
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -115,7 +177,7 @@ def flash_attn_with_kvcache(
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         if len(tensor.shape) != 4:
             raise _wrong_shape(function, name, "[B,S,H,D]", tensor)
-    rows, window = q.shape[0], _attention.window_sides(function, window_size)
+    rows, window = q.shape[0], _window(function, window_size)
     if cache_batch_idx is not None:
         if block_table is not None:
             raise ValueError(f"{function}: cache_batch_idx must be None with a block_table")
@@ -153,7 +215,9 @@ def flash_attn_with_kvcache(
         k = _rope(k, positions=_positions(shim, cache_seqlens, k, True), **tables)
 
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
-    out, lse = _call(_attention.DECODE, inputs, (softmax_scale, *window, softcap, causal))
+    # Upstream takes tensors that need gradients, and gives a result that has none.
+    detached = [shim.detach(x) if isinstance(x, shim.tensor_types) else x for x in inputs]
+    out, lse = _attention.decode(tuple(detached), (softmax_scale, *window, softcap, causal))
     return (out, _upstreams_lse(shim, lse)) if return_softmax_lse else out
 
 
@@ -171,7 +235,7 @@ def _attend(
         v,
         causal=causal,
         scale=scale,
-        window=window,
+        window=_window(function, window),
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         dropout=dropout,
@@ -184,6 +248,20 @@ def _attend(
         return out
     shim = _find_shim(function, "q", out)
     return out, _upstreams_lse(shim, lse), shim.empty((0,), shim.dtype(out), out)
+
+
+def _unpack(function: str, name: str, packed: Tensor, shape: str) -> list[Tensor]:
+    """One slice for each letter of `name`."""
+    _find_shim(function, name, packed)
+    if len(packed.shape) != shape.count(",") + 1 or packed.shape[-3] != len(name):
+        raise _wrong_shape(function, name, shape, packed)
+    return [packed[..., index, :, :] for index in range(len(name))]
+
+
+def _window(function: str, window_size: Any) -> tuple[int | None, int | None]:
+    if list(getattr(window_size, "shape", ())) == [2]:
+        window_size = window_size.tolist()
+    return _attention.window_sides(function, window_size)
 
 
 def _upstreams_lse(shim: _Shim, lse: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 import polykern as pk
 import polykern.distributed
 from polykern._operator import Tensor
+from polykern.models._declining import decline, why_not_now
 from polykern.models._report import Report
 from polykern.models._swapping import is_swapped, swap_forward
 
@@ -36,7 +38,16 @@ def _forward_for(base: type) -> Callable[..., Tensor]:
     return _forward
 
 
-def _forward(self: Any, input: Tensor) -> Tensor:
+def _forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+    if not torch.jit.is_scripting():  # TorchScript compiles only the other branch.
+        return _normalise(self, input)
+    return self._own_forward(input)
+
+
+def _normalise(self: Any, input: Tensor) -> Tensor:
+    if reason := why_not_now(input, self.weight):
+        decline(self, "batch_norm", reason)
+        return self._own_forward(input)
     self._check_input_dim(input)
     momentum, running = self.momentum or 0.0, (self.running_mean, self.running_var)
     if self.training and not self.track_running_stats:

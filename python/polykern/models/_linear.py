@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import polykern as pk
-from polykern._operator import GradientError, Tensor
+from polykern._operator import Tensor
+from polykern.models._no_gradient import a8w8_linear
+from polykern.models._weight_copy import WeightCopy
 
 BITS = {"a8w8": 8, "w8": 8, "w4": 4}
 
@@ -17,13 +19,16 @@ BITS = {"a8w8": 8, "w8": 8, "w4": 4}
 class QuantizedLinear(nn.Module):
     """Its state is `qweight`, `scale` and any `bias`."""
 
+    is_in_rwkv = True  # For pickles that do not say.
+
     def __init__(
-        self, scheme: str, qweight: Tensor, scale: Tensor, bias: Tensor, dtype: Any
+        self, scheme: str, qweight: Tensor, scale: Tensor, bias: Tensor, dtype: Any, parent: Any
     ) -> None:
         super().__init__()
         self.scheme, self.out_features = scheme, len(qweight)
         self.in_features = qweight.shape[1] * 8 // BITS[scheme]
         self.dtype, self.rescaled_by = dtype, 1.0
+        self.is_in_rwkv = any("rwkv" in cls.__name__.lower() for cls in type(parent).__mro__)
         self.register_buffer("qweight", qweight)
         self.register_buffer("scale", scale)
         self.register_parameter("bias", bias)
@@ -31,16 +36,18 @@ class QuantizedLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if self.scheme != "a8w8":
             return pk.weight_only_linear(input, self.qweight, self.scale, self.bias)
-        if torch.is_grad_enabled():
-            return _WithoutGradient.apply(input, self.qweight, self.scale, self.bias)
-        return pk.a8w8_linear(input, self.qweight, self.scale, self.bias)
+        return a8w8_linear(input, self.qweight, self.scale, self.bias)
 
     @property
     def weight(self) -> Tensor:
         """A dequantised copy, for the models that reach into their layers."""
-        copy = pk.dequantize_weight(self.qweight, self.scale, self.dtype).as_subclass(_WeightCopy)
+        copy = pk.dequantize_weight(self.qweight, self.scale, self.dtype).as_subclass(WeightCopy)
         copy.layer = self
         return copy
+
+    def rescale(self, factor: float) -> None:
+        self.scale.mul_(factor)
+        self.rescaled_by *= factor
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.scheme}"
@@ -56,29 +63,23 @@ class QuantizedLinear(nn.Module):
 
         return super()._apply(keeping_scale, recurse)
 
-
-class _WeightCopy(torch.Tensor):
-    """RWKV rescales weights in place when it changes mode. That must reach the layer."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    layer: QuantizedLinear
-
-    def mul_(self, factor: float) -> Tensor:
-        self.layer.scale.mul_(float(factor))
-        self.layer.rescaled_by *= factor
-        return super().mul_(factor)
-
-    def div_(self, divisor: float) -> Tensor:
-        return self.mul_(1 / divisor)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """An empty `weight` is a checkpoint's placeholder. A real one would be dropped unseen."""
+        weight, errors = state.pop(f"{prefix}weight", None), rest[-1]
+        if weight is not None and weight.numel():
+            errors.append(f"{prefix}weight can't go into a quantised layer. Load, then quantize.")
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Models are often run without `no_grad`, so only a backward pass raises."""
+def parent_of(model: Any, name: str) -> Any:
+    """Past the wrapper of any adapter."""
+    return model.get_submodule(name.removesuffix(".base_layer").rpartition(".")[0])
 
-    @staticmethod
-    def forward(ctx: Any, *arguments: Tensor) -> Tensor:
-        return pk.a8w8_linear(*arguments)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise GradientError('a layer quantised as "a8w8" has no gradient. Use "w8" to train.')
+def replace_layer(model: Any, name: str, new: Any) -> None:
+    """Also in any plain list through which its parent calls it."""
+    old = model.get_submodule(name)
+    for held in vars(model.get_submodule(name.rpartition(".")[0])).values():
+        if isinstance(held, list):
+            held[:] = [new if x is old else x for x in held]
+    model.set_submodule(name, new)

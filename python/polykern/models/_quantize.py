@@ -9,7 +9,7 @@ from torch import nn
 import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._accelerate import check_model, hugging_face
-from polykern.models._linear import BITS, QuantizedLinear
+from polykern.models._linear import BITS, QuantizedLinear, parent_of, replace_layer
 from polykern.models._report import Report
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -40,6 +40,8 @@ def quantize(model: Any, scheme: str, *, group_size: int | None = None) -> Repor
     heads = [
         m.get_output_embeddings() for m in model.modules() if hasattr(m, "get_output_embeddings")
     ]
+    heads = [x for head in heads if isinstance(head, nn.Module) for x in head.modules()]
+    adapters = _adapters(model)
     for name, module in model.named_modules():
         if hasattr(module, "num_experts") and hasattr(module, "down_proj"):
             report._skip(name, "stacked experts have no quantised grouped product")
@@ -50,8 +52,9 @@ def quantize(model: Any, scheme: str, *, group_size: int | None = None) -> Repor
         reasons = {
             "it is the model itself, so put it in a container": not name,
             "it is the output layer": module in heads,
+            "it belongs to an adapter": module in adapters,
             "its weight is shared": uses[id(module.weight)] > 1,
-            "it routes tokens": name.rpartition(".")[2] in _ROUTERS,
+            "it routes tokens": name.removesuffix(".base_layer").rpartition(".")[2] in _ROUTERS,
             f"{type(module).__name__} is not a plain linear layer": not _is_plain(module),
             f"groups of {group} do not divide its {size} inputs": size % (group or 1),
             "its sums could overflow int32": scheme == "a8w8" and size > _MOST_INT8_TERMS,
@@ -60,24 +63,37 @@ def quantize(model: Any, scheme: str, *, group_size: int | None = None) -> Repor
             report._skip(name, reason)
             continue
         stored = pk.quantize_weight(weight.detach(), bits=BITS[scheme], group_size=group)
-        layers[name] = QuantizedLinear(scheme, *stored, module.bias, weight.dtype)
+        layers[name] = QuantizedLinear(
+            scheme, *stored, module.bias, weight.dtype, parent_of(model, name)
+        )
         layers[name].train(module.training)
 
     # Only now, so that an error above leaves the model as it was.
     for name, layer in layers.items():
         report._undo.append(partial(_restore, model, name, model.get_submodule(name), layer))
         report._swap(name, scheme)
-        model.set_submodule(name, layer)
+        replace_layer(model, name, layer)
     if hugging_face:
         hugging_face.record_quantisation(model, report)
     return report
+
+
+def _adapters(model: Any) -> set[Any]:
+    """They are what is trained, and a quantised layer can't be. PEFT's layers list theirs."""
+    found = set()
+    for module in model.modules():
+        listed = getattr(type(module), "adapter_layer_names", ())
+        for name, child in module.named_children():
+            if name in listed or name.startswith("lora_"):
+                found |= set(child.modules())
+    return found
 
 
 def _restore(model: Any, name: str, original: Any, layer: QuantizedLinear) -> None:
     """The original catches up with what has happened to the model since."""
     original.to(layer.scale.device, layer.dtype).train(layer.training)
     original.weight.detach().mul_(layer.rescaled_by)
-    model.set_submodule(name, original)
+    replace_layer(model, name, original)
 
 
 def _weight_of(module: Any) -> Tensor | None:

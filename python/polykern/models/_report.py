@@ -11,7 +11,8 @@ class Report:
 
     Attributes:
         swapped: By module name, the operators that it now runs, such as "rope, attention".
-        skipped: By module name, why one that looked suitable was left.
+        skipped: By module name, why one that looked suitable was left. A swapped layer that leaves
+            a call to its own code adds its reason then.
     """
 
     def __init__(self) -> None:

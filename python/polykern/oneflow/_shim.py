@@ -46,6 +46,7 @@ def _differentiate(
 
 class OneFlowShim(Shim):
     kind = "a OneFlow tensor"
+    library = flow
     tensor_types = (flow.Tensor,)
 
     def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 from polykern._arguments import check_scalars, wrong_shape
@@ -10,9 +11,11 @@ from polykern._dispatch import call, shim_for
 from polykern._operator import (
     Allocator,
     Attr,
+    Attrs,
     Input,
     Operator,
     Output,
+    Settings,
     Tensor,
     Tensors,
     accumulator,
@@ -70,7 +73,8 @@ def attention(
         cu_seqlens_k: The same for k and v.
         max_seqlen_q: An upper bound that can only help speed. Today's kernels don't need it.
         max_seqlen_k: Likewise.
-        deterministic: Ask for the same bits from every backward pass. The CPU always gives them.
+        deterministic: Ask for the same bits from every backward pass, as the framework's own
+            setting and `FLASH_ATTENTION_DETERMINISTIC=1` also do. The CPU always gives them.
         return_lse: Also return the log of each row's sum of exponentials, `[B,H,Sq]`.
 
     Returns:
@@ -115,7 +119,7 @@ def attention_decode(
         k_cache: `[B,Smax,Hk,D]`, or `[pages,page,Hk,D]` with `block_table`.
         v_cache: Likewise, with Dv channels.
         cache_seqlens: `[B]`, the tokens that each row has before the append. It is not changed.
-        k: `[B,T,Hk,D]`, or None to append nothing.
+        k: `[B,T,Hk,D]`, or None to append nothing. The caches may then overlap or be broadcast.
         v: Likewise.
         block_table: `[B,most pages]`, each row's pages. A page is any multiple of 16 tokens.
 
@@ -123,10 +127,14 @@ def attention_decode(
     """
     check_scalars("attention_decode", return_lse=return_lse)
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
-    out, lse = call(
-        DECODE, inputs, (scale, *window_sides("attention_decode", window), softcap, True)
-    )
+    out, lse = decode(inputs, (scale, *window_sides("attention_decode", window), softcap, True))
     return AttentionResult(out, lse) if return_lse else out
+
+
+def decode(inputs: Tensors, attrs: Attrs) -> Tensors:
+    """`attention_decode` with the operator's own arguments."""
+    k = inputs[4]
+    return call(DECODE_WITHOUT_APPEND if k is None else DECODE, inputs, attrs)
 
 
 def window_sides(function: str, window: _Window | None) -> _Window:
@@ -176,6 +184,11 @@ def _decode_batched(*values: Tensor) -> list[str]:
     return names + ["alibi_slopes"] * (slopes is not None and len(slopes.shape) == 2)
 
 
+def _follow_determinism(settings: Settings, attrs: Attrs) -> Attrs:
+    asked = settings.wants_determinism() or os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
+    return (*attrs[:-1], True) if asked else attrs
+
+
 def _optional(*names: str) -> list[Input]:
     return [Input(name, optional=True) for name in names]
 
@@ -208,6 +221,7 @@ BACKWARD = Operator(
     attrs=_ATTRS,
     outputs=[Output(f"grad_{name}") for name in "qkv"],
     allocate=lambda new, q, k, v, *_: (new.like(q), new.like(k), new.like(v)),
+    settle=_follow_determinism,
 )
 
 ATTENTION = Operator(
@@ -222,27 +236,35 @@ ATTENTION = Operator(
     batched=_batched,
 )
 
-DECODE = Operator(
-    "attention_decode",
-    function="attention_decode",
-    lead="q",
-    inputs=(
-        Input("q", autocast="policy"),
-        Input("k_cache", written=True),
-        Input("v_cache", written=True),
-        Input("cache_seqlens"),
-        *(Input(name, optional=True, autocast="policy") for name in "kv"),
-        *_optional("block_table", "valid", "alibi_slopes"),
-    ),
-    attrs=(*_SCORING, Attr("causal", "bool", True)),
-    outputs=(Output("out"), Output("lse")),
-    allocate=lambda new, q, _, v_cache, *rest: _results(
-        new, "attention_decode", q, "v_cache", v_cache
-    ),
-    batched=_decode_batched,
-)
 
-OPERATORS = (ATTENTION, DECODE)
+def _decode(name: str, appends: bool) -> Operator:
+    return Operator(
+        name,
+        function="attention_decode",
+        lead="q",
+        inputs=(
+            Input("q", autocast="policy"),
+            Input("k_cache", written=appends),
+            Input("v_cache", written=appends),
+            Input("cache_seqlens"),
+            *(Input(name, optional=True, autocast="policy") for name in "kv"),
+            *_optional("block_table", "valid", "alibi_slopes"),
+        ),
+        attrs=(*_SCORING, Attr("causal", "bool", True)),
+        outputs=(Output("out"), Output("lse")),
+        allocate=lambda new, q, _, v_cache, *rest: _results(
+            new, "attention_decode", q, "v_cache", v_cache
+        ),
+        batched=_decode_batched,
+        core="attention_decode",
+    )
+
+
+DECODE = _decode("attention_decode", appends=True)
+# Its caches may be shared, broadcast or read-only.
+DECODE_WITHOUT_APPEND = _decode("_attention_decode_without_append", appends=False)
+
+OPERATORS = (ATTENTION, DECODE, DECODE_WITHOUT_APPEND)
 
 declare_autocast("attention", float16="autocast", bfloat16="autocast")
 declare_autocast("attention_decode", float16="autocast", bfloat16="autocast")

@@ -10,16 +10,21 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
+from polykern._operator import Array, Attrs, GradientError, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
-from polykern.paddle._static import call_in_graph, dtype_name
+from polykern.paddle._saved import Saved
+from polykern.paddle._static import call_in_graph, dtype_name, in_graph
+
+_FLAGS = core.globals()
+_DETERMINISM = "FLAGS_cudnn_deterministic"  # Only Paddle's GPU builds have it.
 
 
 @dataclass
 class _Call:
     """Not a tuple, whose tensors PyLayer would take for inputs."""
 
+    function: str
     tape: Tape
     inputs: Tensors
     outputs: Tensors
@@ -33,28 +38,21 @@ class _Attach(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tracked: Tensor) -> Tensors:
-        ctx.tape = call.tape
-        saved = call.tape.record(call.inputs, call.outputs)
-        # Paddle checks this for its own operators, but not for what a PyLayer saves.
-        ctx.versions = [tensor.inplace_version for tensor in saved]
-        ctx.saves = bool(saved)
-        if saved:
-            ctx.save_for_backward(*saved)
+        ctx.tape, ctx.function = call.tape, call.function
+        ctx.saved = Saved(ctx, call.tape.record(call.inputs, call.outputs))
         return tuple(call.outputs[i] for i in ctx.tape.tracked_outputs)
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> Tensors:
-        saved = ctx.saved_tensor() if ctx.saves else ()
-        if any(t.inplace_version > seen for t, seen in zip(saved, ctx.versions, strict=True)):
-            raise RuntimeError(
-                "polykern: a tensor that the backward pass needs was changed in place"
-            )
-        grads = ctx.tape.backward(shim.call, saved, output_grads)
+        if paddle.is_grad_enabled():
+            raise GradientError(f"{ctx.function} has no second derivative")
+        grads = ctx.tape.backward(shim.call, ctx.saved.tensors(ctx), output_grads)
         return tuple(grads[i] for i in ctx.tape.tracked_inputs)
 
 
 class PaddleShim(Shim):
     kind = "a Paddle tensor"
+    library = paddle
     tensor_types = (paddle.Tensor, paddle.pir.Value)
     calls_rocm_cuda = paddle.is_compiled_with_rocm()
 
@@ -77,7 +75,7 @@ class PaddleShim(Shim):
         tape = Tape(op, attrs, needs_grad)
         outputs = self.launch(op, inputs, attrs)
         attached = _Attach.apply(
-            _Call(tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs)
+            _Call(op.function, tape, inputs, outputs), *(inputs[i] for i in tape.tracked_inputs)
         )
         return replace(outputs, tape.tracked_outputs, as_sequence(attached))
 
@@ -98,11 +96,17 @@ class PaddleShim(Shim):
         return paddle.to_tensor(array, place=beside.place)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tensor.astype(dtype)
+        return (tensor if paddle.in_dynamic_mode() else in_graph(tensor)).astype(dtype)
 
     def random_seed(self, beside: Tensor) -> Tensor:
         seed = paddle.randint(0, 2**31 - 1, [1], "int64")
         return seed.to(beside.place) if paddle.in_dynamic_mode() else seed
+
+    def sizes(self, tensor: Tensor) -> list[Any]:
+        return [paddle.shape(tensor)[i] if n < 0 else n for i, n in enumerate(tensor.shape)]
+
+    def wants_determinism(self) -> bool:
+        return _DETERMINISM in _FLAGS and bool(_FLAGS[_DETERMINISM])
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()

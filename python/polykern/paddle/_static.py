@@ -168,6 +168,11 @@ def _refuse_saving(op: Operator) -> None:
         frame = frame.f_back
 
 
+def in_graph(tensor: Tensor) -> Tensor:
+    """An eager tensor that the traced function holds becomes a value of the graph."""
+    return paddle.jit.dy2static.convert_operators.convert_load(tensor)
+
+
 def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
     _refuse_saving(op)
     for attr, value in zip(op.attrs, attrs, strict=True):
@@ -176,8 +181,7 @@ def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Te
                 f"{op.function}: {attr.name} must be a Python {attr.type.rstrip('?')} under "
                 "to_static, got a value that is known only at run time"
             )
-    convert = paddle.jit.dy2static.convert_operators.convert_load
-    inputs = tuple(None if tensor is None else convert(tensor) for tensor in inputs)
+    inputs = tuple(None if tensor is None else in_graph(tensor) for tensor in inputs)
 
     needs_grad = [tensor is not None and not tensor.stop_gradient for tensor in inputs]
     if any(needs_grad) and paddle.is_grad_enabled():

@@ -36,6 +36,7 @@ _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 class TorchShim(Shim):
     kind = "a torch tensor"
+    library = torch
     tensor_types = (torch.Tensor,)
 
     def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -71,6 +72,8 @@ class TorchShim(Shim):
         self.check_types(op, inputs)
         # Cast here as well as in the dispatcher, so that a compiled graph holds the policy it saw.
         inputs = self.follow_autocast(op, inputs)
+        if op.settle:
+            attrs = op.settle(self, attrs)
         outputs = getattr(torch.ops.polykern, op.name).default(*inputs, *attrs)
         return from_torch(op, outputs)
 
@@ -103,6 +106,9 @@ class TorchShim(Shim):
 
     def random_seed(self, beside: Tensor) -> Tensor:
         return torch.randint(2**62, (1,), device=beside.device)
+
+    def wants_determinism(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())
 
     def mark_written(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)

@@ -44,9 +44,11 @@ struct Inputs {
   POLYKERN_INLINE Place place(int64_t sequence) const {
     const Span queries = query_sequences.span(sequence), used = key_sequences.span(sequence);
     Span keys = key_sequences.packed() ? used : Span{0, key_sequences.length};
-    if (cache_seqlens)
-      keys.end = lesser(clamped<int64_t>(cache_seqlens.integer(sequence), 0, keys.end) + appended,
-                        keys.end);
+    if (cache_seqlens) {
+      // A row with a bad length has no keys, so that no page is blamed for it.
+      const int64_t before = cache_seqlens.integer(sequence);
+      keys.end = before < 0 || before > keys.end - appended ? 0 : before + appended;
+    }
     return {sequence,
             query_sequences.row_of(sequence),
             queries.begin,

@@ -242,6 +242,34 @@ CASES = (
             deterministic=True,
         ),
     ),
+    Case(
+        ATTENTION,
+        "tiles of queries that see no key",
+        inputs(1, 512, 127, (2, 2), (64, 64), causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "tiles of left padding",
+        inputs(2, 512, 512, (2, 1), (128, 128), valid=[[200, 512], [512, 512]], causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "tiles of keys that no query sees",
+        inputs(1, 70, 700, (2, 2), (128, 64), window=(30, 0)),
+    ),
+    Case(
+        ATTENTION,
+        "a first and a last sequence without keys or queries",
+        inputs(
+            None,
+            9,
+            7,
+            (2, 2),
+            (64, 128),
+            cu_seqlens_q=[0, 0, 2, 5, 9, 9],
+            cu_seqlens_k=[0, 2, 2, 5, 5, 7],
+        ),
+    ),
     Case(ATTENTION, "many short rows", inputs(140, 33, 20, sizes=(8, 8), causal=True)),
     Case(
         ATTENTION,
@@ -266,6 +294,7 @@ CASES = (
     Case(DECODE, "many rows", cached(list(range(0, 350, 5)), 1, 1, (2, 1), (8, 8))),
     Case(DECODE, "chunk of a prompt", cached([300, 7], 150, 150, (2, 1), (64, 64))),
     Case(DECODE, "chunk of a paged prompt", cached([300, 7], 70, 70, (2, 1), (64, 64), page=16)),
+    Case(DECODE, "one page of 50 for each row", cached([47, 3, 20], 2, 2, page=50)),
     Case(DECODE, "prefill", cached([0, 20], 100, 100, (2, 2), (100, 100))),
     Case(
         DECODE,

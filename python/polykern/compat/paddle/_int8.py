@@ -103,7 +103,6 @@ def quant_linear(
         check_scalars(function, **{name: value})
         if value not in allowed:
             raise ValueError(f"{function}: {name} must be one of {list(allowed)}, got {value!r}")
-    rows = list(x.shape[:in_num_col_dims])
     if math.prod(x.shape[in_num_col_dims:]) != size:
         raise wrong_shape(function, "x", f"[...] with K = {size} after {in_num_col_dims} axes", x)
     if not hasattr(scale_weights, "__len__") or isinstance(scale_weights, str):
@@ -114,8 +113,12 @@ def quant_linear(
             f"got {len(scale_weights)}"
         )
 
+    if list(getattr(bias, "shape", ())) == [1, channels]:
+        bias = bias[0]  # type: ignore[index]
+
     rounding = "outward" if quant_round_type else "even"
-    inputs = (x.reshape([math.prod(rows), size]), None, None)
+    tokens = shim.flatten(x, in_num_col_dims, len(x.shape) - 1)
+    inputs = (shim.flatten(tokens, 0, in_num_col_dims - 1), None, None)
     q, factors = _quantized(function, inputs, scale_in, rounding, quant_min_bound, quant_max_bound)
     scales = np.broadcast_to(1 / (quant_max_bound * np.array(scale_weights)), channels)
     attrs = (
@@ -127,7 +130,7 @@ def quant_linear(
         (q, w.T, shim.from_host(scales.astype(np.float32), x), bias, 1 / factors),
         attrs,
     )
-    return out.reshape([*rows, channels])
+    return out.reshape([*shim.sizes(x)[:in_num_col_dims], channels])
 
 
 def llm_int8_linear(
@@ -143,14 +146,15 @@ def llm_int8_linear(
     check_numbers(function, threshold=threshold)
     scale = find_shim(function, "weight_scale", weight_scale).cast(weight_scale, "float32")
     rows, dtype = quantize.rows_of(function, "x", x), shim.dtype(x)
-    tokens = shim.cast(x, "float32").reshape([math.prod(rows), x.shape[-1]])
+    tokens = shim.flatten(shim.cast(x, "float32")[None], 0, len(rows))
     large = shim.cast(abs(tokens) > float(threshold), "float32")
     outliers = shim.cast(large.sum(0) > 0, "float32")
     row_scales = quantize.quantize(tokens * (1 - large)).scale
     q, _ = quantize.quantize(tokens * (1 - outliers), scale=row_scales, rounding="away")
     (out,) = call(linear.SCALED_INT8, (q, weight, scale, bias, row_scales), (0, 0))
     rest = linear.weight_only_linear(shim.cast(tokens * outliers, dtype), weight, scale)
-    return shim.cast(out + shim.cast(rest, "float32"), dtype).reshape([*rows, out.shape[1]])
+    out = shim.cast(out + shim.cast(rest, "float32"), dtype)
+    return out.reshape([*shim.sizes(x)[:-1], out.shape[1]])
 
 
 def _quantized(

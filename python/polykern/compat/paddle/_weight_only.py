@@ -107,10 +107,8 @@ def _convert(
         raise wrong_shape(function, "weight", "[N,K], with K a multiple of 32 for groups", weight)
     # Our groups divide K, so a short last group makes all of them smaller.
     repeats = group // next(smaller for smaller in (group, 64, 32) if size % smaller == 0)
-    repeated = shim.empty((weight.shape[0], size * repeats // group), "float32", scale)
-    for first in range(repeats):
-        repeated[:, first::repeats] = scale.T[:, : len(range(first, repeated.shape[1], repeats))]
-    return quantize.QuantizedWeight(weight, repeated)
+    repeated = shim.flatten(shim.library.stack([scale] * repeats, 1), 0, 1)
+    return quantize.QuantizedWeight(weight, _transposed(repeated[: size * repeats // group]))
 
 
 def _transposed(matrix: Tensor) -> Tensor:

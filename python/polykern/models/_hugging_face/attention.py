@@ -1,73 +1,198 @@
-"""`attn_implementation="polykern"`."""
+"""Our attention in place of transformers' "sdpa" and "eager" functions.
+
+The configuration keeps its name, so the model makes the masks and takes the branches that it did
+before. Only the call is ours, and only where it is known to mean the same.
+"""
 
 from __future__ import annotations
 
-import inspect
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.utils.output_capturing import _active_collector
 
 import polykern as pk
 from polykern._operator import Tensor
+from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.masks import pattern_of
-from polykern.models._swapping import names_in_forward
+from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
+from polykern.models._swapping import own_forward
 
+INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+# What we stand in for, and our own name for each.
+BY_NAME = {"sdpa": "polykern", "eager": "polykern_eager"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "qk_head_dim", "v_head_dim")
+_WIDE = "its heads have over 256 channels"
+_WEIGHTS = "its attention weights may be asked for"
 
 
-def is_layer(module: Any) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in names_in_forward(module)
-
-
-def why_not(model: Any, layer: Any) -> str | None:
-    if not (model._supports_sdpa or model._supports_flash_attn):
-        return "the model supports only eager attention"
-    if any(getattr(layer, name, 0) > 256 for name in _HEAD_SIZES):
-        return "its heads have over 256 channels"
-    if "position_bias" in inspect.unwrap(type(layer).forward).__code__.co_varnames:
+def why_not(layer: Any, models: list[Any]) -> str | None:
+    """What can be told before a call. The layer is part of each of `models`."""
+    name = getattr(getattr(layer, "config", None), "_attn_implementation", None) or "eager"
+    if name in BY_NAME.values():
+        return "it is accelerated already"
+    if name not in BY_NAME:
+        return f'it is set to "{name}", and we stand in for "sdpa" and "eager"'
+    interface = own_forward(type(layer)).__globals__[INTERFACE]
+    functions = eager_functions(type(layer)) if name == "eager" else [interface[name]]
+    if not functions or not all(map(meaning_of, functions)):
+        return f'its "{name}" function is not one that we know'
+    if any(isinstance(size := getattr(layer, x, 0), int) and size > 256 for x in _HEAD_SIZES):
+        return _WIDE
+    if "position_bias" in _variables(layer):
         return "it learns a bias for the scores, and a mask has no gradient"
+    # These take the weights from every call, and do not say when they will use them.
+    if name == "eager" and any("attentions" in v for x in models for v in _variables(x)):
+        return _WEIGHTS
     return None
 
 
+def _variables(module: Any) -> tuple[str, ...]:
+    code = getattr(own_forward(type(module)), "__code__", None)
+    return code.co_varnames if code else ()
+
+
+class Interface:
+    """Stands in for transformers' `ALL_ATTENTION_FUNCTIONS`."""
+
+    def __init__(self, theirs: Any) -> None:
+        self._theirs = theirs
+
+    def get_interface(self, name: str, default: Function) -> Function:
+        return partial(_attend_or_decline, name, self._theirs.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Function:
+        return partial(_attend_or_decline, name, self._theirs[name])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs, name)
+
+
+def _attend_or_decline(
+    name: str | None, own: Function, layer: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    if name in BY_NAME.values():
+        return own(layer, *arguments, **keywords)
+    meaning = meaning_of(own) if name in (None, *BY_NAME) else None
+    names = ("query", "key", "value", "attention_mask")
+    reason = "its attention function is not one that we know"
+    if meaning is not None and len(arguments) <= len(names):
+        q, k, v, mask = (*arguments, *(keywords.get(x) for x in names[len(arguments) :]))
+        call = (meaning, layer, q, k, v, mask, keywords)
+        if not (found := why_not_call(*call) or _why_needed(meaning, layer, keywords)):
+            return attend(*call), None
+        reason = found
+    decline(layer, "attention", reason)
+    return own(layer, *arguments, **keywords)
+
+
+def _why_needed(meaning: Meaning, layer: Any, keywords: dict[str, Any]) -> str | None:
+    """Something may count on the layer's own function for more than its result."""
+    if meaning.is_sdpa:
+        # As context parallelism does.
+        own = torch.nn.functional.scaled_dot_product_attention
+        is_patched = own is not torch._C._nn.scaled_dot_product_attention
+        return "torch's scaled_dot_product_attention has been replaced" if is_patched else None
+    compiling = torch.compiler.is_dynamo_compiling()
+    collected = _active_collector.global_var if compiling else _active_collector.get()
+    if keywords.get("output_attentions") or any("attentions" in name for name in collected or ()):
+        return _WEIGHTS
+    for hook in layer._forward_hooks.values():
+        if getattr(hook, "__name__", "") != "output_capturing_hook":
+            return "a hook may read its attention weights"
+    return None
+
+
+def why_not_call(
+    meaning: Meaning,
+    layer: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    keywords: dict[str, Any],
+) -> str | None:
+    for name in meaning.unknown_keywords:
+        if keywords.get(name) is not None and keywords[name] is not False:
+            return f"it is given {name}"
+    scaling, dropout = keywords.get("scaling"), keywords.get("dropout", 0.0)
+    if torch.is_tensor(scaling) or not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+        return "its scaling is a tensor, or its dropout is not below 1"
+    if reason := why_not_now(q, k, v, layer.sinks if meaning.has_sinks else None):
+        return reason
+    if (
+        not q.ndim == k.ndim == v.ndim == 4
+        or k.shape[:3] != v.shape[:3]
+        or q.shape[0] != k.shape[0]
+    ):
+        return "it broadcasts its queries, keys or values"
+    if q.shape[1] % max(k.shape[1], 1):
+        return "it broadcasts its queries' heads"
+    if max(q.shape[3], v.shape[3]) > 256:
+        return _WIDE
+    if not q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type):
+        return "its queries, keys and values differ in dtype"
+    if scaling is None and not meaning.is_sdpa and getattr(layer, "head_dim", None) != q.shape[3]:
+        return "it is given no scaling"
+    return None if mask is None else _why_not_mask(meaning, mask, (*q.shape[:3], k.shape[2]))
+
+
+def _why_not_mask(meaning: Meaning, mask: Any, scores: tuple[int, ...]) -> str | None:
+    if not torch.is_tensor(mask) or not 0 < mask.ndim <= 4:
+        return "its mask is not a tensor of one to four axes"
+    if mask.requires_grad and torch.is_grad_enabled():
+        return "its mask is learnt, and ours has no gradient"
+    if any(
+        size != 1 and size != full
+        for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+    ):
+        return "its mask does not broadcast to its scores"
+    return None if mask.dtype == torch.bool and meaning.is_sdpa else why_not_now(mask)
+
+
 def attend(
-    module: Any,
+    meaning: Meaning,
+    layer: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes `[B,H,S,D]` tensors, and returns `[B,Sq,H,Dv]`. `s_aux` holds each head's sink."""
-    if others.get("position_bias") is not None:
-        raise NotImplementedError('attn_implementation="polykern" takes no position_bias')
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+    packing: dict[str, Tensor] | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Takes `[B,H,S,D]` tensors, and returns `[B,Sq,H,Dv]`."""
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    options: dict[str, Any]
-    if attention_mask is None:
+    rows, queries, heads, _ = q.shape
+    options: dict[str, Any] = {"mask": mask}
+    sinks = layer.sinks if meaning.has_sinks else sinks
+    pattern = None if mask is None else pattern_of(mask, rows, queries, k.shape[1], layer)
+    averaging = pattern.averaging if pattern and sinks is None else None
+    if averaging is not None and (q.requires_grad or k.requires_grad):
+        pattern = averaging = None  # Such rows pass gradients to their scores, unlike a mean.
+    if mask is None:
+        causal = keywords.get("is_causal")
+        causal = getattr(layer, "is_causal", True) if causal is None else causal
         # The prefill of a static cache has no mask, and its queries start at key 0.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options = {"causal": bool(causal and q.shape[1] > 1), "align": "top_left"}
-        if others.get("cu_seq_lens_q") is not None:
-            options |= {f"cu_seqlens_{x}": others[f"cu_seq_lens_{x}"] for x in "qk"}
-    elif (pattern := pattern_of(attention_mask)) and attention_mask.shape[2:] == (
-        q.shape[1],
-        k.shape[1],
-    ):
+        options = {"causal": bool(meaning.is_sdpa and causal and queries > 1), "align": "top_left"}
+        options |= packing or {}
+    elif pattern:
         options = pattern.options
         if pattern.keys < k.shape[1]:
             k, v = k[:, : pattern.keys], v[:, : pattern.keys]
-    else:
-        options = {"mask": attention_mask[..., : k.shape[1]]}
-
-    tokens = q.shape[:2]
     if "cu_seqlens_q" in options:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    scoring: dict[str, Any] = {"scale": scaling, "softcap": softcap or 0.0, "dropout": dropout}
+
+    scoring: dict[str, Any] = {
+        "scale": keywords.get("scaling"),
+        "softcap": (keywords.get("softcap") or 0.0) if meaning.has_softcap else 0.0,
+        "dropout": keywords.get("dropout", 0.0) if meaning.is_sdpa or layer.training else 0.0,
+    }
     out, lse = pk.attention(q, k, v, **scoring, **options, return_lse=True)
-    if s_aux is not None:
-        out = out * torch.sigmoid(lse.transpose(-1, -2) - s_aux)[..., None].to(out.dtype)
-    return out.view(*tokens, *out.shape[-2:]), None
+    if sinks is not None:
+        out = out * torch.sigmoid(lse.transpose(-1, -2) - sinks.flatten())[..., None].to(out.dtype)
+    elif averaging is not None:
+        mean = value.mean(2).repeat_interleave(heads // value.shape[1], 1).to(out.dtype)
+        out = torch.where(averaging[:, :, None, None], mean[:, None], out)
+    return out.view(rows, queries, *out.shape[-2:])

@@ -1,74 +1,136 @@
-"""Attention masks for `attn_implementation="polykern"`.
-
-A mask is the boolean `[B,1,Sq,Sk]` tensor that transformers makes for sdpa, so a model may do
-anything with it. If it equals what `pk.attention` can work out from a few numbers, those ride on it
-as an attribute, and the kernel never reads it. A tensor derived from it lacks the attribute.
-"""
+"""Finds the few numbers that stand for an attention mask, so that the kernel need not read it."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from transformers.masking_utils import sdpa_mask
+from torch.utils.weak import WeakIdKeyDictionary
 
-from polykern._operator import Tensor
+from polykern._operator import Array, Tensor
+
+# With so few queries, reading the mask costs the kernel less than a wait costs the host.
+_FEW_QUERIES = 16
 
 
 class Pattern(NamedTuple):
-    """What stands in for a mask: `options`, on only the first `keys` keys."""
+    """What stands in for a mask: `options` of `pk.attention`, on only the first `keys` keys."""
 
     keys: int
     options: dict[str, Any]
+    # `[B,Sq]`: queries whose every key has the same huge, finite penalty, and so the same weight.
+    averaging: Tensor | None = None
 
 
-def make_mask(
-    *, q_offset: Any = 0, kv_offset: int = 0, local_size: int | None = None, **arguments: Any
-) -> Tensor | None:
-    mask = sdpa_mask(q_offset=q_offset, kv_offset=kv_offset, local_size=local_size, **arguments)
-    if mask is None or not mask.numel() or torch.compiler.is_compiling():
-        return mask
-    # Comparing waits for the device, once for all the layers.
-    if mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return mask
-    pattern = _find_pattern(mask[:, 0], int(q_offset) - kv_offset, local_size)
-    mask.polykern_pattern = pattern, _version(mask)
-    return mask
+class _Finding(NamedTuple):
+    pattern: Pattern | None
+    shape: tuple[int, ...]
+    witness: Any  # The mask's version, or a copy where inference mode keeps no count.
+    layers: set[int]
 
 
-def pattern_of(mask: Tensor) -> Pattern | None:
-    if torch.compiler.is_compiling():
+_findings = WeakIdKeyDictionary()
+
+
+def pattern_of(mask: Tensor, rows: int, queries: int, keys: int, layer: Any) -> Pattern | None:
+    """Finding one waits for the device, once for all the layers of a forward pass."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(mask) is not torch.Tensor:
         return None
-    pattern, version = getattr(mask, "polykern_pattern", (None, None))
-    return pattern if pattern and version == _version(mask) else None
+    if mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    shape = (rows, 1, queries, keys)
+    if 0 in shape or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[3] != keys:
+        return None
+    if mask.is_inference() and queries <= _FEW_QUERIES:
+        return None
+
+    # A layer that comes again starts a new pass, before which anything may have written the mask.
+    found = _findings.get(mask)
+    if not found or id(layer) in found.layers or found.shape != shape or _has_changed(mask, found):
+        witness = mask.clone() if mask.is_inference() else mask._version
+        found = _findings[mask] = _Finding(_find(mask[:, 0], rows, queries), shape, witness, set())
+    found.layers.add(id(layer))
+    pattern: Pattern | None = found.pattern
+    return pattern
 
 
-def _version(mask: Tensor) -> int | None:
-    return None if mask.is_inference() else int(mask._version)
+def _has_changed(mask: Tensor, found: _Finding) -> bool:
+    if mask.is_inference():
+        return found.pattern is not None and not torch.equal(mask, found.witness)
+    return bool(mask._version != found.witness)
 
 
-def _find_pattern(mask: Tensor, diagonal: int, window: int | None) -> Pattern | None:
-    rows, queries, keys = mask.shape
-    i = torch.arange(queries, device=mask.device)[:, None] + diagonal
+@torch.no_grad()
+def _find(mask: Tensor, rows: int, queries: int) -> Pattern | None:
+    """The device sums each query's keys up as one run, and the host does the rest."""
+    mask, keys = mask[:, :1] if mask.stride(1) == 0 else mask, mask.shape[2]
+    is_added = mask.dtype != torch.bool
+    seen = mask == 0 if is_added else mask
+    first = seen.view(torch.uint8).argmax(2, keepdim=True)
+    end = (keys - seen.flip(2).view(torch.uint8).argmax(2, keepdim=True)) * seen.any(2, True)
     j = torch.arange(keys, device=mask.device)
-    seen = mask.any(1)
-    first = seen.int().argmax(1)
-    valid = torch.stack([first, first + seen.sum(1)], 1)
-    padding = ((j >= valid[:, :1]) & (j < valid[:, 1:]))[:, None]
+    exact = (seen == (j >= first) & (j < end)).all()
+    is_finite = torch.zeros_like(exact)
+    if is_added:
+        least = mask.amin()
+        hides = least < (-6e4 if mask.dtype == torch.float16 else -1e30)
+        exact, is_finite = exact & (seen | hides & (mask == least)).all(), least.isfinite()
 
-    band = (j <= i) if window is None else (j <= i) & (j > i - window)
-    causal = {"causal": True, "window": None if window is None else (window - 1, 0)}
-    if 0 <= diagonal + queries <= keys and torch.equal(mask, band & padding):
-        return Pattern(diagonal + queries, causal | {"valid": valid})
-    if torch.equal(mask, padding.expand_as(mask)):
-        return Pattern(keys, {"valid": valid})
-    if queries == keys and diagonal == 0:
-        # A packed sequence starts where a token does not see the one before.
-        starts = torch.nn.functional.pad(~mask.diagonal(-1, 1, 2), (1, 0), value=True)
-        sequence = starts.cumsum(1)
-        if torch.equal(mask, band & (sequence[:, :, None] == sequence[:, None])):
-            offsets = torch.nn.functional.pad(
-                starts.flatten().nonzero()[:, 0], (0, 1), value=rows * keys
-            )
-            return Pattern(keys, causal | {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets})
-    return None
+    summary = (
+        torch.cat([first.flatten(), end.flatten(), exact[None], is_finite[None]]).cpu().numpy()
+    )
+    runs, (exact, is_finite) = summary[:-2].reshape(2, *mask.shape[:2]), summary[-2:]
+    first, end = (np.broadcast_to(x, (rows, queries)) for x in runs)
+    if not exact or not (pattern := _band(first, end, keys) or _packed(first, end, keys)):
+        return None
+
+    options = {
+        name: torch.tensor(x, device=mask.device) if isinstance(x, np.ndarray) else x
+        for name, x in pattern.options.items()
+    }
+    averages = is_finite and not end.all()
+    averaging = torch.tensor(end == 0, device=mask.device) if averages else None
+    return Pattern(pattern.keys, options, averaging)
+
+
+def _band(first: Array, end: Array, keys: int) -> Pattern | None:
+    """Each row has one run of real keys, of which query i sees those from i + left to i + right."""
+    live, queries = end > 0, first.shape[1]
+    if not live.any():
+        return None
+    i, high = np.arange(queries), end.max(1, keepdims=True)
+    low = np.where(live, first, high).min(1, keepdims=True)
+    padding = {"valid": np.hstack([low, high])} if low.any() or (high < keys).any() else {}
+
+    def fits(left: int, right: int) -> bool:
+        start, stop = np.maximum(low, i + left), np.minimum(high, i + right + 1)
+        return bool(np.where(live, (start == first) & (stop == end), stop <= start).all())
+
+    if fits(-queries, keys):
+        return Pattern(keys, padding)
+    left, right = int((first - i)[live].min()), int((end - i)[live].max()) - 1
+    if not fits(left, right):
+        return None
+    used = min(right + queries, keys)
+    diagonal, is_open = used - queries, fits(-queries, right)
+    if left > diagonal and not is_open:
+        return None
+    window = (None if is_open else diagonal - left, right - diagonal)
+    if right > diagonal:
+        return Pattern(used, padding | {"window": window})
+    return Pattern(used, padding | {"causal": True, "window": None if is_open else window})
+
+
+def _packed(first: Array, end: Array, keys: int) -> Pattern | None:
+    """Causal sequences, each starting where a token does not see the one before."""
+    i = np.arange(keys)
+    if first.shape[1] != keys or (end != i + 1).any():
+        return None
+    start, reach = np.maximum.accumulate(np.where(first == i, i, 0), 1), int((i - first).max())
+    if (first != np.maximum(start, i - reach)).any():
+        return None
+    offsets = np.append(np.flatnonzero(first == i), first.size)
+    window = None if (first == start).all() else (reach, 0)
+    packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    return Pattern(keys, packing | {"causal": True, "window": window})

@@ -1,0 +1,145 @@
+"""Whatever an architecture does before `accelerate`, it does after. `make sweep` runs them all."""
+
+import copy
+import random
+
+import huggingface_hub
+import pytest
+import torch
+
+from polykern.models import accelerate, quantize
+from sweep import calls
+from sweep.architectures import CLASSES, Unbuildable, build, small_architecture
+
+# Each of these has broken an assumption.
+ALWAYS = [
+    *("pegasus_x", "minimax_m3_vl_text", "deepseek_v32", "glm_moe_dsa", "gemma4_text", "bloom"),
+    *(
+        "xglm",
+        "swin",
+        "beit",
+        "parakeet_ctc",
+        "doge",
+        "gpt_oss",
+        "llava",
+        "t5",
+        "param2moe",
+        "ergo",
+        "inkling2",
+        "bridgetower",
+        "clipseg",
+        "mask2former",
+    ),
+]
+SAMPLE = 30
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def pytest_generate_tests(metafunc):
+    names = sorted(CLASSES)
+    if not metafunc.config.getoption("all_architectures"):
+        names = sorted({*random.Random(0).sample(names, SAMPLE), *ALWAYS} & set(names))
+    metafunc.parametrize("name", names)
+
+
+def compare(label, expected, model, inputs, refusal=()):
+    found = {}
+    for call, results in expected.items():
+        try:
+            differences = calls.differences(calls.run(call, model, inputs), results)
+        except refusal as error:
+            differences = "can't serve" not in str(error) and repr(error)
+        except Exception as error:
+            differences = repr(error)
+        if differences:
+            found[label, call] = differences
+    return found
+
+
+def may_be_rounding(differences):
+    """It can tip a ReLU over, which moves the gradients a little and the outputs not at all."""
+    return isinstance(differences, dict) and all(
+        "grad" in str(name) and isinstance(x, float) and x < 0.05 for name, x in differences.items()
+    )
+
+
+def in_float64(label, call, model, other, inputs):
+    """`other` is changed in some way, and `model` is not."""
+    model, other = (copy.deepcopy(x).cpu().double() for x in (model, other))
+    inputs = {n: x.cpu().double() if x.is_floating_point() else x.cpu() for n, x in inputs.items()}
+    return compare(label, {call: calls.run(call, model, inputs)}, other, inputs)
+
+
+def settled(found, model, other, inputs):
+    for label, call in [key for key, x in found.items() if may_be_rounding(x)]:
+        del found[label, call]
+        found |= in_float64(label, call, model, other, inputs)
+    return found
+
+
+def accelerated(label, expected, model, inputs):
+    if model.config._attn_implementation == "eager":
+        expected = expected | calls.those_that_work([calls.with_weights], model, inputs)
+    model.zero_grad()
+    report = accelerate(other := copy.deepcopy(model))
+    found = compare(label, expected, other, inputs) if report.swapped else {}
+    return settled(found, model, other, inputs), report
+
+
+def by_name(cls, settings, model, expected, inputs, record_property):
+    """It is refused, or gives the same."""
+    try:
+        other = build(cls, settings, model.device, attn_implementation="polykern")
+    except ValueError as error:
+        assert "can't serve" in str(error)
+        record_property("refusal", str(error))
+        return {}
+    found = compare("by name", expected, other, inputs, NotImplementedError)
+    return settled(found, model, other, inputs)
+
+
+@torch.no_grad()
+def reloaded(model, inputs, folder):
+    def reload(path):
+        model.save_pretrained(path)
+        return type(model).from_pretrained(path).to(model.device)
+
+    def outputs(model, inputs):
+        return dict(enumerate(calls.floats_in(model(**inputs))))
+
+    try:
+        expected = {outputs: calls.run(outputs, model, inputs)}
+        assert not compare("", expected, reload(folder / "floats"), inputs)
+    except Exception:
+        return {}
+    quantize(model, "w8")
+    expected = {outputs: calls.run(outputs, model, inputs)}
+    return compare("quantised", expected, reload(folder / "quantised"), inputs)
+
+
+def test_nothing_changes(name, device, tmp_path, monkeypatch, record_property):
+    # A few configurations would fetch a backbone's.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    try:
+        cls, settings, model, inputs = small_architecture(name, device)
+    except Unbuildable as error:
+        assert name not in ALWAYS, error
+        pytest.skip(f"{name}: {error}")
+
+    kinds = [calls.plain, calls.padded, calls.packed, calls.cached, calls.cached_statically]
+    expected = calls.those_that_work(kinds, model, inputs)
+    found, report = accelerated("accelerated", expected, model, inputs)
+    record_property("calls", [call.__name__ for call in expected])
+    record_property("report", str(report))
+
+    if model.config._attn_implementation != "eager" and "attention" in str(report.swapped):
+        eager = build(cls, settings, device, attn_implementation="eager")
+        before = calls.those_that_work([calls.plain, calls.padded], eager, inputs)
+        found |= accelerated("eager", before, eager, inputs)[0]
+    found |= by_name(cls, settings, model, expected, inputs, record_property)
+    found |= reloaded(model, inputs, tmp_path)
+    assert not found, "; ".join(
+        f"{x}, {call.__name__}: {str(y)[:200]}" for (x, call), y in found.items()
+    )
