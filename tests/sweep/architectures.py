@@ -32,6 +32,19 @@ MENDS = {
     },
     ("qwen2_5_omni_thinker",): {"hidden_size": 256, "num_attention_heads": 2, "head_dim": 128},
     ("granitemoehybrid",): {"layer_types": ["linear_attention", "full_attention"]},
+    ("mamba2",): {"num_heads": 4},
+    ("dory",): {
+        **{f"n_{part}_layers": 2 for part in ("input", "recurrent", "output")},
+        "num_hidden_layers": 6,
+        "layer_types": [
+            "sliding_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+            "full_attention",
+            "mlp",
+        ],
+    },
     ("lfm2_moe",): {"layer_types": ["conv", "full_attention"]},
     ("dbrx",): {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
     ("zamba2",): {"n_mamba_heads": 2, "mamba_headdim": 160, "attention_hidden_size": 320},
@@ -86,17 +99,16 @@ def small_architecture(name, device):
                 size = cls._from_config(cls.config_class(**_copied(settings))).num_parameters()
             if size > MOST_PARAMETERS:
                 raise Unbuildable(f"{size} parameters")
-            model = build(cls, settings, device)
+            model = build(cls, settings, "cpu")
         except Exception as error:
             failures.append(error)
             continue
         for inputs in possible_inputs(model):
-            inputs = {name: x.to(device) for name, x in inputs.items()}
             try:
                 with torch.no_grad():
                     if not any(x.isfinite().all() for x in floats_in(model(**inputs))):
                         raise Unbuildable("no finite output")
-                return cls, settings, model, inputs
+                return cls, settings, model.to(device), {n: x.to(device) for n, x in inputs.items()}
             except Exception as error:
                 failures.append(error)
     failure = failures[0] if failures else Unbuildable("no kind of input that we make")

@@ -1,5 +1,7 @@
 """The ways in which a model is called. Each gives tensors by name, to compare."""
 
+import copy
+
 import torch
 
 from sweep.architectures import floats_in
@@ -78,6 +80,9 @@ def run(call, model, inputs):
 
 def those_that_work(calls, model, inputs):
     results = {}
+    if model.device.type != "cpu":  # A bad index in the model's own code would end CUDA for good.
+        on_cpu = copy.deepcopy(model).cpu(), {name: x.cpu() for name, x in inputs.items()}
+        calls = those_that_work(calls, *on_cpu)
     for call in calls:
         try:
             results[call] = run(call, model, inputs)

@@ -5,10 +5,11 @@ import inspect
 import torch
 
 FRAMES = 96
+_TOWERS = ("vision_config", "encoder_config", "audio_config", "encoder")
 
 
 def _setting(config, names, default):
-    parts = [getattr(config, x, None) for x in ("vision_config", "encoder_config", "audio_config")]
+    parts = [getattr(config, x, None) for x in _TOWERS]
     parts = [x.to_dict() if hasattr(x, "to_dict") else x or {} for x in [*parts, config]]
     return next(filter(None, (x.get(name) for x in parts for name in names)), default)
 

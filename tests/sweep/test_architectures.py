@@ -57,24 +57,36 @@ def compare(label, expected, model, inputs, refusal=()):
     return found
 
 
-def may_be_rounding(differences):
-    """It can tip a ReLU over, which moves the gradients a little and the outputs not at all."""
-    return isinstance(differences, dict) and all(
-        "grad" in str(name) and isinstance(x, float) and x < 0.05 for name, x in differences.items()
-    )
+def in_float64(model):
+    model = copy.deepcopy(model).cpu().double()
+    if model._can_set_experts_implementation():
+        model.set_experts_implementation("eager")  # The grouped product lacks float64.
+    return model
 
 
-def in_float64(label, call, model, other, inputs):
-    """`other` is changed in some way, and `model` is not."""
-    model, other = (copy.deepcopy(x).cpu().double() for x in (model, other))
-    inputs = {n: x.cpu().double() if x.is_floating_point() else x.cpu() for n, x in inputs.items()}
-    return compare(label, {call: calls.run(call, model, inputs)}, other, inputs)
+def is_touchy(call, model, inputs):
+    """Whether a change as small as rounding moves its results, as with near ties in a top-k."""
+    nudged, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for x in filter(torch.is_floating_point, nudged.parameters()):
+        x.data *= 1 + 1e-5 * torch.randn(x.shape, generator=generator).to(x)
+    return bool(compare("", {call: calls.run(call, model, inputs)}, nudged, inputs))
 
 
 def settled(found, model, other, inputs):
-    for label, call in [key for key, x in found.items() if may_be_rounding(x)]:
-        del found[label, call]
-        found |= in_float64(label, call, model, other, inputs)
+    """Where rounding may be the cause, float64 decides. `other` is `model` with our kernels."""
+    for (label, call), differences in list(found.items()):
+        sizes = differences if isinstance(differences, dict) else {"": None}
+        if not all(isinstance(size, float) for size in sizes.values()):
+            continue
+        # A ReLU that tips over moves the gradients a little, and the outputs not at all.
+        tipped = all("grad" in str(name) and size < 0.05 for name, size in sizes.items())
+        if tipped or is_touchy(call, model, inputs):
+            exact = {
+                n: x.cpu().double() if x.is_floating_point() else x.cpu() for n, x in inputs.items()
+            }
+            expected = {call: calls.run(call, in_float64(model), exact)}
+            del found[label, call]
+            found |= compare(label, expected, in_float64(other), exact)
     return found
 
 
@@ -95,6 +107,9 @@ def by_name(cls, settings, model, expected, inputs, record_property):
         assert "can't serve" in str(error)
         record_property("refusal", str(error))
         return {}
+    if "softcap" in str(settings):  # Which sdpa drops in transformers 5.17, and we apply.
+        model = build(cls, settings, model.device, attn_implementation="eager")
+        expected = calls.those_that_work([calls.plain, calls.packed, calls.cached], model, inputs)
     found = compare("by name", expected, other, inputs, NotImplementedError)
     return settled(found, model, other, inputs)
 

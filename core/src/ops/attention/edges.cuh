@@ -9,6 +9,9 @@ namespace polykern::attention {
 /// Appends any new keys and values, and zeroes the results that belong to no sequence.
 void prepare_forward(const Forward& pass, const Context& context);
 
+/// Reports bad bounds, lengths and pages, for kernels that have no thread to spare for that.
+void check_rows(const Forward& pass, const Context& context);
+
 /// Zeroes the steps of a [rows, length, heads, size] tensor that belong to no sequence. Like
 /// `prepare_forward`, it reports bad offsets.
 void zero_padding(const Inputs& in, const Sequences& sequences, const Strided<4>& tensor,

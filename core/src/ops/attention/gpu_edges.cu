@@ -90,7 +90,7 @@ __device__ void check_for_shared_slots(const Forward& pass, int64_t row, int64_t
   }
 }
 
-/// A token with a bad length or page is dropped, so that it overwrites no other. The main kernel
+/// A token with a bad length or page is dropped, so that it overwrites no other. `check_row`
 /// reports the lengths.
 template <class Word>
 __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
@@ -103,7 +103,7 @@ __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
   int64_t page = row, key = before + step;
   if (pass.block_table) {
     page = pass.block_table.integer(row, key / pass.page_size), key %= pass.page_size;
-    if (page < 0 || page >= pass.pages) return pass.faults.report(Fault::page, page);
+    if (!pass.check_page(page)) return;
   }
 #pragma unroll 4
   for (int i = lane_index(); i < pass.size + pass.value_size; i += kWaveSize) {
@@ -117,7 +117,20 @@ __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
                            head);
 }
 
+/// A block takes a row, and its threads the row's pages.
+__global__ void check_each_row(const POLYKERN_GRID_CONSTANT Forward pass) {
+  if (threadIdx.x == 0) pass.check_row(blockIdx.x);
+  const int64_t keys = pass.block_table ? pass.place(blockIdx.x).keys : 0;
+  for (int64_t i = threadIdx.x; i * pass.page_size < keys; i += kThreads)
+    pass.check_page(pass.block_table.integer(blockIdx.x, i));
+}
+
 }  // namespace
+
+void check_rows(const Forward& pass, const Context& context) {
+  if (!pass.key_sequences.valid && !pass.cache_seqlens) return;
+  launch(context, check_each_row, {pass.query_sequences.rows, kThreads}, pass);
+}
 
 void prepare_forward(const Forward& pass, const Context& context) {
   const int64_t added = pass.query_sequences.rows * pass.appended * pass.key_heads;

@@ -45,13 +45,13 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
   constexpr int kStages = Shared<T, Size>::kStages;
   uint32_t jobs = 0, tiles = 0;
   const auto start = [&](auto& ring, auto& stages, const TokenMap& map, uint32_t tile,
-                         TokenRun run) {
+                         LocatedRun run) {
     ring.wait_for_room(tile);
     arrive_expecting(ring.arrivals(tile), sizeof stages[0]);
     start_tokens(stages[tile % kStages], map, run, ring.arrivals(tile));
   };
   // Values are used a step after their keys, so they are asked for a step later.
-  TokenRun values;
+  LocatedRun values;
   const auto start_values = [&] {
     if (tiles) start(shared.v_ring, shared.v, work.v_map, tiles - 1, values);
   };
@@ -60,7 +60,6 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     const Schedule::Job drawn = work.schedule.job(next);
     next = gridDim.x + atomicAdd(work.drawn, 1);
     const Place at = work.place(drawn.sequence);
-    if (drawn.tile == 0 && drawn.head == 0) work.check_row(drawn.sequence);
     if (drawn.tile < 0 || drawn.tile * kQueries >= at.queries) continue;
     const Band band(work, at);
     const int first_query = drawn.tile * kQueries, row = at.row, origin = at.first_query;
@@ -73,15 +72,17 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     shared.jobs[jobs % 2] = {band, row, drawn.head, origin, first_query, keys.begin, count};
     arrive_expecting(shared.q_ring.arrivals(jobs), sizeof shared.q[0]);
     start_tokens(shared.q[jobs % 2], work.q_map,
-                 {row, drawn.head, origin + first_query, band.queries - first_query},
+                 TokenRun{row, drawn.head, origin + first_query, band.queries - first_query},
                  shared.q_ring.arrivals(jobs));
     ++jobs;
-    TokenRun run{row, drawn.head / int(work.group), int(at.first_key) + keys.begin,
-                 keys.end - keys.begin};
-    for (int i = 0; i < count; ++i, ++tiles, run.step += kKeys, run.count -= kKeys) {
-      start(shared.k_ring, shared.k, work.k_map, tiles, run);
+    const TokenRun run{row, drawn.head / int(work.group), int(at.first_key) + keys.begin,
+                       keys.end - keys.begin};
+    // This one thread paces short jobs, so it finds each run's place once.
+    LocatedRun k(work.k_map, run), v(work.v_map, run);
+    for (int i = 0; i < count; ++i, ++tiles, k.skip(work.k_map, kKeys), v.skip(work.v_map, kKeys)) {
+      start(shared.k_ring, shared.k, work.k_map, tiles, k);
       start_values();
-      values = run;
+      values = v;
     }
   }
   start_values();
@@ -271,6 +272,7 @@ void forward_hopper(const Forward& pass, const Context& context, Workspace& work
       {pass.k, pass.size, kKeys},
       {pass.v, pass.value_size, kKeys}};
   prepare_forward(pass, context);
+  check_rows(pass, context);
   fill_bytes(context, drawn, 0, sizeof *drawn);
   with_hopper_sizes(pass, [&]<class T, int Size>() { run<T, Size>(work, context); });
 }

@@ -6,6 +6,7 @@ namespace polykern::attention {
 void forward_portable(const Forward& pass, const Context& context, Workspace& workspace) {
   if (workspace.counting()) return;
   prepare_forward(pass, context);
+  check_rows(pass, context);
   gpu::with_float_type(pass.q.dtype, [&]<class T>(T) { forward_in_tiles<T>(pass, context); });
 }
 

@@ -39,19 +39,39 @@ struct TokenRun {
 };
 
 #if POLYKERN_HOPPER
+/// A run, with its first step as an offset in one map.
+struct LocatedRun {
+  int64_t offset;
+  int count;
+
+  LocatedRun() = default;
+  __device__ __forceinline__ LocatedRun(const TokenMap& map, TokenRun run)
+      : offset(run.row * map.pitches[0] + run.step * map.pitches[1] + run.head * map.pitches[2]),
+        count(run.count) {}
+
+  __device__ __forceinline__ void skip(const TokenMap& map, int steps) {
+    offset += steps * map.pitches[1], count -= steps;
+  }
+};
+
 template <class T, int Rows, int Columns>
 __device__ __forceinline__ void start_tokens(gpu::hopper::Panels<T, Rows, Columns>& to,
-                                             const TokenMap& from, TokenRun run,
+                                             const TokenMap& from, LocatedRun run,
                                              uint64_t& barrier) {
-  const int count = clamped(run.count, 0, Rows);
-  const int64_t offset = run.row * from.pitches[0] + (run.step + count - Rows) * from.pitches[1] +
-                         run.head * from.pitches[2];
+  const uint32_t missing = Rows - clamped(run.count, 0, Rows);
+  const int64_t offset = run.offset - missing * from.pitches[1];
   const int low = offset & (from.kDigit - 1), high = offset >> from.kDigitBits & (from.kDigit - 1);
 #pragma unroll
   for (int panel = 0; panel < Columns / gpu::kPanelColumns; ++panel) {
     gpu::hopper::start_box_copy(to.rows[panel], &from.map,
-                                {panel * gpu::kPanelColumns, Rows - count, low, high, 0}, barrier);
+                                {panel * gpu::kPanelColumns, int(missing), low, high, 0}, barrier);
   }
+}
+
+template <class Tile>
+__device__ __forceinline__ void start_tokens(Tile& to, const TokenMap& from, TokenRun run,
+                                             uint64_t& barrier) {
+  start_tokens(to, from, LocatedRun(from, run), barrier);
 }
 #endif
 

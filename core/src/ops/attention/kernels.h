@@ -67,6 +67,12 @@ struct Inputs {
       faults.report(Fault::cache_seqlens, before);
   }
 
+  POLYKERN_INLINE bool check_page(int64_t page) const {
+    const bool exists = page >= 0 && page < pages;
+    if (!exists) faults.report(Fault::page, page);
+    return exists;
+  }
+
   POLYKERN_INLINE int64_t diagonal(const Place& at, int64_t query) const {
     return top_left ? query : query + at.keys - at.queries;
   }

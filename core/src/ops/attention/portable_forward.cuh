@@ -45,7 +45,6 @@ __global__ void __launch_bounds__(128, Plain&& Size == 64 ? 3 : 2)
 
   const Schedule::Job job = pass.schedule.job(blockIdx.x);
   const QueryLines<T, Plain> lines(pass, job.sequence, job.head);
-  if (job.tile == 0 && job.head == 0 && threadIdx.x == 0) pass.check_row(job.sequence);
   if (job.tile < 0 || job.tile * Tiles::kLines >= lines.count) return;
   const int first_line = job.tile * Tiles::kLines, own = tile_team() * kDown * kTile;
   const Range queries = lines.queries_in(first_line, Tiles::kLines);

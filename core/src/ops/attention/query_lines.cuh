@@ -35,7 +35,6 @@ struct LinedForward : Forward {
 
   template <class T>
   __device__ __forceinline__ const T* paged_row(const Strided<4>& cache, Paged at, int head) const {
-    if (at.page < 0 || at.page >= pages) faults.report(Fault::page, at.page);
     return cache.at<T>(clamped<int64_t>(at.page, 0, pages - 1), at.step, head, 0);
   }
 };

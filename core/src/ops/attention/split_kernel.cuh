@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
   Split::Paged next = look_up(begin);
   const auto start_keys = [&](int key, int stage) {
     if (key < end) {
+      pass.check_page(next.page);
       const auto start = [&](auto& to, const Strided<4>& tensor, const RowLayout& layout) {
         start_rows<kTileLanes>(to, keys.begin - key, keys.end - key, layout,
                                pass.paged_row<T>(tensor, next, key_head), tensor.strides[1]);

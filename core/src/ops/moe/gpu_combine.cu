@@ -43,7 +43,6 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       float weight = call.weights ? weights[i].value(call.weights.dtype) : 1, values[Width];
-      if (!call.exists(rows[i]) && rows[i] != -1) call.faults.report(Fault::row, rows[i]);
       if (!live[i] || !call.counts(weight)) continue;
       packs[i].unpack(values);
 #pragma unroll
@@ -51,6 +50,13 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
     }
   }
   Pack::of(sum).store(call.out.at<T>(token, column));
+
+  // The token's first threads check a row each, since the loop above has no instruction to spare.
+#pragma unroll 1
+  for (int64_t choice = uint64_t(column) / Width; choice < call.k; choice += call.packs.value) {
+    const int64_t row = call.rows.integer(token, choice);
+    if (!call.exists(row) && row != -1) call.faults.report(Fault::row, row);
+  }
 }
 
 void combine(const Combination& call, const Faults& faults, const Context& context) {

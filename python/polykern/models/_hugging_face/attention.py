@@ -78,7 +78,7 @@ def _attend_or_decline(
     names = ("query", "key", "value", "attention_mask")
     reason = "its attention function is not one that we know"
     if meaning is not None and len(arguments) <= len(names):
-        q, k, v, mask = (*arguments, *(keywords.get(x) for x in names[len(arguments) :]))
+        q, k, v, mask = list(arguments) + [keywords.get(x) for x in names[len(arguments) :]]
         call = (meaning, layer, q, k, v, mask, keywords)
         if not (found := why_not_call(*call) or _why_needed(meaning, layer, keywords)):
             return attend(*call), None

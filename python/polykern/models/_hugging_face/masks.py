@@ -10,8 +10,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from polykern._operator import Array, Tensor
 
-# With so few queries, reading the mask costs the kernel less than a wait costs the host.
-_FEW_QUERIES = 16
+# With so few queries, reading the mask costs the kernel less than a wait in each layer costs the
+# host. With so few keys in the batch too, it costs less than one wait for all the layers.
+_FEW_QUERIES, _FEW_KEYS = 16, 16384
 
 
 class Pattern(NamedTuple):
@@ -42,7 +43,9 @@ def pattern_of(mask: Tensor, rows: int, queries: int, keys: int, layer: Any) -> 
     shape = (rows, 1, queries, keys)
     if 0 in shape or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[3] != keys:
         return None
-    if mask.is_inference() and queries <= _FEW_QUERIES:
+    if queries <= _FEW_QUERIES and (
+        mask.is_inference() or (mask.is_cuda and rows * keys <= _FEW_KEYS)
+    ):
         return None
 
     # A layer that comes again starts a new pass, before which anything may have written the mask.
