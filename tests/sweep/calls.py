@@ -73,6 +73,15 @@ def with_weights(model, inputs):
     return dict(enumerate(floats_in(model(**inputs, output_attentions=True))))
 
 
+def copy_of(model):
+    """Some layers keep results of their last call, which `deepcopy` refuses."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    values += [x for value in values if isinstance(value, dict) for x in value.values()]
+    return copy.deepcopy(
+        model, {id(x): x.detach() for x in values if torch.is_tensor(x) and not x.is_leaf}
+    )
+
+
 def run(call, model, inputs):
     torch.manual_seed(3)
     return call(model, inputs)
@@ -81,7 +90,7 @@ def run(call, model, inputs):
 def those_that_work(calls, model, inputs):
     results = {}
     if model.device.type != "cpu":  # A bad index in the model's own code would end CUDA for good.
-        on_cpu = copy.deepcopy(model).cpu(), {name: x.cpu() for name, x in inputs.items()}
+        on_cpu = copy_of(model).cpu(), {name: x.cpu() for name, x in inputs.items()}
         calls = those_that_work(calls, *on_cpu)
     for call in calls:
         try:

@@ -1,6 +1,5 @@
 """Whatever an architecture does before `accelerate`, it does after. `make sweep` runs them all."""
 
-import copy
 import random
 
 import huggingface_hub
@@ -58,7 +57,7 @@ def compare(label, expected, model, inputs, refusal=()):
 
 
 def in_float64(model):
-    model = copy.deepcopy(model).cpu().double()
+    model = calls.copy_of(model).cpu().double()
     if model._can_set_experts_implementation():
         model.set_experts_implementation("eager")  # The grouped product lacks float64.
     return model
@@ -66,7 +65,7 @@ def in_float64(model):
 
 def is_touchy(call, model, inputs):
     """Whether a change as small as rounding moves its results, as with near ties in a top-k."""
-    nudged, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    nudged, generator = calls.copy_of(model), torch.Generator().manual_seed(0)
     for x in filter(torch.is_floating_point, nudged.parameters()):
         x.data *= 1 + 1e-5 * torch.randn(x.shape, generator=generator).to(x)
     return bool(compare("", {call: calls.run(call, model, inputs)}, nudged, inputs))
@@ -94,7 +93,7 @@ def accelerated(label, expected, model, inputs):
     if model.config._attn_implementation == "eager":
         expected = expected | calls.those_that_work([calls.with_weights], model, inputs)
     model.zero_grad()
-    report = accelerate(other := copy.deepcopy(model))
+    report = accelerate(other := calls.copy_of(model))
     found = compare(label, expected, other, inputs) if report.swapped else {}
     return settled(found, model, other, inputs), report
 
