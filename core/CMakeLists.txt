@@ -66,7 +66,10 @@ endif()
 
 add_library(polykern_core SHARED)
 add_library(polykern::core ALIAS polykern_core)
-set_target_properties(polykern_core PROPERTIES OUTPUT_NAME polykern EXPORT_NAME core)
+file(STRINGS include/polykern/c_api.h abi_line REGEX "define POLYKERN_ABI_VERSION")
+string(REGEX MATCH "[0-9]+" abi_version "${abi_line}")
+set_target_properties(polykern_core PROPERTIES
+  OUTPUT_NAME polykern EXPORT_NAME core SOVERSION ${abi_version})
 target_compile_features(polykern_core PUBLIC cxx_std_20)
 target_include_directories(polykern_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_include_directories(polykern_core SYSTEM PUBLIC $<BUILD_INTERFACE:${DLPACK_INCLUDE_DIR}>)

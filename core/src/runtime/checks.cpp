@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "gpu/device.h"
+#include "runtime/no_memory.h"
 #include "runtime/overlap.h"
 
 namespace polykern {
@@ -40,7 +41,7 @@ void Checks::tensors_are_usable() const {
 }
 
 void Checks::allow_in_place(const TensorView& output, const TensorView& input) {
-  if (!output || !same_elements(output, input)) return;
+  if (!output || lacks_memory(output.data) || !same_elements(output, input)) return;
   for (Field& field : std::span(fields_, count_)) {
     if (field.tensor == &output) field.in_place_of = &input;
   }
@@ -72,7 +73,8 @@ void Checks::empty_tensors_are_modest() const {
 void Checks::outputs_are_disjoint() const {
   Extent extents[kMaxFields];
   for (int i = 0; i < count_; ++i) {
-    extents[i] = fields_[i].tensor ? extent_of(*fields_[i].tensor) : Extent{0, 0};
+    const TensorView* view = fields_[i].tensor;
+    extents[i] = view && !lacks_memory(view->data) ? extent_of(*view) : Extent{0, 0};
   }
   for (int i = 0; i < count_; ++i) {
     const Field& output = fields_[i];
@@ -172,7 +174,7 @@ void Checks::together(const TensorView& a, const TensorView& b) const {
 }
 
 std::optional<HostIndices> Checks::indices(const TensorView& view) const {
-  if (view.elements() == 0) return std::nullopt;
+  if (view.elements() == 0 || lacks_memory(view.data)) return std::nullopt;
   if (context_.device.device_type == kDLCPU) return HostIndices{view, {}};
 
   const char* setting = std::getenv("POLYKERN_CHECK");

@@ -11,10 +11,18 @@ namespace polykern {
 /// Describes outputs on the device of `lead`. Those that are there already stay as they are.
 class Outputs {
  public:
+  /// The rank of an output that is left out, but that a C caller has asked to have described.
+  static constexpr int kWanted = -2;
+
   explicit Outputs(const TensorView& lead) : device_(lead.device) {}
 
   void dense(TensorView& output, DType dtype, std::initializer_list<int64_t> shape) const {
     describe(output, dtype, shape);
+  }
+
+  /// For an output that few callers need.
+  void if_wanted(TensorView& output, DType dtype, std::initializer_list<int64_t> shape) const {
+    if (output.rank == kWanted) describe(output, dtype, shape);
   }
 
   // These leave the output out if the model is.

@@ -2,6 +2,7 @@
 // all of one key head's pairs. Otherwise one set of tasks takes a band each for dq, and another a
 // range of keys each for dk and dv. Both ways add in the same order, so threads change no bits.
 #include "ops/attention/bands.h"
+#include "runtime/no_memory.h"
 
 namespace polykern::attention {
 namespace {
@@ -153,9 +154,10 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
     using Head = HeadBackward<R>;
     const int workers = threads_for_pass(context, pass),
               height = Band<R>::height_for(pass, workers);
-    int64_t longest = 0;
+    const bool known = has_known_lengths(pass.key_sequences);
+    int64_t longest = known ? 0 : greater<int64_t>(pass.key_sequences.length, kKeyRange);
     double work = 0, most_work = 0;
-    for (int64_t sequence = 0; sequence < pass.query_sequences.count; ++sequence) {
+    for (int64_t sequence = 0; known && sequence < pass.query_sequences.count; ++sequence) {
       const Place at = pass.place(sequence);
       longest = greater(longest, at.keys);
       work += 1.0 * at.queries * at.keys * pass.key_heads;

@@ -2,6 +2,7 @@
 // value heads in turn. A first sweep keeps the state before every segment of tokens. The sweep back
 // replays each segment, a few value columns at a time, and then walks it in reverse.
 #include "ops/kda/tokens.h"
+#include "runtime/no_memory.h"
 
 namespace polykern::kda {
 namespace {
@@ -301,8 +302,9 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
   const Gradients& to = pass.grads;
   const int64_t tasks = pass.sequences.count * pass.heads;
   const int workers = clamped<int64_t>(tasks, 1, threads_for_pass(context, pass));
-  int64_t longest = 0;
-  for (int64_t sequence = 0; sequence < pass.sequences.count; ++sequence) {
+  const bool known = has_known_lengths(pass.sequences);
+  int64_t longest = known ? 0 : pass.sequences.length;
+  for (int64_t sequence = 0; known && sequence < pass.sequences.count; ++sequence) {
     longest = greater(longest, pass.span(sequence).end - pass.span(sequence).begin);
   }
 

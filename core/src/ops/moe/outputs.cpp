@@ -28,6 +28,8 @@ void describe_outputs(MoeDispatch& op) {
   describe_placement(outputs, op, op.gates.size(-1), k, op.padded);
   outputs.dense(op.weights, op.gates.dtype, {tokens, k});
   outputs.like(op.experts, op.rows);
+  outputs.if_wanted(op.rows_by_choice, DType::int32, {k, tokens});
+  outputs.if_wanted(op.choice_ends, DType::int64, {op.gates.size(-1)});
 }
 
 template <>
