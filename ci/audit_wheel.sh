@@ -14,11 +14,15 @@ abi3audit --strict --summary "$wheel"
 (($(stat -c %s "$wheel") < 50000000)) || fail "is not under 50 MB"
 
 python3 -m zipfile -e "$wheel" "$files"
-others=$(find "$files" -name '*.so*' -exec readelf -d {} + | grep NEEDED |
+others=$(find "$files" -name '*.so*' ! -name libpolykern.so -exec readelf -d {} + | grep NEEDED |
   grep -vE '\[(libpolykern|libstdc\+\+|libgcc_s|lib(c|m|dl|rt|pthread)|ld-linux[^.]*)\.so' || true)
 [[ -z $others ]] || fail "links more than the system's libraries: $others"
 
-library=$files/polykern/lib/libpolykern.so
+for package in nanobind apache-tvm-ffi nvidia-cutlass; do
+  compgen -G "$files/polykern/notices/$package/LICENSE*" >/dev/null || fail "lacks $package's notice"
+done
+
+library=$(echo "$files"/polykern/lib/libpolykern.so.*)
 code=$(cuobjdump --list-elf "$library" && cuobjdump --list-ptx "$library")
 for kind in sm_80.cubin sm_90a.cubin sm_80.ptx; do
   [[ $code == *$kind* ]] || fail "holds no $kind"

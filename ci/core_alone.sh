@@ -1,16 +1,17 @@
 # The core with CMake alone, with no Python module and no GPU back end: its tests, also under
-# AddressSanitizer and UBSan, and then two outside projects against the installed package.
+# AddressSanitizer and UBSan, and then the outside projects against the installed package.
 source "$(dirname "$0")/environment.sh"
 install_groups build
 
 # build_and_test <folder> <CMake's options...>
 build_and_test() {
   cmake -S . -B "$@" -G Ninja -DPOLYKERN_CUDA=OFF -DPOLYKERN_HIP=OFF -DPOLYKERN_TESTS=ON
-  cmake --build "$1"
+  with_progress cmake --build "$1"
   ctest --test-dir "$1" --output-on-failure
 }
 
-build_and_test build/core -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+# With the flags of the release wheel, whose objects ccache has.
+build_and_test build/core -DCMAKE_CXX_FLAGS=-Werror
 build_and_test build/sanitized -DCMAKE_BUILD_TYPE=None \
   -DCMAKE_CXX_FLAGS='-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
 

@@ -2,6 +2,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# So that ccache shares objects between the folders in build/.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CXX=${CXX:-c++}
 
 # once <stamp file> <command...>: runs the command again only after the requirements change.
 once() {
@@ -36,12 +38,29 @@ install_wheel() {
   "$1/bin/python" -m pip install --quiet "$wheel"
 }
 
-# POLYKERN_CUDA may be ON, OFF or AUTO.
+# Passes on a build's progress, and all of its output if it fails.
+with_progress() {
+  mkdir -p build
+  "$@" 2>&1 | tee build/last.log | sed -unE 's/^ *(\[[0-9]+\/[0-9]+\]) .*[ /]([^ /]+)$/\1 \2/p' ||
+    { cat build/last.log && return 1; }
+}
+
+# Builds for this machine's GPUs, and without any for the CPU alone. POLYKERN_CUDA and POLYKERN_HIP
+# may be set to ON or OFF, and CUDAARCHS to CMake's names for the architectures.
 build_polykern() {
-  echo "== Building polykern (the first build takes a few minutes)"
+  local found cuda=OFF hip=OFF
+  found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+    sed -nE 's/^([0-9]+)\.([0-9])$/\1\2-real/p' | sed 's/^90-/90a-/' | sort -u | paste -sd';') || true
+  [[ -n $found ]] && cuda=AUTO
+  [[ -e /dev/kfd ]] && hip=AUTO
+  cuda=${POLYKERN_CUDA:-$cuda} hip=${POLYKERN_HIP:-$hip}
+  echo "== Building polykern with CUDA $cuda and HIP $hip. On two cores, a first build takes about"
+  echo "   2 minutes for the CPU and 5 more for each GPU architecture."
   rm -rf build/wheel
-  .venv/bin/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel . \
-    -Ccmake.define.POLYKERN_TESTS=ON -Ccmake.define.POLYKERN_CUDA="${POLYKERN_CUDA:-AUTO}"
+  with_progress .venv/bin/python -m pip wheel -v --no-build-isolation --no-deps \
+    --wheel-dir build/wheel . -Ccmake.define.POLYKERN_TESTS=ON \
+    -Ccmake.define.POLYKERN_CUDA="$cuda" -Ccmake.define.POLYKERN_HIP="$hip" \
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-${found:-80;90a-real}}"
   install_wheel .venv
 }
 
@@ -66,10 +85,11 @@ create_oneflow_environment() {
     nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66
 }
 
-# The tests that reach the kernels through torch, on each device.
-WITH_TORCH=(tests/operators tests/models tests/sweep tests/distributed
-  tests/frameworks/test_{torch,compat,arrays}.py
-  tests/frameworks/test_{fla,flash_attn,int8,spoiled}_drop_ins.py)
+# pytest_in_parallel <arguments...>: each process has two threads, which sleep when idle.
+pytest_in_parallel() {
+  OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+    python -m pytest -q -n auto --maxprocesses 12 --dist worksteal "$@"
+}
 
 # With POLYKERN_INSTALLED=1 nothing is built or fetched, and the active Python's packages serve.
 prepare_for_tests() {

@@ -8,7 +8,7 @@ cmake -S . -B build/hip -G Ninja -DPOLYKERN_HIP=ON -DPOLYKERN_EMULATOR=ON -DPOLY
   -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" \
   -DCMAKE_CXX_COMPILER=clang++-15 -DCMAKE_HIP_COMPILER=clang++-15 \
   -DCMAKE_HIP_FLAGS='--rocm-path=/usr --rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode'
-cmake --build build/hip
+with_progress cmake --build build/hip
 ctest --test-dir build/hip --output-on-failure
 python -m pip install --quiet nanobind-backend
 
@@ -22,5 +22,5 @@ with_module() {
 with_module build/hip/bindings python -m polykern info | grep -x 'back ends *cpu, hip'
 for target in gfx90a gfx1030; do
   echo "== Emulating $target"
-  with_module build/hip/tests/emulator/$target python -m pytest -q -n auto tests/emulator
+  with_module build/hip/tests/emulator/$target pytest_in_parallel tests/emulator
 done

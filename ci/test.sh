@@ -24,10 +24,10 @@ if [[ -n $python310 ]]; then
 fi
 
 # One framework a process.
-python -m pytest -q tests/reference tests/integration "${WITH_TORCH[@]}"
-python -m pytest -q tests/frameworks/test_paddle*.py
+pytest_in_parallel --ignore tests/frameworks/paddle
+pytest_in_parallel tests/frameworks/paddle
 if [[ -n $python310 ]]; then
-  "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/test_{oneflow,arrays}.py
+  "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/{oneflow,arrays}
 else
   report_missing_oneflow
 fi

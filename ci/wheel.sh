@@ -3,10 +3,17 @@ source "$(dirname "$0")/environment.sh"
 install_groups build release
 rm -rf dist build/unrepaired
 
-echo "== Building the sdist, and from it the wheel with CUDA"
-python -m build --outdir build/unrepaired -Ccmake.define.POLYKERN_CUDA=ON .
+echo "== Building the sdist, which must hold every tracked file"
+python -m build --sdist --no-isolation --outdir dist . >/dev/null
+if comm -23 <(git ls-files | sort) <(tar -tzf dist/*.tar.gz | cut -d/ -f2- | sort) | grep .; then
+  echo "The sdist lacks these." >&2
+  exit 1
+fi
+
+echo "== Building the wheel with CUDA"
+with_progress python -m build --wheel --no-isolation --outdir build/unrepaired . \
+  -Cbuild-dir=build/release -Ccmake.define.POLYKERN_CUDA=ON -Ccmake.define.CMAKE_CXX_FLAGS=-Werror
 auditwheel repair --wheel-dir dist build/unrepaired/*.whl
-cp build/unrepaired/*.tar.gz dist
 bash ci/audit_wheel.sh dist/*.whl
 
 for version in 3.10 3.11 3.12 3.13; do

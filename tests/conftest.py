@@ -1,4 +1,5 @@
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -6,6 +7,11 @@ import polykern as pk
 
 # Our reference is transformers' own torch code, which it replaces with fla's if it can import that.
 sys.modules["fla"] = None
+
+# Folders that need another Python or another build, unless they are named. `.ci/run` runs them too.
+collect_ignore = ["emulator"] + [
+    f"frameworks/{x}" for x in ("paddle", "oneflow") if not find_spec(x)
+]
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,7 @@ import sys
 import textwrap
 
 from polykern._check.cases import CASES
-from polykern._check.compare import dtype_of, expected
+from polykern._check.compare import dtype_of, rounded_arguments
 
 
 def case_named(name):
@@ -22,7 +22,7 @@ def arguments_of(case, driver, dtype="float32", needs_grad=False):
         )
         if hasattr(value, "shape")
         else value
-        for name, value in expected(case, dtype).arguments.items()
+        for name, value in rounded_arguments(case, dtype).items()
     }
 
 

@@ -52,11 +52,17 @@ class Expected(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def expected(case: Case, dtype: str) -> Expected:
+def rounded_arguments(case: Case, dtype: str) -> Arguments:
     arguments = case.build(case.generator("inputs"))
     for name, value in arguments.items():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             arguments[name] = rounded(value, dtype_of(case, name, value, dtype))
+    return arguments
+
+
+@lru_cache(maxsize=4)
+def expected(case: Case, dtype: str) -> Expected:
+    arguments = rounded_arguments(case, dtype)
     outputs = case.family.reference(**arguments)
     random = case.generator("gradients")
     output_grads = {

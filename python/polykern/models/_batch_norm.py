@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 import polykern as pk
@@ -18,17 +17,18 @@ from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._report import Report
 from polykern.models._swapping import is_swapped, swap_forward
+from polykern.torch._private import BatchNorm
 
 
 def swap_batch_norms(model: Any, report: Report) -> None:
     for name, module in model.named_modules():
-        if not isinstance(module, _BatchNorm):
+        if not isinstance(module, BatchNorm):
             continue
         if is_swapped(module):
             report._skip(name, "it is accelerated already")
         elif isinstance(module, LazyModuleMixin):
             report._skip(name, "batch_norm: it is lazy, so run the model once first")
-        elif type(module).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        elif type(module).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward):
             report._skip(name, f"batch_norm: {type(module).__name__} has a forward of its own")
         else:
             swap_forward(report, name, module, "batch_norm", _forward_for)

@@ -9,10 +9,10 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch.autograd import forward_ad
 
 from polykern._operator import Tensor
 from polykern.models._report import Report
+from polykern.torch._private import is_in_forward_mode, is_under_torch_func
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _places: WeakKeyDictionary[Any, tuple[ref[Report], str]] = WeakKeyDictionary()
@@ -21,7 +21,7 @@ _places: WeakKeyDictionary[Any, tuple[ref[Report], str]] = WeakKeyDictionary()
 def why_not_now(*tensors: Tensor | None) -> str | None:
     """What torch's own operators serve and ours do not."""
     if not torch.compiler.is_dynamo_compiling():
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_under_torch_func() or is_in_forward_mode():
             return "it runs under torch.func or forward-mode differentiation"
         if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
             return "it is being exported to ONNX"

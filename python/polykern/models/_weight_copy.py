@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from polykern._operator import Tensor
+from polykern.torch._private import no_torch_function
 
 
 def _refuse_update(*_: object) -> NoReturn:
@@ -31,7 +32,7 @@ def _unless_an_update(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class WeightCopy(torch.Tensor):
     """Writing to it leaves the layer alone, and so the ways to merge an adapter raise."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
     _is_hf_initialized = True  # Or transformers would draw values for it.
     is_data = False
     layer: Any

@@ -10,6 +10,7 @@ import torch
 
 from polykern import _kernel_choice
 from polykern._operator import Attrs, Operator, Tensor, Tensors
+from polykern.torch._private import is_under_torch_func
 
 Runner = Callable[[Operator, Tensors, Attrs], Tensors]
 
@@ -19,7 +20,7 @@ def differentiate(
 ) -> Tensors:
     """Calls `run` below autograd, and records that `run_backward` gives the gradients."""
     op.check_differentiable([tensor is not None and tensor.requires_grad for tensor in inputs])
-    if torch._C._are_functorch_transforms_active():
+    if is_under_torch_func():
         raise NotImplementedError(f"{op.function} has no gradient under torch.func")
     outputs: Tensors = _apply_of(op)((attrs, run, run_backward), *inputs)
     return outputs

@@ -5,12 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from polykern._operator import Attrs, Operator, Tensors
 from polykern.ops import OPERATORS
 from polykern.torch._autograd import differentiate
+from polykern.torch._private import (
+    BelowAutograd,
+    DispatchKey,
+    DispatchKeySet,
+    ExcludingKeys,
+    after_autograd_keyset,
+)
 from polykern.torch._shim import TorchShim, from_torch, to_torch
 
 _ATTR_TYPES = {
@@ -69,8 +75,8 @@ def _register(shim: TorchShim, op: Operator) -> None:
 
     def autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
         def below(op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
-            with torch._C._AutoDispatchBelowAutograd():
-                lower_keys = keys & torch._C._after_autograd_keyset
+            with BelowAutograd():
+                lower_keys = keys & after_autograd_keyset
                 return from_torch(op, overload.redispatch(lower_keys, *inputs, *attrs))
 
         inputs, attrs = split(arguments)
@@ -84,7 +90,7 @@ def _register(shim: TorchShim, op: Operator) -> None:
     def autocast(*arguments: Any) -> Any:
         inputs, attrs = split(arguments)
         inputs = shim.follow_autocast(op, inputs)
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        with ExcludingKeys(_AUTOCAST):
             return overload(*inputs, *attrs)
 
     _library.impl(op.name, run, "CompositeExplicitAutograd")

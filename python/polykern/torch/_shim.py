@@ -11,19 +11,20 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import _profiler_enabled, forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern.torch._autograd import differentiate
+from polykern.torch._private import (
+    count_dispatch_modes,
+    is_any_autocast_enabled,
+    is_in_forward_mode,
+    is_in_function_mode,
+    is_jit_tracing,
+    is_profiling,
+    is_under_torch_func,
+)
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DTYPE_NAMES = {
@@ -42,12 +43,12 @@ class TorchShim(Shim):
     def call(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
         if (
             is_dynamo_compiling()
-            or _len_torch_dispatch_stack()
-            or _is_torch_function_mode_enabled()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-            or _profiler_enabled()
-            or forward_ad._current_level >= 0
+            or count_dispatch_modes()
+            or is_in_function_mode()
+            or is_under_torch_func()
+            or is_jit_tracing()
+            or is_profiling()
+            or is_in_forward_mode()
         ):
             return self._dispatch(op, inputs, attrs)
 
@@ -62,7 +63,7 @@ class TorchShim(Shim):
         if inputs[op.lead].is_meta:
             return self._dispatch(op, inputs, attrs)
 
-        if _is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             inputs = self.follow_autocast(op, inputs)
         if needs_grad and torch.is_grad_enabled():
             return differentiate(op, inputs, attrs, self.launch, self.call)

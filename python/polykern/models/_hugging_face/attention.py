@@ -18,6 +18,7 @@ from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
 from polykern.models._swapping import own_forward
+from polykern.torch._private import built_in_functions
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 # What we stand in for, and our own name for each.
@@ -92,7 +93,7 @@ def _why_needed(meaning: Meaning, layer: Any, keywords: dict[str, Any]) -> str |
     if meaning.is_sdpa:
         # As context parallelism does.
         own = torch.nn.functional.scaled_dot_product_attention
-        is_patched = own is not torch._C._nn.scaled_dot_product_attention
+        is_patched = own is not built_in_functions.scaled_dot_product_attention
         return "torch's scaled_dot_product_attention has been replaced" if is_patched else None
     compiling = torch.compiler.is_dynamo_compiling()
     collected = _active_collector.global_var if compiling else _active_collector.get()

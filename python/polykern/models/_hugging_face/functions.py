@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedModel
 
 import polykern as pk
@@ -24,6 +23,7 @@ from polykern.models._swapping import (
     swap_forward,
     with_globals,
 )
+from polykern.torch._private import BatchNorm
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +107,7 @@ _STAND_INS = {
 def swap_functions(model: Any, report: Report) -> None:
     models = {name: x for name, x in model.named_modules() if isinstance(x, PreTrainedModel)}
     for name, module in model.named_modules():
-        if is_swapped(module) and not isinstance(module, _BatchNorm):
+        if is_swapped(module) and not isinstance(module, BatchNorm):
             report._skip(name, "it is accelerated already")
             continue
         mentioned = names_in_forward(type(module))

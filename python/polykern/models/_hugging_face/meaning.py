@@ -9,10 +9,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from polykern.models._swapping import names_in_forward, own_forward
+from polykern.torch._private import without_modes
 
 Function = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def _meaning_of(function: Function) -> Meaning | None:
     known = {"dropout", "scaling"} | ({"is_causal"} if is_sdpa else set())
     unknown = keywords - known - ({"softcap"} if has_softcap else set())
     meaning = Meaning(is_sdpa, has_softcap, "sinks" in function.__code__.co_names, (*unknown,))
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+    with without_modes(), torch.autocast("cpu", enabled=False):
         return meaning if _passes_probe(function, meaning) else None
 
 

@@ -1,0 +1,41 @@
+"""Every private name of torch's that we use. A new torch may move any of them."""
+
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C import _after_autograd_keyset as after_autograd_keyset
+from torch._C import _are_functorch_transforms_active as is_under_torch_func
+from torch._C import _AutoDispatchBelowAutograd as BelowAutograd
+from torch._C import _disabled_torch_function_impl as no_torch_function
+from torch._C import _ExcludeDispatchKeyGuard as ExcludingKeys
+from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_torch_function_mode_enabled as is_in_function_mode
+from torch._C import _is_tracing as is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
+from torch._C import _nn as built_in_functions
+from torch.autograd import _profiler_enabled as is_profiling
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+
+__all__ = [
+    "BatchNorm",
+    "BelowAutograd",
+    "DispatchKey",
+    "DispatchKeySet",
+    "ExcludingKeys",
+    "after_autograd_keyset",
+    "built_in_functions",
+    "count_dispatch_modes",
+    "is_any_autocast_enabled",
+    "is_in_forward_mode",
+    "is_in_function_mode",
+    "is_jit_tracing",
+    "is_profiling",
+    "is_under_torch_func",
+    "no_torch_function",
+    "without_modes",
+]
+
+
+def is_in_forward_mode() -> bool:
+    in_forward_mode: bool = forward_ad._current_level >= 0
+    return in_forward_mode
