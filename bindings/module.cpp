@@ -1,4 +1,5 @@
 // polykern._native: every operator of the core, by name. python/polykern/_native.pyi describes it.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -46,10 +47,28 @@ std::pair<std::string, Declined> explain(nb::handle shim, const nb::tuple& value
   return {plan.kernel(), plan.declined()};
 }
 
+/// Its type, whether it is optional, whether it is written, and its default.
+template <class Field>
+nb::tuple describe_field(const Field& field) {
+  if constexpr (std::is_base_of_v<TensorView, Field>) {
+    return nb::make_tuple("Tensor", Field::optional, Field::written, nb::none());
+  } else if constexpr (requires { typename Field::value_type; }) {
+    return nb::make_tuple(describe_field(typename Field::value_type{})[0], true, false, field);
+  } else {
+    const char* number = std::is_integral_v<Field> ? "int" : "float";
+    return nb::make_tuple(std::is_same_v<Field, bool> ? "bool" : number, false, false, field);
+  }
+}
+
 template <class Op>
 void bind_operator(nb::module_& module) {
   nb::module_ scope = module.def_submodule(Op::name);
   scope.attr("fields") = split_field_names(Op::field_names);
+  const Op defaults{};
+  scope.attr("kinds") =
+      std::apply([](const auto&... field) { return nb::make_tuple(describe_field(field)...); },
+                 defaults.fields());
+  scope.def("signature", signature_of<Op>);
   scope.def("run", run<Op>, "shim"_a, "values"_a, "kernel"_a.none());
   scope.def("explain", explain<Op>, "shim"_a, "values"_a, "kernel"_a.none());
   module.attr("operators")[Op::name] = scope;
@@ -59,6 +78,27 @@ template <class... Ops>
 void bind_operators(nb::module_& module, OperatorList<Ops...>) {
   module.attr("operators") = nb::dict();
   (bind_operator<Ops>(module), ...);
+}
+
+void bind_signature(nb::module_& module) {
+  nb::class_<TensorSignature>(module, "TensorSignature")
+      .def_ro("name", &TensorSignature::name)
+      .def_ro("condition", &TensorSignature::condition)
+      .def_ro("meaning", &TensorSignature::meaning)
+      .def_ro("least_rank", &TensorSignature::least_rank)
+      .def_ro("most_rank", &TensorSignature::most_rank)
+      .def_ro("shape", &TensorSignature::shape)
+      .def_ro("dtype", &TensorSignature::dtype)
+      .def_ro("model", &TensorSignature::model)
+      .def_ro("keeps_layout", &TensorSignature::keeps_layout);
+  nb::class_<NumberSignature>(module, "NumberSignature")
+      .def_ro("name", &NumberSignature::name)
+      .def_ro("least", &NumberSignature::least)
+      .def_ro("most", &NumberSignature::most)
+      .def_ro("choices", &NumberSignature::choices);
+  nb::class_<Signature>(module, "Signature")
+      .def_ro("tensors", &Signature::tensors)
+      .def_ro("numbers", &Signature::numbers);
 }
 
 void bind_info(nb::module_& module) {
@@ -91,6 +131,7 @@ NB_MODULE(_native, module) {
   using namespace polykern::bindings;
   // nanobind already turns ValueError and DeviceError into ValueError and RuntimeError.
   nb::register_exception_translator(translate_error);
+  bind_signature(module);
   bind_operators(module, polykern::Operators{});
   bind_info(module);
   module.def("raise_gpu_errors", polykern::raise_gpu_errors);

@@ -10,10 +10,11 @@ fail() {
 }
 
 [[ $wheel == *-cp310-abi3-*manylinux* ]] || fail "is not tagged as abi3 and manylinux"
-abi3audit --strict --summary "$wheel"
 (($(stat -c %s "$wheel") < 50000000)) || fail "is not under 50 MB"
 
 python3 -m zipfile -e "$wheel" "$files"
+# Given the wheel, abi3audit would take the linker script for a module.
+abi3audit --strict --summary --assume-minimum-abi3 3.10 "$files"/polykern/_native*.so
 others=$(find "$files" -name '*.so*' ! -name libpolykern.so -exec readelf -d {} + | grep NEEDED |
   grep -vE '\[(libpolykern|libstdc\+\+|libgcc_s|lib(c|m|dl|rt|pthread)|ld-linux[^.]*)\.so' || true)
 [[ -z $others ]] || fail "links more than the system's libraries: $others"

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from polykern._operator import Tensor
+if TYPE_CHECKING:
+    from polykern._operator import Tensor
 
 
 def wrong_shape(function: str, name: str, expected: str, tensor: Tensor) -> ValueError:
     """For the few checks that output shapes rest on. The core makes all the others."""
     return ValueError(f"{function}: {name} must have shape {expected}, got {list(tensor.shape)}")
+
+
+def refuse_shape(function: str, name: str, expected: str, tensor: Tensor) -> NoReturn:
+    raise wrong_shape(function, name, expected, tensor)
 
 
 def sequence_count(function: str, rows: int, cu_seqlens: Tensor | None) -> int:
@@ -31,6 +36,12 @@ def check_size(function: str, name: str, size: Any, least: int, most: int) -> No
             raise TypeError(f"{function}: {name} must be an int, got {size!r}")
     if size < least or size > most:
         raise ValueError(f"{function}: {name} must be between {least} and {most}, got {size}")
+
+
+def check_choice(function: str, name: str, value: Any, choices: tuple[int, ...]) -> None:
+    check_size(function, name, value, -(2**63), 2**63 - 1)
+    if value not in choices:
+        raise ValueError(f"{function}: {name} must be one of {choices}, got {value}")
 
 
 def check_numbers(function: str, **values: Any) -> None:

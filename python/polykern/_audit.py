@@ -16,7 +16,7 @@ import numpy as np
 
 from polykern._arguments import check_numbers, wrong_shape
 from polykern._dispatch import find_shim
-from polykern._operator import Array, Attrs, Tensor, Tensors
+from polykern._operator import Array, Call, Tensor
 from polykern.ops import kda
 from polykern.reference._kda import kda_log_decay
 
@@ -129,13 +129,12 @@ def record_kda_gates(chunk_sizes: Sequence[int] = CHUNK_SIZES) -> Iterator[list[
     check_options(chunk_sizes, None)
     reports: list[GateReport] = []
 
-    def observe(inputs: Tensors, attrs: Attrs) -> None:
-        names = [spec.name for spec in kda.KDA.inputs] + [attr.name for attr in kda.KDA.attrs]
-        given = dict(zip(names, inputs + attrs, strict=True))
-        options = {n: given[n] for n in ("cu_seqlens", "valid", "A_log", "dt_bias", "lower_bound")}
-        g = _on_host("g", given["g"])
-        g = g if len(given["q"].shape) == 4 else g[None]
-        reports.append(kda_gate_report(g, chunk_sizes, gate=kda.GATES[given["gate"]], **options))
+    def observe(call: Call) -> None:
+        names = ("cu_seqlens", "valid", "A_log", "dt_bias", "lower_bound")
+        options = {name: getattr(call, name) for name in names}
+        g = _on_host("g", call.g)
+        g = g if len(call.q.shape) == 4 else g[None]
+        reports.append(kda_gate_report(g, chunk_sizes, gate=kda.GATES[call.gate], **options))
 
     kda.observers.append(observe)
     try:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Literal, Protocol, TypeAlias
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 from polykern import _native
+from polykern._allocation import compile_allocation
 
 Array: TypeAlias = NDArray[Any]
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = tuple[Any, ...]  # None where an optional one is absent.
 Attrs: TypeAlias = tuple[Any, ...]
+Call: TypeAlias = SimpleNamespace  # Its inputs and attrs, by name.
 
 
 class GradientError(ValueError, RuntimeError):
@@ -45,43 +48,56 @@ class Settings(Protocol):
 @dataclass(frozen=True)
 class Input:
     name: str
-    optional: bool = False
-    grad: bool = False
-    written: bool = False
+    optional: bool
+    grad: bool
+    written: bool
     # "policy" follows amp.policy, and "float32" is cast to that. Without a role it is left alone.
-    autocast: Literal["policy", "float32", None] = None
+    autocast: Literal["policy", "float32", None]
 
 
 @dataclass(frozen=True)
 class Output:
     name: str
-    grad: bool = False
+    grad: bool
 
 
 @dataclass(frozen=True)
 class Attr:
     name: str
-    type: Literal["bool", "float", "float?", "int", "int?"]
-    default: object = ...  # Required if left out.
-    in_core: bool = True  # False if only `allocate` reads it.
+    type: str  # "bool", "float" or "int", with "?" if it may be None.
+    default: object  # It is required if this is `...`.
+
+
+class _Field(NamedTuple):
+    type: str
+    optional: bool
+    written: bool
+    default: object
 
 
 class Operator:
     """One operator of the core, as the frameworks see it.
 
+    It names the core's fields that it takes and returns, in their order and with spaces between
+    them. Their types, defaults, shapes and dtypes come from the core's declaration.
+
     Args:
         name: Its name in each framework.
-        function: The public function that errors and `amp.policy` name it by.
-        lead: The input whose library and device decide where it runs.
-        allocate: Called with an Allocator, then the inputs, then the attrs. Returns the outputs.
+        inputs: The tensors that it takes. One that the core writes is updated in place.
+        function: The public function that errors and `amp.policy` name it by, if not `name`.
+        core: The core's operator, if not `name`.
+        lead: The input whose library and device decide where it runs, if not the first.
         backward: Its gradient, matched by name. That operator reads any of this one's inputs,
             outputs and attrs, and `grad_<output>`. It returns `grad_<input>`.
-        batched: Called with the inputs and attrs. Names the inputs and outputs whose first axis is
-            a batch of independent rows, so that ranks can share them out. Without it, or if it
-            names none, every rank works on the whole.
-        settle: Called with the Settings and the attrs whenever it runs or is traced. Returns the
-            attrs as those settings change them.
-        core: The core's operator, if not `name`. Its fields are filled by name.
+        autocast: The inputs that follow `amp.policy`.
+        float32: The inputs that autocast turns to float32.
+        required: Inputs and attrs that it needs, though the core does not.
+        read_only: Inputs that it never writes, though the core may.
+        dtype: The input or attr that gives an output's dtype, where the core leaves that to its
+            caller. An attr is a place in `DTYPES`. Without one, the dtype is float32.
+        batched: Names the inputs and outputs of a call whose first axis is a batch of independent
+            rows, so that ranks can share them out. If it names none, every rank does all the work.
+        overrides: Gives the attrs that the framework's settings change, whenever it runs.
         aliases: Fields of the core that take an input or output of another name.
         constants: Fields of the core that are fixed.
     """
@@ -90,39 +106,105 @@ class Operator:
         self,
         name: str,
         *,
-        function: str,
-        lead: str,
-        inputs: Sequence[Input],
-        attrs: Sequence[Attr] = (),
-        outputs: Sequence[Output] = (),
-        allocate: Callable[..., Tensors] = lambda *_: (),
-        backward: Operator | None = None,
-        batched: Callable[..., Collection[str]] = lambda *_: (),
-        settle: Callable[[Settings, Attrs], Attrs] | None = None,
+        inputs: str,
+        attrs: str = "",
+        outputs: str = "",
+        function: str | None = None,
         core: str | None = None,
+        lead: str | None = None,
+        backward: Operator | None = None,
+        autocast: str = "",
+        float32: str = "",
+        required: str = "",
+        read_only: str = "",
+        dtype: str | None = None,
+        batched: Callable[[Call], Collection[str]] = lambda _: (),
+        overrides: Callable[[Settings], Mapping[str, object]] | None = None,
         aliases: Mapping[str, str] | None = None,
         constants: Mapping[str, object] | None = None,
     ) -> None:
         self.name = name
-        self.function = function
-        self.inputs = tuple(inputs)
-        self.attrs = tuple(attrs)
-        self.outputs = tuple(outputs)
-        self.allocate = allocate
-        self.batched = batched
-        self.settle = settle
-        self.lead = [spec.name for spec in inputs].index(lead)
-        self.written = tuple(i for i, spec in enumerate(inputs) if spec.written)
-        self.gradient = Gradient(self, backward) if backward else None
-
+        self.function = function or name
         self.core = _native.operators[core or name]
-        self.constants = (*(constants or {}).values(), None)
-        given = [*_names(inputs), *_names(outputs), *_names(attrs), *(constants or {})]
-        wanted = [(aliases or {}).get(field, field) for field in self.core.fields]
-        if unknown := set(given) - set(wanted) - {a.name for a in attrs if not a.in_core}:
+        self.batched = batched
+        self.overrides = overrides
+        constants = constants or {}
+        fields = dict(zip(self.core.fields, map(_Field._make, self.core.kinds), strict=True))
+        sources = {field: (aliases or {}).get(field, field) for field in fields}
+        given = [*inputs.split(), *outputs.split(), *attrs.split(), *constants]
+        if unknown := set(given) - set(sources.values()) - {dtype}:
             raise TypeError(f"{name}: the core has no field for {sorted(unknown)}")
+        grads = _names((*backward.inputs, *backward.outputs)) if backward else []
+
+        def input_named(name: str) -> Input:
+            filled = [fields[field] for field, source in sources.items() if source == name]
+            role: Literal["policy", None] = "policy" if name in autocast.split() else None
+            return Input(
+                name,
+                optional=all(field.optional for field in filled) and name not in required.split(),
+                grad=f"grad_{name}" in grads,
+                written=any(field.written for field in filled) and name not in read_only.split(),
+                autocast="float32" if name in float32.split() else role,
+            )
+
+        def attr_named(name: str) -> Attr:
+            if name == dtype:
+                return Attr(name, "int", ...)
+            field = fields[name]
+            if name in required.split():
+                return Attr(name, field.type, ...)
+            return Attr(name, field.type + "?" * field.optional, field.default)
+
+        self.inputs: tuple[Input, ...] = tuple(map(input_named, inputs.split()))
+        self.attrs = tuple(map(attr_named, attrs.split()))
+        self.outputs: Sequence[Output] = [Output(x, f"grad_{x}" in grads) for x in outputs.split()]
+        self.lead = inputs.split().index(lead) if lead else 0
+        self.written = tuple(i for i, spec in enumerate(self.inputs) if spec.written)
+        self.gradient: Gradient | None = Gradient(self, backward) if backward else None
+
+        self.constants = (*constants.values(), None)
         # Takes inputs + outputs + attrs + constants, whose last is the None for absent fields.
-        self.core_values = itemgetter(*(given.index(n) if n in given else -1 for n in wanted))
+        places = [given.index(source) if source in given else -1 for source in sources.values()]
+        self.core_values = itemgetter(*places)
+        self.allocate = self._compile_allocation(fields, sources, constants, dtype)
+
+    def _compile_allocation(
+        self,
+        fields: Mapping[str, _Field],
+        sources: Mapping[str, str],
+        constants: Mapping[str, object],
+        dtype: str | None,
+    ) -> Callable[..., Tensors]:
+        parameters = _names((*self.inputs, *self.attrs))
+        field_of = {source: field for field, source in sources.items()}
+        outputs = [field_of[spec.name] for spec in self.outputs]
+        values = {
+            field: source if source in parameters else repr(constants.get(field, kind.default))
+            for (field, source), kind in zip(sources.items(), fields.values(), strict=True)
+            if field not in outputs
+        }
+        chosen = f"new.dtype({dtype})" if dtype in _names(self.inputs) else f"DTYPES[{dtype or 0}]"
+        return compile_allocation(
+            self.function,
+            self.core.signature(),
+            parameters,
+            values,
+            optional=[name for name, field in fields.items() if field.optional],
+            outputs=outputs,
+            lead=self.inputs[self.lead].name,
+            chosen_dtype=chosen,
+        )
+
+    def named(self, inputs: Tensors, attrs: Attrs) -> Call:
+        names = _names((*self.inputs, *self.attrs))
+        return Call(**dict(zip(names, inputs + attrs, strict=True)))
+
+    def settle(self, settings: Settings, attrs: Attrs) -> Attrs:
+        """The attrs as the framework's settings change them."""
+        changes = self.overrides(settings) if self.overrides else None
+        if not changes:
+            return attrs
+        return tuple([changes.get(a.name, x) for a, x in zip(self.attrs, attrs, strict=True)])
 
     def check_differentiable(self, needs_grad: Sequence[bool]) -> None:
         for spec, needed in zip(self.inputs, needs_grad, strict=True):

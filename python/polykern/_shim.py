@@ -90,7 +90,7 @@ class Shim(ABC):
         except AttributeError:  # Checked only now, which costs good calls nothing.
             self.check_types(op, inputs)
             raise
-        if op.settle:
+        if op.overrides:
             attrs = op.settle(self, attrs)
         values = op.core_values(inputs + outputs + attrs + op.constants)
         override = _kernel_choice.current.get()

@@ -94,6 +94,15 @@ void linears() {
   result_of(MatmulBackward{x, product.b, product.out});
 }
 
+void a_number_out_of_range_is_named_and_costs_no_memory() {
+  MoeDispatch op{.x = zeros({6, 8}), .gates = zeros({6, 4}), .k = 2, .capacity = INT64_MAX};
+  describe_outputs(op);
+  EXPECT(bytes_of(op.y) == 0);
+  EXPECT(throws<ValueError>("moe_dispatch: capacity must be between", [&] { result_of(op); }));
+  EXPECT(throws<ValueError>("quantize_weight: bits must be one of [4, 8], got 0",
+                            [] { result_of(QuantizeWeight{zeros({2, 64}), 0, 0}); }));
+}
+
 template <class... Ops>
 void all_ran_and_name_a_missing_input(OperatorList<Ops...>) {
   EXPECT(ran == std::set<std::string>{Ops::name...});
@@ -108,5 +117,6 @@ int main() {
   experts();
   vision();
   linears();
+  a_number_out_of_range_is_named_and_costs_no_memory();
   all_ran_and_name_a_missing_input(Operators{});
 }

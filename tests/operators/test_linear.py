@@ -176,7 +176,7 @@ BAD = [
     ),
     (TypeError, "int8_matmul: a must be int8", lambda: pk.int8_matmul(X, W.T)),
     (TypeError, "int8_matmul: b must", lambda: pk.int8_matmul(W, X.T)),
-    (ValueError, "int8_matmul: a must have a last axis of 8", lambda: pk.int8_matmul(W, W)),
+    (ValueError, "int8_matmul: b must have shape", lambda: pk.int8_matmul(W, W)),
     (
         ValueError,
         "int8_matmul: a must have a K of at most 131071, or int32 could",
@@ -203,7 +203,7 @@ BAD = [
     ),
     (
         ValueError,
-        "weight_only_linear: x must have a last axis of 128",
+        r"weight_only_linear: x must have shape \[...,K\] = \[3, 128\]",
         lambda: pk.weight_only_linear(X, W.byte(), S),
     ),
     (

@@ -11,6 +11,7 @@
 #include "polykern/ops/rope.h"
 #include "polykern/ops/wkv.h"
 #include "polykern/run.h"
+#include "polykern/signature.h"
 
 namespace POLYKERN_PUBLIC polykern {
 

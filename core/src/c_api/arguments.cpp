@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "runtime/outputs.h"
+#include "declaration/declaration.h"
 
 namespace polykern::c_api {
 namespace {
@@ -40,7 +40,7 @@ TensorView view_of(DLTensor tensor, bool is_output, std::optional<int64_t> stand
   if (is_output && stand_in && tensor.ndim == POLYKERN_UNKNOWN) {
     tensor.ndim = 0;
     TensorView wanted = tensor.dtype.bits ? TensorView(tensor) : TensorView();
-    wanted.rank = Outputs::kWanted;
+    wanted.rank = Declaration::kRequested;
     return wanted;
   }
   if (tensor.ndim < 0) throw ValueError(concat("must have an ndim, got ", tensor.ndim));

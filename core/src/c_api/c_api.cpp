@@ -28,8 +28,8 @@ PolykernStatus catching(const Body& body) noexcept {
   }
 }
 
-/// Describes with two stand-ins for the unknown sizes. They lie within every limit that a shape is
-/// clamped to, and stay apart under every division that one makes.
+/// Describes with two stand-ins for the unknown sizes. They stay apart under every division that a
+/// shape makes.
 template <class Op>
 void describe(const PolykernCall& call) {
   Op first, second;

@@ -95,25 +95,6 @@ void Checks::outputs_are_disjoint() const {
   }
 }
 
-void Checks::shape(const TensorView& view, std::initializer_list<int64_t> sizes,
-                   const char* meaning) const {
-  if (view && !std::ranges::equal(shape_of(view).sizes, sizes)) {
-    fail(&view, "must have shape ", meaning, " = ", Shape{sizes}, ", got ", shape_of(view));
-  }
-}
-
-void Checks::rank(const TensorView& view, int least, int most, const char* meaning) const {
-  if (view && (view.rank < least || view.rank > most)) {
-    fail(&view, "must have shape ", meaning, ", got ", shape_of(view));
-  }
-}
-
-void Checks::dtype(const TensorView& view, DType expected) const {
-  if (view && view.dtype != expected) {
-    fail<TypeError>(&view, "must be ", expected, ", got ", view.dtype);
-  }
-}
-
 void Checks::floating(const TensorView& view) const {
   const bool on_cpu = context_.device.device_type == kDLCPU;
   if (!view || view.dtype == DType::float32 || view.dtype == DType::bfloat16 ||
@@ -124,47 +105,9 @@ void Checks::floating(const TensorView& view) const {
                   view.dtype);
 }
 
-void Checks::integer(const TensorView& view) const {
-  if (view && view.dtype != DType::int32 && view.dtype != DType::int64) {
-    fail<TypeError>(&view, "must be int32 or int64, got ", view.dtype);
-  }
-}
-
 void Checks::contiguous(const TensorView& view) const {
   if (view && !is_contiguous(view)) {
     fail(&view, "must be contiguous, got strides ", Shape{{view.strides, size_t(view.rank)}});
-  }
-}
-
-void Checks::same_shape(const TensorView& view, const TensorView& model) const {
-  if (view && !std::ranges::equal(shape_of(view).sizes, shape_of(model).sizes)) {
-    fail(&view, "must have the shape of ", name_of(&model), ", ", shape_of(model), ", got ",
-         shape_of(view));
-  }
-}
-
-void Checks::same_dtype(const TensorView& view, const TensorView& model) const {
-  if (view && view.dtype != model.dtype) {
-    fail<TypeError>(&view, "must be ", model.dtype, " like ", name_of(&model), ", got ",
-                    view.dtype);
-  }
-}
-
-void Checks::like(const TensorView& view, const TensorView& model) const {
-  same_shape(view, model);
-  same_dtype(view, model);
-}
-
-void Checks::dense(const TensorView& view, DType expected, std::initializer_list<int64_t> sizes,
-                   const char* meaning) const {
-  shape(view, sizes, meaning);
-  dtype(view, expected);
-  contiguous(view);
-}
-
-void Checks::between(const void* argument, int64_t value, int64_t least, int64_t most) const {
-  if (value < least || value > most) {
-    fail(argument, "must be between ", least, " and ", most, ", got ", value);
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <type_traits>
 #include <vector>
@@ -40,22 +39,8 @@ class Checks {
   /// An empty tensor costs no memory however long its other axes are, but kernels would walk them.
   void empty_tensors_are_modest() const;
 
-  /// `meaning` spells the shape out, as in "[N,3,C]".
-  void shape(const TensorView& view, std::initializer_list<int64_t> sizes,
-             const char* meaning) const;
-  void rank(const TensorView& view, int least, int most, const char* meaning) const;
-  void dtype(const TensorView& view, DType expected) const;
   void floating(const TensorView& view) const;
-  void integer(const TensorView& view) const;
   void contiguous(const TensorView& view) const;
-  void same_shape(const TensorView& view, const TensorView& model) const;
-  void same_dtype(const TensorView& view, const TensorView& model) const;
-  void like(const TensorView& view, const TensorView& model) const;
-  /// A contiguous tensor of this shape and dtype.
-  void dense(const TensorView& view, DType expected, std::initializer_list<int64_t> sizes,
-             const char* meaning) const;
-  /// `argument` is the member that holds `value`.
-  void between(const void* argument, int64_t value, int64_t least, int64_t most) const;
   /// Both are there, or neither is.
   void together(const TensorView& a, const TensorView& b) const;
 
@@ -64,6 +49,7 @@ class Checks {
   std::optional<HostIndices> indices(const TensorView& view) const;
 
   const Context& context() const { return context_; }
+  std::string name_of(const void* argument) const;
 
   /// `argument` is a member of the operator's struct.
   template <class Error = ValueError, class... Parts>
@@ -91,18 +77,11 @@ class Checks {
     }
   }
 
-  std::string name_of(const void* argument) const;
-
   const char* operator_name_;
   const char* field_names_;
   const Context& context_;
   Field fields_[kMaxFields];
   int count_ = 0;
 };
-
-/// The dtype of sums and recurrent states beside inputs of `dtype`.
-constexpr DType accumulator_of(DType dtype) {
-  return dtype == DType::float64 ? DType::float64 : DType::float32;
-}
 
 }  // namespace polykern

@@ -1,7 +1,7 @@
-// How an operator is put together. Its op.cpp defines
+// How an operator is put together. Its declaration.cpp states its shapes, and its op.cpp defines
 //
-//   template <> void check(const Op&, Checks&);
-//   template <> Kernels<Op> kernels();   // fastest first
+//   template <> void check(const Op&, Checks&);   // what a declaration can't say, such as values
+//   template <> Kernels<Op> kernels();            // fastest first
 //   template class Plan<Op>;
 //
 // POLYKERN_PLAN stands for the last two in the usual case.
@@ -10,6 +10,7 @@
 #include <span>
 
 #include "cpu/isa.h"
+#include "declaration/declaration.h"
 #include "gpu/device.h"
 #include "polykern/plan.h"
 #include "runtime/checks.h"
@@ -110,6 +111,7 @@ template <class Op>
 Plan<Op>::Plan(const Op& op, const Context& context) : op_(op), context_(context) {
   Checks checks(op, context);
   checks.tensors_are_usable();
+  declaration_of<Op>().check(&op, checks);
   check(op, checks);
   checks.outputs_are_disjoint();
   kernel_ = &choose_kernel(op, context);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from polykern._allocation import DTYPES as _DTYPES
 from polykern._arguments import check_numbers as _check_numbers
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
@@ -12,7 +13,6 @@ from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
 from polykern.ops import kda as _kda
-from polykern.ops.quantize import DTYPES as _DTYPES
 from polykern.ops.quantize import dtype_number as _dtype_number
 
 __all__ = [
@@ -286,7 +286,7 @@ def _run(
     if "16" in str(getattr(state, "dtype", "")):
         state = _cast(function, "initial_state", state)
     out, final_state = _kda.run(
-        (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state, None),
+        (q, k, v, g, beta, _kda.flat(A_log), _kda.flat(dt_bias), cu_seqlens, state, None),
         (
             scale,
             l2norm,

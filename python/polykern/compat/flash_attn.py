@@ -217,7 +217,8 @@ def flash_attn_with_kvcache(
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
     # Upstream takes tensors that need gradients, and gives a result that has none.
     detached = [shim.detach(x) if isinstance(x, shim.tensor_types) else x for x in inputs]
-    out, lse = _attention.decode(tuple(detached), (softmax_scale, *window, softcap, causal))
+    op = _attention.DECODE_WITHOUT_APPEND if k is None else _attention.DECODE
+    out, lse = shim.call(op, tuple(detached), (softmax_scale, *window, softcap, causal))
     return (out, _upstreams_lse(shim, lse)) if return_softmax_lse else out
 
 

@@ -5,21 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from polykern._arguments import check_scalars, wrong_shape
+from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call, shim_for
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Attrs,
-    Input,
-    Operator,
-    Output,
-    Settings,
-    Tensor,
-    Tensors,
-    accumulator,
-)
+from polykern._operator import Call, Operator, Settings, Tensor
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 _Window = tuple[int | None, int | None]
@@ -127,14 +116,9 @@ def attention_decode(
     """
     check_scalars("attention_decode", return_lse=return_lse)
     inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
-    out, lse = decode(inputs, (scale, *window_sides("attention_decode", window), softcap, True))
+    attrs = (scale, *window_sides("attention_decode", window), softcap, True)
+    out, lse = call(DECODE_WITHOUT_APPEND if k is None else DECODE, inputs, attrs)
     return AttentionResult(out, lse) if return_lse else out
-
-
-def decode(inputs: Tensors, attrs: Attrs) -> Tensors:
-    """`attention_decode` with the operator's own arguments."""
-    k = inputs[4]
-    return call(DECODE_WITHOUT_APPEND if k is None else DECODE, inputs, attrs)
 
 
 def window_sides(function: str, window: _Window | None) -> _Window:
@@ -145,94 +129,50 @@ def window_sides(function: str, window: _Window | None) -> _Window:
     return window[0], window[1]
 
 
-def _results(new: Allocator, function: str, q: Tensor, name: str, v: Tensor) -> Tensors:
-    if len(q.shape) not in (3, 4):
-        raise wrong_shape(function, "q", "[B,Sq,H,D], or [total,H,D] when packed", q)
-    if len(v.shape) == 0:
-        raise wrong_shape(function, name, "[B,Sk,Hk,Dv]", v)
-    *rows, length, heads, _ = q.shape
-    return (
-        new.empty((*rows, length, heads, v.shape[-1]), new.dtype(q), q),
-        new.empty((*rows, heads, length), accumulator(new.dtype(q)), q),
-    )
-
-
-def _allocate(new: Allocator, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensors:
-    out, lse = _results(new, "attention", q, "v", v)
-    return out, lse, new.like(lse)
-
-
-def _batched(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, mask: Tensor, *rest: Tensor
-) -> list[str]:
-    cu_seqlens_q, dropout = rest[1], rest[-3]
+def _batched(call: Call) -> list[str]:
     # Dropout's mask depends on a row's place in the whole batch.
-    if cu_seqlens_q is not None or dropout:
+    if call.cu_seqlens_q is not None or call.dropout:
         return []
     names = ["q", "k", "v", "valid", "out", "lse", "lse_rest"]
-    for name, tensor, rank in (("alibi_slopes", slopes, 2), ("mask", mask, 4)):
+    for name, tensor, rank in (("alibi_slopes", call.alibi_slopes, 2), ("mask", call.mask, 4)):
         if tensor is not None and len(tensor.shape) == rank and tensor.shape[0] != 1:
             names.append(name)
     return names
 
 
-def _decode_batched(*values: Tensor) -> list[str]:
-    block_table, _, slopes = values[6:9]
-    if block_table is not None:
+def _decode_batched(call: Call) -> list[str]:
+    if call.block_table is not None:
         return []
     names = ["q", "k_cache", "v_cache", "cache_seqlens", "k", "v", "valid", "out", "lse"]
+    slopes = call.alibi_slopes
     return names + ["alibi_slopes"] * (slopes is not None and len(slopes.shape) == 2)
 
 
-def _follow_determinism(settings: Settings, attrs: Attrs) -> Attrs:
+def _follow_determinism(settings: Settings) -> dict[str, bool]:
     asked = settings.wants_determinism() or os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
-    return (*attrs[:-1], True) if asked else attrs
+    return {"deterministic": True} if asked else {}
 
 
-def _optional(*names: str) -> list[Input]:
-    return [Input(name, optional=True) for name in names]
-
-
-_OPTIONS = _optional("alibi_slopes", "mask", "valid", "cu_seqlens_q", "cu_seqlens_k", "seed")
-_SCORING = (
-    Attr("scale", "float?", None),
-    Attr("window_left", "int?", None),
-    Attr("window_right", "int?", None),
-    Attr("softcap", "float", 0.0),
-)
-_ATTRS = (
-    *_SCORING,
-    Attr("causal", "bool", False),
-    Attr("top_left", "bool", False),
-    Attr("dropout", "float", 0.0),
-    Attr("fixed_seed", "int", 0),
-    Attr("deterministic", "bool", False),
-)
+_OPTIONS = "alibi_slopes mask valid cu_seqlens_q cu_seqlens_k seed"
+_SCORING = "scale window_left window_right softcap causal"
+_ATTRS = f"{_SCORING} top_left dropout fixed_seed deterministic"
 
 BACKWARD = Operator(
     "attention_backward",
     function="attention",
-    lead="q",
-    inputs=(
-        *map(Input, ("q", "k", "v", "out", "lse", "lse_rest", "grad_out")),
-        *_optional("grad_lse"),
-        *_OPTIONS,
-    ),
+    inputs=f"q k v out lse lse_rest grad_out grad_lse {_OPTIONS}",
     attrs=_ATTRS,
-    outputs=[Output(f"grad_{name}") for name in "qkv"],
-    allocate=lambda new, q, k, v, *_: (new.like(q), new.like(k), new.like(v)),
-    settle=_follow_determinism,
+    outputs="grad_q grad_k grad_v",
+    overrides=_follow_determinism,
 )
 
 ATTENTION = Operator(
     "attention",
-    function="attention",
-    lead="q",
-    inputs=(*(Input(name, grad=True, autocast="policy") for name in "qkv"), *_OPTIONS),
+    inputs=f"q k v {_OPTIONS}",
     attrs=_ATTRS,
-    outputs=(Output("out", grad=True), Output("lse", grad=True), Output("lse_rest")),
-    allocate=_allocate,
+    outputs="out lse lse_rest",
     backward=BACKWARD,
+    autocast="q k v",
     batched=_batched,
 )
 
@@ -241,22 +181,13 @@ def _decode(name: str, appends: bool) -> Operator:
     return Operator(
         name,
         function="attention_decode",
-        lead="q",
-        inputs=(
-            Input("q", autocast="policy"),
-            Input("k_cache", written=appends),
-            Input("v_cache", written=appends),
-            Input("cache_seqlens"),
-            *(Input(name, optional=True, autocast="policy") for name in "kv"),
-            *_optional("block_table", "valid", "alibi_slopes"),
-        ),
-        attrs=(*_SCORING, Attr("causal", "bool", True)),
-        outputs=(Output("out"), Output("lse")),
-        allocate=lambda new, q, _, v_cache, *rest: _results(
-            new, "attention_decode", q, "v_cache", v_cache
-        ),
-        batched=_decode_batched,
         core="attention_decode",
+        inputs="q k_cache v_cache cache_seqlens k v block_table valid alibi_slopes",
+        attrs=_SCORING,
+        outputs="out lse",
+        autocast="q k v",
+        read_only="" if appends else "k_cache v_cache",
+        batched=_decode_batched,
     )
 
 

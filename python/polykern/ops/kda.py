@@ -5,25 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from polykern._arguments import check_scalars, sequence_count, wrong_shape
+from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Attrs,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    accumulator,
-)
+from polykern._operator import Attrs, Call, Operator, Tensor, Tensors
 
 GATES = ("log", "softplus", "sigmoid")
 
-# Each is called with the inputs and attrs of every `kda` call. A plain list, for torch.compile.
-observers: list[Callable[[Tensors, Attrs], None]] = []
+# Each is told of every `kda` call. A plain list, for torch.compile.
+observers: list[Callable[[Call], None]] = []
 
 
 class KdaResult(NamedTuple):
@@ -79,7 +69,7 @@ def kda(
         gradients.
     """
     check_scalars("kda", output_final_state=output_final_state)
-    inputs = (q, k, v, g, beta, A_log, dt_bias, cu_seqlens, initial_state, valid)
+    inputs = (q, k, v, g, beta, flat(A_log), flat(dt_bias), cu_seqlens, initial_state, valid)
     attrs = (scale, l2norm, gate_number("kda", gate), lower_bound, beta_sigmoid, 1.0, False)
     return run(inputs, attrs, output_final_state)
 
@@ -111,17 +101,16 @@ def kda_decode(
 
     The other arguments are those of `kda`, and T may be any length. Returns `out`, like `v`.
     """
-    inputs = (q, k, v, g, beta, _flat(A_log), _flat(dt_bias), cu_seqlens, state, state_indices)
+    inputs = (q, k, v, g, beta, flat(A_log), flat(dt_bias), cu_seqlens, state, state_indices)
     attrs = (scale, l2norm, gate_number("kda_decode", gate), lower_bound, beta_sigmoid, 1.0, False)
     return call(DECODE, inputs, attrs)[0]
 
 
 def run(inputs: Tensors, attrs: Attrs, output_final_state: bool) -> KdaResult:
     """`kda` with the operator's own arguments, some of which only the drop-ins set."""
-    inputs = (*inputs[:5], _flat(inputs[5]), _flat(inputs[6]), *inputs[7:])
     outputs = call(KDA if output_final_state else KDA_WITHOUT_STATE, inputs, attrs)
     for observer in observers:
-        observer(inputs, attrs)
+        observer(KDA.named(inputs, attrs))
     return KdaResult(outputs[0], outputs[1] if output_final_state else None)
 
 
@@ -131,107 +120,57 @@ def gate_number(function: str, gate: str) -> int:
     return GATES.index(gate)
 
 
-def _flat(parameter: Tensor | None) -> Tensor | None:
+def flat(parameter: Tensor | None) -> Tensor | None:
     if parameter is None or not hasattr(parameter, "flatten") or len(parameter.shape) == 1:
         return parameter
     return parameter.flatten()
 
 
-def _allocate(new: Allocator, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensors:
-    cu_seqlens, state_v_first = rest[4], rest[-1]
-    if len(q.shape) != 4 and (len(q.shape) != 3 or cu_seqlens is None):
-        raise wrong_shape("kda", "q", "[B,T,H,K], or [total,H,K] with cu_seqlens", q)
-    if len(v.shape) != len(q.shape):
-        raise wrong_shape("kda", "v", "[B,T,HV,V], with as many axes as q", v)
-    sequences = sequence_count("kda", q.shape[0], cu_seqlens)
-    sizes = (v.shape[-1], q.shape[-1]) if state_v_first else (q.shape[-1], v.shape[-1])
-    return new.like(v), new.empty((sequences, v.shape[-2], *sizes), accumulator(new.dtype(q)), q)
-
-
-def _allocate_out(new: Allocator, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensors:
-    return (new.like(v),)
-
-
-def _allocate_grads(new: Allocator, *values: Tensor) -> Tensors:
-    inputs = [tensor for spec, tensor in zip(_INPUTS, values, strict=False) if spec.grad]
-    return tuple([None if tensor is None else new.like(tensor) for tensor in inputs])
-
-
 _TOKENS = ("q", "k", "v", "g", "beta", "out")
+_INPUTS = "q k v g beta A_log dt_bias cu_seqlens"
+_ATTRS = "scale l2norm gate lower_bound beta_sigmoid beta_scale state_v_first"
 
 
-def _batched(*values: Tensor) -> tuple[str, ...]:
-    cu_seqlens = values[7]
-    return (*_TOKENS, "initial_state", "valid", "final_state") if cu_seqlens is None else ()
+def _batched(call: Call) -> tuple[str, ...]:
+    return (*_TOKENS, "initial_state", "valid", "final_state") if call.cu_seqlens is None else ()
 
 
-def _decode_batched(*values: Tensor) -> tuple[str, ...]:
-    cu_seqlens, _, state_indices = values[7:10]
-    return (*_TOKENS, "state") if cu_seqlens is None and state_indices is None else ()
+def _decode_batched(call: Call) -> tuple[str, ...]:
+    return (*_TOKENS, "state") if call.cu_seqlens is None and call.state_indices is None else ()
 
 
-_INPUTS = (
-    *(Input(name, grad=True, autocast="policy") for name in ("q", "k", "v")),
-    *(Input(name, grad=True) for name in ("g", "beta")),
-    *(Input(name, optional=True, grad=True) for name in ("A_log", "dt_bias")),
-    Input("cu_seqlens", optional=True),
-    Input("initial_state", optional=True, grad=True, autocast="float32"),
-    Input("valid", optional=True),
-)
-_ATTRS = (
-    Attr("scale", "float?", None),
-    Attr("l2norm", "bool", False),
-    Attr("gate", "int", 0),
-    Attr("lower_bound", "float?", None),
-    Attr("beta_sigmoid", "bool", False),
-    Attr("beta_scale", "float", 1.0),
-    Attr("state_v_first", "bool", False),
-)
-
-
-def _differentiable(name: str, outputs: tuple[str, ...]) -> Operator:
+def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
     backward = Operator(
         f"{name}_backward",
         function="kda",
-        lead="q",
-        inputs=(
-            *(Input(spec.name, optional=spec.optional) for spec in _INPUTS),
-            *(Input(f"grad_{output}", optional=output != "out") for output in outputs),
-        ),
-        attrs=_ATTRS,
-        outputs=[Output(f"grad_{spec.name}") for spec in _INPUTS if spec.grad],
-        allocate=_allocate_grads,
         core="kda_backward",
+        inputs=f"{_INPUTS} initial_state valid {output_grads}",
+        attrs=_ATTRS,
+        outputs="grad_q grad_k grad_v grad_g grad_beta grad_A_log grad_dt_bias grad_initial_state",
     )
     return Operator(
         name,
         function="kda",
-        lead="q",
-        inputs=_INPUTS,
-        attrs=_ATTRS,
-        outputs=[Output(output, grad=True) for output in outputs],
-        allocate=_allocate if "final_state" in outputs else _allocate_out,
-        backward=backward,
-        batched=_batched,
         core="kda",
+        inputs=f"{_INPUTS} initial_state valid",
+        attrs=_ATTRS,
+        outputs=outputs,
+        backward=backward,
+        autocast="q k v",
+        float32="initial_state",
+        batched=_batched,
     )
 
 
-KDA = _differentiable("kda", ("out", "final_state"))
-KDA_WITHOUT_STATE = _differentiable("kda_without_state", ("out",))
+KDA = _differentiable("kda", "out final_state", "grad_out grad_final_state")
+KDA_WITHOUT_STATE = _differentiable("kda_without_state", "out", "grad_out")
 
 DECODE = Operator(
     "kda_decode",
-    function="kda_decode",
-    lead="q",
-    inputs=(
-        *(Input(spec.name, spec.optional, autocast=spec.autocast) for spec in _INPUTS[:8]),
-        Input("state", written=True),
-        Input("state_indices", optional=True),
-    ),
+    inputs=f"{_INPUTS} state state_indices",
     attrs=_ATTRS,
-    outputs=(Output("out"),),
-    allocate=_allocate_out,
+    outputs="out",
+    autocast="q k v",
     batched=_decode_batched,
 )
 

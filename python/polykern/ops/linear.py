@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
-from polykern.ops.quantize import DTYPES, matrix_shape, rows_of, tensor_or_number, weight_shape
+from polykern._operator import Operator, Tensor
+from polykern.ops.quantize import tensor_or_number
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 _SUMS = ("float32", "float16")
@@ -57,48 +57,22 @@ def matmul(a: Tensor, b: Tensor, *, accumulate: str = "float32") -> Tensor:
     return call(MATMUL, (a, b), (accumulate == "float16",))[0]
 
 
-def _product(new: Allocator, function: str, a: Tensor, b: Tensor, dtype: str) -> Tensors:
-    shape = (*rows_of(function, "a", a), matrix_shape(function, "b", "[K,N]", b)[1])
-    return (new.empty(shape, dtype, a),)
-
-
-def _linear(new: Allocator, function: str, x: Tensor, qweight: Tensor, dtype: str) -> Tensors:
-    return (
-        new.empty((*rows_of(function, "x", x), weight_shape(new, function, qweight)[0]), dtype, x),
-    )
-
-
 def _rows_are_batched(name: str, tensor: Tensor) -> list[str]:
     return [name, "out"] if len(tensor.shape) > 1 else []
 
 
 INT8_MATMUL = Operator(
-    "int8_matmul",
-    function="int8_matmul",
-    lead="a",
-    inputs=(Input("a"), Input("b")),
-    outputs=(Output("out"),),
-    allocate=lambda new, a, b: _product(new, "int8_matmul", a, b, "int32"),
-    batched=lambda a, _: _rows_are_batched("a", a),
+    "int8_matmul", inputs="a b", outputs="out", batched=lambda call: _rows_are_batched("a", call.a)
 )
-
-_WEIGHT = (Input("qweight"), Input("scale"))
-_ACTIVATION = Attr("activation", "int", 0)
 
 A8W8 = Operator(
     "a8w8_linear",
-    function="a8w8_linear",
-    lead="x",
-    inputs=(
-        Input("x", autocast="policy"),
-        *_WEIGHT,
-        Input("bias", optional=True),
-        Input("x_scale", optional=True),
-    ),
-    attrs=(Attr("fixed_x_scale", "float?", None), _ACTIVATION),
-    outputs=(Output("out"),),
-    allocate=lambda new, x, qweight, *_: _linear(new, "a8w8_linear", x, qweight, new.dtype(x)),
-    batched=lambda x, *rest: _rows_are_batched("x", x) if rest[3] is None else [],
+    inputs="x qweight scale bias x_scale",
+    attrs="fixed_x_scale activation",
+    outputs="out",
+    autocast="x",
+    dtype="x",
+    batched=lambda call: _rows_are_batched("x", call.x) if call.x_scale is None else [],
 )
 
 # For an x that is quantised already.
@@ -106,67 +80,37 @@ SCALED_INT8 = Operator(
     "scaled_int8_linear",
     function="a8w8_linear",
     core="a8w8_linear",
-    lead="x",
-    inputs=(Input("x"), *_WEIGHT, Input("bias", optional=True), Input("x_scale")),
-    attrs=(Attr("dtype", "int", in_core=False), _ACTIVATION),
-    outputs=(Output("out"),),
-    allocate=lambda new, x, qweight, *rest: _linear(
-        new, "a8w8_linear", x, qweight, DTYPES[rest[-2]]
-    ),
-)
-
-WEIGHT_ONLY_BACKWARD = Operator(
-    "weight_only_linear_backward",
-    function="weight_only_linear",
-    lead="grad_out",
-    inputs=(Input("grad_out"), *_WEIGHT, Input("bias", optional=True)),
-    outputs=(Output("grad_x"), Output("grad_bias")),
-    allocate=lambda new, grad_out, qweight, _, bias: (
-        new.empty(
-            (*grad_out.shape[:-1], weight_shape(new, "weight_only_linear", qweight)[1]),
-            new.dtype(grad_out),
-            grad_out,
-        ),
-        None if bias is None else new.like(bias),
-    ),
+    inputs="x qweight scale bias x_scale",
+    attrs="dtype activation",
+    outputs="out",
+    required="x_scale",
+    dtype="dtype",
 )
 
 WEIGHT_ONLY = Operator(
     "weight_only_linear",
-    function="weight_only_linear",
-    lead="x",
-    inputs=(
-        Input("x", grad=True, autocast="policy"),
-        *_WEIGHT,
-        Input("bias", optional=True, grad=True),
+    inputs="x qweight scale bias",
+    outputs="out",
+    backward=Operator(
+        "weight_only_linear_backward",
+        function="weight_only_linear",
+        inputs="grad_out qweight scale bias",
+        outputs="grad_x grad_bias",
     ),
-    outputs=(Output("out", grad=True),),
-    allocate=lambda new, x, qweight, *_: _linear(
-        new, "weight_only_linear", x, qweight, new.dtype(x)
-    ),
-    backward=WEIGHT_ONLY_BACKWARD,
-    batched=lambda x, *_: _rows_are_batched("x", x),
-)
-
-MATMUL_BACKWARD = Operator(
-    "matmul_backward",
-    function="matmul",
-    lead="a",
-    inputs=(Input("a"), Input("b"), Input("grad_out")),
-    outputs=(Output("grad_a"), Output("grad_b")),
-    allocate=lambda new, a, b, _: (new.like(a), new.like(b)),
+    autocast="x",
+    batched=lambda call: _rows_are_batched("x", call.x),
 )
 
 MATMUL = Operator(
     "matmul",
-    function="matmul",
-    lead="a",
-    inputs=[Input(name, grad=True, autocast="policy") for name in "ab"],
-    attrs=(Attr("float16_sums", "bool", False),),
-    outputs=(Output("out", grad=True),),
-    allocate=lambda new, a, b, _: _product(new, "matmul", a, b, new.dtype(a)),
-    backward=MATMUL_BACKWARD,
-    batched=lambda a, *_: _rows_are_batched("a", a),
+    inputs="a b",
+    attrs="float16_sums",
+    outputs="out",
+    backward=Operator(
+        "matmul_backward", function="matmul", inputs="a b grad_out", outputs="grad_a grad_b"
+    ),
+    autocast="a b",
+    batched=lambda call: _rows_are_batched("a", call.a),
 )
 
 OPERATORS = (INT8_MATMUL, A8W8, SCALED_INT8, WEIGHT_ONLY, MATMUL)

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from polykern._arguments import check_size, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    accumulator,
-)
+from polykern._operator import Operator, Tensor
 
 
 class NmsResult(NamedTuple):
@@ -63,58 +54,23 @@ def multiclass_nms(
     return NmsResult(*call(NMS, (boxes, scores), attrs))
 
 
-def _results(
-    new: Allocator, scores: Tensor, images: int, max_detections: int, dtype: str
-) -> Tensors:
-    check_size("multiclass_nms", "max_detections", max_detections, 0, 2**30)
-    return (
-        new.empty((images, max_detections, 6), dtype, scores),
-        new.empty((images, max_detections), "int32", scores),
-        new.empty((images,), "int32", scores),
-    )
-
-
-def _allocate(new: Allocator, boxes: Tensor, scores: Tensor, *attrs: Any) -> Tensors:
-    if len(scores.shape) != 3:
-        raise wrong_shape("multiclass_nms", "scores", "[N,C,M]", scores)
-    return _results(new, scores, scores.shape[0], attrs[3], "float32")
-
-
-def _allocate_exact(new: Allocator, boxes: Tensor, scores: Tensor, *attrs: Any) -> Tensors:
-    images = 1 if attrs[-1] else scores.shape[0]
-    return _results(new, scores, images, attrs[3], accumulator(new.dtype(scores)))
-
-
-NMS = Operator(
-    "multiclass_nms",
+_ATTRS = "score_threshold iou_threshold pre_top_k max_detections background normalized eta"
+_suppression = partial(
+    Operator,
     function="multiclass_nms",
-    lead="scores",
-    inputs=(Input("boxes", autocast="policy"), Input("scores", autocast="policy")),
-    attrs=(
-        Attr("score_threshold", "float"),
-        Attr("iou_threshold", "float"),
-        Attr("pre_top_k", "int?", None),
-        Attr("max_detections", "int", 100),
-        Attr("background", "int?", None),
-        Attr("normalized", "bool", True),
-        Attr("eta", "float", 1.0),
-    ),
-    outputs=[Output(name) for name in NmsResult._fields],
-    allocate=_allocate,
-    batched=lambda *_: ("boxes", "scores", *NmsResult._fields),
-)
-
-# For drop-ins, which keep float64, and may have a box for each class.
-NMS_EXACT = Operator(
-    "_multiclass_nms_exact",
-    function="multiclass_nms",
-    lead="scores",
-    inputs=NMS.inputs,
-    attrs=(*NMS.attrs, Attr("boxes_by_class", "bool", False)),
-    outputs=NMS.outputs,
-    allocate=_allocate_exact,
     core="multiclass_nms",
+    lead="scores",
+    inputs="boxes scores",
+    outputs=" ".join(NmsResult._fields),
+    autocast="boxes scores",
+    required="score_threshold iou_threshold",
 )
+
+NMS = _suppression(
+    "multiclass_nms", attrs=_ATTRS, batched=lambda _: ("boxes", "scores", *NmsResult._fields)
+)
+# For drop-ins, which keep float64, and may have a box for each class.
+NMS_EXACT = _suppression("_multiclass_nms_exact", attrs=f"{_ATTRS} boxes_by_class", dtype="scores")
 
 OPERATORS = (NMS, NMS_EXACT)
 

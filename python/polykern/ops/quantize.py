@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from polykern._allocation import DTYPES
 from polykern._arguments import check_scalars, wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call, shim_for
-from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
+from polykern._operator import Operator, Tensor
 
 ROUNDINGS = ("even", "away", "outward")
-DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 class Quantized(NamedTuple):
@@ -105,58 +105,8 @@ def matrix_shape(function: str, name: str, meaning: str, tensor: Tensor) -> tupl
     return tensor.shape[0], tensor.shape[1]
 
 
-def weight_shape(new: Allocator, function: str, qweight: Tensor) -> tuple[int, int]:
-    """N and K."""
-    channels, size = matrix_shape(function, "qweight", "[N,K], or [N,K/2] for 4 bits", qweight)
-    return channels, size * 2 if new.dtype(qweight) == "uint8" else size
-
-
-def _allocate_quantized(new: Allocator, x: Tensor, *_: object) -> Tensors:
-    return new.empty(x.shape, "int8", x), new.empty((*rows_of("quantize", "x", x), 1), "float32", x)
-
-
-def _allocate_weight(
-    new: Allocator, weight: Tensor, bits: int, group_size: int | None, scale_dtype: int = 0
-) -> Tensors:
-    channels, size = matrix_shape("quantize_weight", "weight", "[N,K]", weight)
-    if group_size is not None and group_size not in (32, 64, 128):
-        raise ValueError(
-            f"quantize_weight: group_size must be 32, 64, 128 or None, got {group_size!r}"
-        )
-    groups = () if group_size is None else (-(-size // group_size),)
-    return _plain_weight(new, channels, size, bits, weight), new.empty(
-        (channels, *groups), DTYPES[scale_dtype], weight
-    )
-
-
-def _plain_weight(new: Allocator, channels: int, size: int, bits: int, beside: Tensor) -> Tensor:
-    if bits == 4:
-        return new.empty((channels, size // 2), "uint8", beside)
-    return new.empty((channels, size), "int8", beside)
-
-
-def _allocate_repacked(
-    new: Allocator, weight: Tensor, bits: int, _: bool, interleave: bool
-) -> Tensors:
-    rows, columns = matrix_shape("repack_weight", "weight", "[N,K]", weight)
-    per_byte = 2 if bits == 4 else 1
-    if interleave:
-        return (new.empty((rows // per_byte, columns * per_byte), "int8", weight),)
-    return (_plain_weight(new, rows * per_byte, columns, bits, weight),)
-
-
-# Results' dtypes are places in DTYPES, which only the allocation reads.
-_DTYPE = Attr("dtype", "int", in_core=False)
-
 QUANTIZE = Operator(
-    "quantize",
-    function="quantize",
-    lead="x",
-    inputs=(Input("x", autocast="policy"), Input("scale", optional=True)),
-    attrs=(Attr("fixed_scale", "float?", None), Attr("rounding", "int", 0)),
-    outputs=(Output("q"), Output("used_scale")),
-    allocate=_allocate_quantized,
-    constants={"multiply": False, "least": -127, "most": 127},
+    "quantize", inputs="x scale", attrs="fixed_scale rounding", outputs="q used_scale", autocast="x"
 )
 
 # Multiplies by the scale, between any bounds.
@@ -164,36 +114,23 @@ QUANTIZE_BY_FACTOR = Operator(
     "quantize_by_factor",
     function="quantize",
     core="quantize",
-    lead="x",
-    inputs=(Input("x"), Input("shift", optional=True), Input("smooth", optional=True)),
-    attrs=(
-        Attr("fixed_scale", "float"),
-        *(Attr(name, "int") for name in ("rounding", "least", "most")),
-    ),
-    outputs=QUANTIZE.outputs,
-    allocate=_allocate_quantized,
+    inputs="x shift smooth",
+    attrs="fixed_scale rounding least most",
+    outputs="q used_scale",
+    required="fixed_scale rounding least most",
     constants={"multiply": True},
 )
 
 DEQUANTIZE = Operator(
-    "dequantize",
-    function="dequantize",
-    lead="q",
-    inputs=(Input("q"), Input("scale")),
-    attrs=(_DTYPE, Attr("by_column", "bool", False)),
-    outputs=(Output("out"),),
-    allocate=lambda new, q, _, dtype, by_column: (new.empty(q.shape, DTYPES[dtype], q),),
+    "dequantize", inputs="q scale", attrs="dtype by_column", outputs="out", dtype="dtype"
 )
 
 QUANTIZE_WEIGHT = Operator(
     "quantize_weight",
-    function="quantize_weight",
-    lead="weight",
-    inputs=(Input("weight", autocast="policy"),),
-    attrs=(Attr("bits", "int", 8), Attr("group_size", "int?", None)),
-    outputs=(Output("qweight"), Output("scale")),
-    allocate=_allocate_weight,
-    constants={"rounding": 0, "lenient": False},
+    inputs="weight",
+    attrs="bits group_size",
+    outputs="qweight scale",
+    autocast="weight",
 )
 
 # Rounds ties away from zero, and divides by scales that are already rounded to their dtype.
@@ -201,34 +138,23 @@ QUANTIZE_WEIGHT_LENIENTLY = Operator(
     "quantize_weight_leniently",
     function="quantize_weight",
     core="quantize_weight",
-    lead="weight",
-    inputs=(Input("weight"),),
-    attrs=(*QUANTIZE_WEIGHT.attrs, _DTYPE),
-    outputs=QUANTIZE_WEIGHT.outputs,
-    allocate=_allocate_weight,
-    constants={"rounding": 1, "lenient": True},
+    inputs="weight",
+    attrs="bits group_size dtype",
+    outputs="qweight scale",
+    dtype="dtype",
+    constants={"rounding": ROUNDINGS.index("away"), "lenient": True},
 )
 
 DEQUANTIZE_WEIGHT = Operator(
-    "dequantize_weight",
-    function="dequantize_weight",
-    lead="qweight",
-    inputs=(Input("qweight"), Input("scale")),
-    attrs=(_DTYPE,),
-    outputs=(Output("weight"),),
-    allocate=lambda new, qweight, _, dtype: (
-        new.empty(weight_shape(new, "dequantize_weight", qweight), DTYPES[dtype], qweight),
-    ),
+    "dequantize_weight", inputs="qweight scale", attrs="dtype", outputs="weight", dtype="dtype"
 )
 
 REPACK_WEIGHT = Operator(
     "repack_weight",
-    function="repack_weight",
-    lead="weight",
-    inputs=(Input("weight"),),
-    attrs=(Attr("bits", "int"), Attr("sm_70", "bool"), Attr("interleave", "bool")),
-    outputs=(Output("repacked"),),
-    allocate=_allocate_repacked,
+    inputs="weight",
+    attrs="bits sm_70 interleave",
+    outputs="repacked",
+    required="bits sm_70 interleave",
 )
 
 OPERATORS = (

@@ -7,7 +7,7 @@ from typing import Any
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import Allocator, Attr, Input, Operator, Output, Tensor, Tensors
+from polykern._operator import Call, Operator, Tensor
 
 
 def rope(
@@ -53,67 +53,48 @@ def rope(
     return outputs[0] if count == 1 else outputs[:count]
 
 
-def _allocate(new: Allocator, q: Tensor, k: Tensor | None, v: Tensor | None, *_: object) -> Tensors:
-    return new.like(q), None if k is None else new.like(k), None if v is None else new.like(v)
-
-
-def _batched(
-    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, *attrs: object
-) -> list[str]:
-    *_, time_major = attrs
-    if len(q.shape) != 4 or time_major:
+def _batched(call: Call) -> list[str]:
+    if len(call.q.shape) != 4 or call.time_major:
         return []
-    names = [*_NAMES, *_OUTPUTS]
-    for name, tensor, rank in (("cos", cos, 3), ("sin", sin, 3), ("positions", positions, 2)):
+    names = ["q", "k", "v", "q_out", "k_out", "v_out"]
+    for name, rank in (("cos", 3), ("sin", 3), ("positions", 2)):
+        tensor = getattr(call, name)
         if tensor is not None and len(tensor.shape) == rank and tensor.shape[0] != 1:
             names.append(name)
     return names
 
 
-_NAMES = ("q", "k", "v")
-_OUTPUTS = ("q_out", "k_out", "v_out")
-_ANGLES = tuple(Input(name, optional=True) for name in ("cos", "sin", "positions"))
-_ATTRS = (
-    Attr("interleaved", "bool", False),
-    Attr("base", "float", 10000.0),
-    Attr("rotary_dim", "int?", None),
-    Attr("time_major", "bool", False),
-)
+_ATTRS = "interleaved base rotary_dim time_major"
 
 ROPE_BACKWARD = Operator(
     "rope_backward",
     function="rope",
-    lead="grad_q_out",
-    inputs=(*(Input(f"grad_{x}_out", optional=x != "q") for x in _NAMES), *_ANGLES),
-    attrs=_ATTRS,
-    outputs=[Output(f"grad_{x}") for x in _NAMES],
-    allocate=_allocate,
     core="rope",
-    aliases={**{x: f"grad_{x}_out" for x in _NAMES}, **{f"{x}_out": f"grad_{x}" for x in _NAMES}},
+    inputs="grad_q_out grad_k_out grad_v_out cos sin positions",
+    attrs=_ATTRS,
+    outputs="grad_q grad_k grad_v",
+    aliases={x: f"grad_{x}_out" for x in "qkv"} | {f"{x}_out": f"grad_{x}" for x in "qkv"},
     constants={"transposed": True},
 )
 
 ROPE = Operator(
     "rope",
-    function="rope",
-    lead="q",
-    inputs=(*(Input(x, optional=x != "q", grad=True, autocast="policy") for x in _NAMES), *_ANGLES),
+    inputs="q k v cos sin positions",
     attrs=_ATTRS,
-    outputs=[Output(name, grad=True) for name in _OUTPUTS],
-    allocate=_allocate,
+    outputs="q_out k_out v_out",
     backward=ROPE_BACKWARD,
+    autocast="q k v",
     batched=_batched,
 )
 
 ROPE_IN_PLACE = Operator(
     "rope_",
     function="rope",
-    lead="q",
-    inputs=(*(Input(x, optional=x != "q", written=True) for x in _NAMES), *_ANGLES),
+    core="rope",
+    inputs="q k v cos sin positions",
     attrs=_ATTRS,
     batched=_batched,
-    core="rope",
-    aliases=dict(zip(_OUTPUTS, _NAMES, strict=True)),
+    aliases={f"{x}_out": x for x in "qkv"},
 )
 
 OPERATORS = (ROPE, ROPE_IN_PLACE)

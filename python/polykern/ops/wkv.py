@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
-from polykern._arguments import sequence_count, wrong_shape
+from polykern._arguments import wrong_shape
 from polykern._autocast import declare_autocast
 from polykern._dispatch import call
-from polykern._operator import (
-    Allocator,
-    Attr,
-    Input,
-    Operator,
-    Output,
-    Tensor,
-    Tensors,
-    accumulator,
-)
-
-_CHECKPOINT_STEPS = 64
+from polykern._operator import Call, Operator, Tensor
 
 
 class WkvResult(NamedTuple):
@@ -73,113 +63,46 @@ def stateless_wkv(B: int, T: int, C: int, w: Tensor, u: Tensor, k: Tensor, v: Te
     return wkv(w, u, k, v).y
 
 
-def _allocate(
-    new: Allocator,
-    time_decay: Tensor,
-    time_first: Tensor,
-    k: Tensor,
-    v: Tensor,
-    state: Tensor | None,
-    cu_seqlens: Tensor | None,
-    valid: Tensor | None,
-) -> Tensors:
-    shape = k.shape
-    if len(shape) != 3 and (len(shape) != 2 or cu_seqlens is None):
-        raise wrong_shape("wkv", "k", "[B,T,C], or [total,C] with cu_seqlens", k)
-    rows, length, channels = shape if len(shape) == 3 else (1, *shape)
-    sequences = sequence_count("wkv", rows, cu_seqlens)
-    dtype = accumulator(new.dtype(k))
-    return (
-        new.like(k),
-        new.empty((sequences, 3, channels), dtype, k),
-        new.empty((rows, length // _CHECKPOINT_STEPS, 4, channels), dtype, k),
-    )
-
-
-def _allocate_grads(new: Allocator, *inputs: Tensor) -> Tensors:
-    return tuple([None if tensor is None else new.like(tensor) for tensor in inputs[:5]])
-
-
-def _batched(*inputs: Tensor) -> tuple[str, ...]:
-    *_, cu_seqlens, _ = inputs
-    if cu_seqlens is not None:
+def _batched(call: Call) -> tuple[str, ...]:
+    if call.cu_seqlens is not None:
         return ()
     return ("k", "v", "state", "valid", "y", "final_state", "checkpoints")
 
 
-_INPUTS = (
-    Input("time_decay", grad=True),
-    Input("time_first", grad=True),
-    Input("k", grad=True, autocast="policy"),
-    Input("v", grad=True, autocast="policy"),
-    Input("state", optional=True, grad=True, autocast="float32"),
-    Input("cu_seqlens", optional=True),
-    Input("valid", optional=True),
-)
-_READ_ONLY = tuple(Input(spec.name, optional=spec.optional) for spec in _INPUTS)
-_GRADS = ("grad_time_decay", "grad_time_first", "grad_k", "grad_v")
+_INPUTS = "time_decay time_first k v"
+_GRADS = "grad_time_decay grad_time_first grad_k grad_v"
 
 WKV_BACKWARD = Operator(
     "wkv_backward",
     function="wkv",
     lead="k",
-    inputs=(
-        *_READ_ONLY,
-        Input("checkpoints"),
-        Input("grad_y"),
-        Input("grad_final_state", optional=True),
-    ),
-    outputs=[Output(name) for name in (*_GRADS, "grad_state")],
-    allocate=_allocate_grads,
+    inputs=f"{_INPUTS} state cu_seqlens valid checkpoints grad_y grad_final_state",
+    outputs=f"{_GRADS} grad_state",
 )
 
 WKV = Operator(
     "wkv",
-    function="wkv",
     lead="k",
-    inputs=_INPUTS,
-    outputs=(Output("y", grad=True), Output("final_state", grad=True), Output("checkpoints")),
-    allocate=_allocate,
+    inputs=f"{_INPUTS} state cu_seqlens valid",
+    outputs="y final_state checkpoints",
     backward=WKV_BACKWARD,
+    autocast="k v",
+    float32="state",
     batched=_batched,
 )
 
 # RWKV-4's extension is handed w = -exp(time_decay), and fills its caller's buffers.
-_GIVEN_W = {"decay_is_w": True}
+_given_w = partial(Operator, function="wkv", lead="k", constants={"decay_is_w": True})
 
-WKV_INTO = Operator(
-    "_wkv_into",
-    function="wkv",
-    lead="k",
-    inputs=(*_READ_ONLY[:4], Input("y", written=True)),
-    core="wkv",
-    constants=_GIVEN_W,
+WKV_INTO = _given_w("_wkv_into", core="wkv", inputs=f"{_INPUTS} y")
+WKV_CHECKPOINTS = _given_w(
+    "_wkv_checkpoints", core="wkv", inputs=_INPUTS, outputs="y final_state checkpoints"
 )
-
-WKV_CHECKPOINTS = Operator(
-    "_wkv_checkpoints",
-    function="wkv",
-    lead="k",
-    inputs=_READ_ONLY[:4],
-    outputs=[Output(spec.name) for spec in WKV.outputs],
-    allocate=lambda new, w, u, k, v: _allocate(new, w, u, k, v, None, None, None),
-    core="wkv",
-    constants=_GIVEN_W,
-)
-
-WKV_GRADS_INTO = Operator(
+WKV_GRADS_INTO = _given_w(
     "_wkv_grads_into",
-    function="wkv",
-    lead="k",
-    inputs=(
-        *_READ_ONLY[:4],
-        Input("checkpoints"),
-        Input("grad_y"),
-        *(Input(name, written=True) for name in _GRADS),
-    ),
-    attrs=(Attr("add_parameter_grads", "bool", False),),
     core="wkv_backward",
-    constants=_GIVEN_W,
+    inputs=f"{_INPUTS} checkpoints grad_y {_GRADS}",
+    attrs="add_parameter_grads",
 )
 
 OPERATORS = (WKV, WKV_INTO, WKV_CHECKPOINTS, WKV_GRADS_INTO)

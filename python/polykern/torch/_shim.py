@@ -73,7 +73,7 @@ class TorchShim(Shim):
         self.check_types(op, inputs)
         # Cast here as well as in the dispatcher, so that a compiled graph holds the policy it saw.
         inputs = self.follow_autocast(op, inputs)
-        if op.settle:
+        if op.overrides:
             attrs = op.settle(self, attrs)
         outputs = getattr(torch.ops.polykern, op.name).default(*inputs, *attrs)
         return from_torch(op, outputs)

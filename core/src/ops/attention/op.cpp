@@ -5,81 +5,27 @@
 #include "ops/attention/kernels.h"
 #include "runtime/denormals.h"
 #include "runtime/kernel.h"
+#include "runtime/sequence_checks.h"
 
 namespace polykern {
 namespace {
 
-/// The sizes that a call's tensors must agree on.
-class AttentionChecks {
- public:
-  /// `rows` is what k's first axis must be, if it has four.
-  AttentionChecks(const AttentionScoring& op, const TensorView& k, const TensorView& v,
-                  int64_t rows, const Checks& checks)
-      : op_(op), v_(v), checks_(checks) {
-    checks.floating(op.q);
-    for (const TensorView* view : {&k, &v}) {
-      checks.rank(*view, op.q.rank, op.q.rank, "[B,Sk,Hk,D], with as many axes as q");
-      checks.same_dtype(*view, op.q);
-    }
-    const int64_t heads = op.q.size(-2), key_heads = k.size(-2);
-    tokens(k, rows, k.size(-3), key_heads, op.q.size(-1), "[B,Sk,Hk,D]");
-    tokens(v, rows, k.size(-3), key_heads, v.size(-1), "[B,Sk,Hk,Dv]");
-    if (key_heads > heads || (key_heads ? heads % key_heads : heads) != 0) {
-      checks.fail(&k, "must have a number of heads that divides q's ", heads, ", got ", key_heads);
-    }
-    for (const TensorView* view : {static_cast<const TensorView*>(&op.q), &v}) {
-      if (view->size(-1) <= kAttentionMaxHeadSize) continue;
-      checks.fail(view, "must have a head size of at most ", kAttentionMaxHeadSize, ", got ",
-                  view->size(-1));
-    }
-    for (const TensorView* view : {static_cast<const TensorView*>(&op.q), &k}) {
-      const int64_t group = view == &k ? 1 : heads / greater<int64_t>(key_heads, 1);
-      positions(*view, view->size(-3) * group);
-    }
-    if (op.scale && !std::isfinite(*op.scale))
-      checks.fail(&op.scale, "must be finite, got ", *op.scale);
-    if (!(op.softcap >= 0) || std::isinf(static_cast<float>(op.softcap))) {
-      checks.fail(&op.softcap, "must be finite and at least 0, got ", op.softcap);
-    }
-  }
+/// GPU kernels count positions in 32 bits.
+void check_positions(const TensorView& view, int64_t count, const Checks& checks) {
+  constexpr int64_t kMost = 1'000'000'000;
+  if (view.device.device_type == kDLCPU || count <= kMost) return;
+  checks.fail(&view, "must give a key head at most ", kMost, " positions on a GPU, got ", count);
+}
 
-  /// GPU kernels count positions in 32 bits.
-  void positions(const TensorView& view, int64_t count) const {
-    constexpr int64_t kMost = 1'000'000'000;
-    if (view.device.device_type == kDLCPU || count <= kMost) return;
-    checks_.fail(&view, "must give a key head at most ", kMost, " positions on a GPU, got ", count);
-  }
-
-  void slopes(int64_t sequences) const {
-    const TensorView& view = op_.alibi_slopes;
-    checks_.floating(view);
-    if (view.rank == 2) return checks_.shape(view, {sequences, op_.q.size(-2)}, "[B,H]");
-    checks_.shape(view, {op_.q.size(-2)}, "[H]");
-  }
-
-  void out(const TensorView& view) const {
-    tokens(view, op_.q.size(-4), op_.q.size(-3), op_.q.size(-2), v_.size(-1), "[B,Sq,H,Dv]");
-    checks_.same_dtype(view, op_.q);
-  }
-
-  void lse(const TensorView& view) const {
-    const TensorView& q = op_.q;
-    checks_.dtype(view, accumulator_of(q.dtype));
-    if (q.rank == 3) return checks_.shape(view, {q.size(1), q.size(0)}, "[H,total]");
-    checks_.shape(view, {q.size(0), q.size(2), q.size(1)}, "[B,H,Sq]");
-  }
-
- private:
-  void tokens(const TensorView& view, int64_t rows, int64_t length, int64_t heads, int64_t size,
-              const char* meaning) const {
-    if (op_.q.rank == 3) return checks_.shape(view, {length, heads, size}, meaning);
-    checks_.shape(view, {rows, length, heads, size}, meaning);
-  }
-
-  const AttentionScoring& op_;
-  const TensorView& v_;
-  const Checks& checks_;
-};
+void check_scoring(const AttentionScoring& op, const TensorView& k, const Checks& checks) {
+  const int64_t group = op.q.size(-2) / greater<int64_t>(k.size(-2), 1);
+  check_positions(op.q, op.q.size(-3) * group, checks);
+  check_positions(k, k.size(-3), checks);
+  if (op.scale && !std::isfinite(*op.scale))
+    checks.fail(&op.scale, "must be finite, got ", *op.scale);
+  if (!(op.softcap >= 0) || std::isinf(static_cast<float>(op.softcap)))
+    checks.fail(&op.softcap, "must be finite and at least 0, got ", op.softcap);
+}
 
 void check_mask(const AttentionInputs& op, const Checks& checks) {
   if (!op.mask) return;
@@ -97,22 +43,16 @@ void check_mask(const AttentionInputs& op, const Checks& checks) {
   }
 }
 
-AttentionChecks check_inputs(const AttentionInputs& op, const Checks& checks) {
-  checks.together(op.cu_seqlens_q, op.cu_seqlens_k);
-  checks.rank(op.q, op.cu_seqlens_q ? 3 : 4, 4, "[B,Sq,H,D], or [total,H,D] with cu_seqlens_q");
-  const int64_t rows = op.q.size(-4);
-  const AttentionChecks sizes(op, op.k, op.v, rows, checks);
-  sizes.slopes(check_sequences(checks, op.q, rows, op.q.size(-3), op.cu_seqlens_q, {}).count);
-  checks.same_shape(op.cu_seqlens_k, op.cu_seqlens_q);
-  check_sequences(checks, op.k, rows, op.k.size(-3), op.cu_seqlens_k, op.valid);
+void check_inputs(const AttentionInputs& op, const Checks& checks) {
+  check_scoring(op, op.k, checks);
+  check_sequences(checks, op.q.size(-3), op.cu_seqlens_q, {});
+  check_sequences(checks, op.k.size(-3), op.cu_seqlens_k, op.valid);
   check_mask(op, checks);
   if (!(op.dropout >= 0 && op.dropout < 1)) {
     checks.fail(&op.dropout, "must be at least 0 and below 1, got ", op.dropout);
   }
-  checks.integer(op.seed);
   if (op.seed && op.seed.elements() != 1)
     checks.fail(&op.seed, "must hold one integer, got ", shape_of(op.seed));
-  return sizes;
 }
 
 /// Each run holds a page, and the first slot and the end of a row's new tokens there.
@@ -197,53 +137,25 @@ Kernels<Op> forward_kernels() {
 
 template <>
 void check(const Attention& op, Checks& checks) {
-  const AttentionChecks sizes = check_inputs(op, checks);
-  sizes.out(op.out);
-  sizes.lse(op.lse);
-  sizes.lse(op.lse_rest);
+  check_inputs(op, checks);
 }
 
 template <>
 void check(const AttentionBackward& op, Checks& checks) {
-  const AttentionChecks sizes = check_inputs(op, checks);
-  sizes.out(op.out);
-  sizes.out(op.grad_out);
-  sizes.lse(op.lse);
-  sizes.lse(op.lse_rest);
-  sizes.lse(op.grad_lse);
-  checks.like(op.grad_q, op.q);
-  checks.like(op.grad_k, op.k);
-  checks.like(op.grad_v, op.v);
+  check_inputs(op, checks);
 }
 
 template <>
 void check(const AttentionDecode& op, Checks& checks) {
-  checks.rank(op.q, 4, 4, "[B,Sq,H,D]");
-  checks.rank(op.k_cache, 4, 4, "[B,Smax,Hk,D], or [pages,page,Hk,D] with block_table");
-  const int64_t rows = op.q.size(0), page = op.k_cache.size(1);
-  const AttentionChecks sizes(op, op.k_cache, op.v_cache,
-                              op.block_table ? op.k_cache.size(0) : rows, checks);
-  sizes.slopes(rows);
-  sizes.out(op.out);
-  sizes.lse(op.lse);
-  checks.together(op.k, op.v);
+  check_scoring(op, op.k_cache, checks);
   if (!op.k) checks.only_read(op.k_cache), checks.only_read(op.v_cache);
-  checks.rank(op.k, 4, 4, "[B,T,Hk,D]");
-  for (const auto& [added, cache] : {std::pair{&op.k, &op.k_cache}, {&op.v, &op.v_cache}}) {
-    if (*added)
-      checks.shape(*added, {rows, op.k.size(1), cache->size(2), cache->size(3)}, "[B,T,Hk,D]");
-    checks.same_dtype(*added, op.q);
-  }
-  checks.integer(op.cache_seqlens);
-  checks.shape(op.cache_seqlens, {rows}, "[B]");
   if (op.block_table) {
-    checks.integer(op.block_table);
-    checks.shape(op.block_table, {rows, op.block_table.size(-1)}, "[B,most pages]");
-    sizes.positions(op.block_table, attention::cache_capacity(op));
+    check_positions(op.block_table, attention::cache_capacity(op), checks);
+    const int64_t page = op.k_cache.size(1);
     if (page == 0 || (page % 16 && op.block_table.size(1) > 1))
       checks.fail(&op.k_cache, "must have pages of a multiple of 16 tokens, got ", page);
   }
-  check_sequences(checks, op.q, rows, attention::cache_capacity(op), {}, op.valid);
+  check_sequences(checks, attention::cache_capacity(op), {}, op.valid);
   check_cache_indices(op, checks);
 }
 

@@ -1,4 +1,5 @@
 #include "ops/linear/kernels.h"
+#include "ops/quantize/checks.h"
 #include "runtime/kernel.h"
 
 #if POLYKERN_CUDA
@@ -180,107 +181,53 @@ Kernels<Op> linear_kernels() {
 }
 // clang-format on
 
-/// `left` is [...,K], and `out` is [...,N].
-void check_sides(const TensorView& left, int64_t terms, const TensorView& out, int64_t columns,
-                 const Checks& checks) {
-  checks.rank(left, 1, TensorView::kMaxRank, "[...,K]");
-  if (left.size(-1) != terms)
-    checks.fail(&left, "must have a last axis of ", terms, ", got ", shape_of(left));
-  quantize::check_rows_like(out, left, columns, checks);
-  // GPU kernels count along each side in 32 bits.
+/// GPU kernels count along each side in 32 bits. `left` is [...,K], and `out` is [...,N].
+void check_sides(const TensorView& left, const TensorView& out, const Checks& checks) {
   constexpr int64_t kMost = 1'000'000'000;
-  const int64_t longest = greater(RowsView(left).count, greater(terms, columns));
-  if (longest > kMost && left.device.device_type != kDLCPU)
+  if (left.device.device_type == kDLCPU) return;
+  const int64_t longest = greater(RowsView(left).count, greater(left.size(-1), out.size(-1)));
+  if (longest > kMost)
     checks.fail(&left, "must give an M, N and K of at most ", kMost, " on a GPU, got ", longest);
-}
-
-void check_int8_terms(const TensorView& left, const Checks& checks) {
-  if (left.size(-1) <= kMostInt8Terms) return;
-  checks.fail(&left, "must have a K of at most ", kMostInt8Terms, ", or int32 could overflow, got ",
-              left.size(-1));
-}
-
-void check_bias(const TensorView& bias, int64_t columns, const Checks& checks) {
-  checks.floating(bias);
-  checks.shape(bias, {columns}, "[N]");
-}
-
-void check_factors(const TensorView& a, const TensorView& b, const Checks& checks) {
-  checks.same_dtype(b, a);
-  checks.rank(b, 2, 2, "[K,N]");
 }
 
 }  // namespace
 
 template <>
 void check(const Int8Matmul& op, Checks& checks) {
-  checks.dtype(op.a, DType::int8);
-  check_factors(op.a, op.b, checks);
-  check_sides(op.a, op.b.size(0), op.out, op.b.size(1), checks);
-  check_int8_terms(op.a, checks);
-  checks.dtype(op.out, DType::int32);
+  check_sides(op.a, op.out, checks);
 }
 
 template <>
 void check(const A8w8Linear& op, Checks& checks) {
-  if (op.x.dtype != DType::int8 || op.x.rank != 2 || !op.x_scale || op.out.dtype == DType::int8) {
+  if (op.x.dtype != DType::int8 || op.x.rank != 2 || !op.x_scale || op.out.dtype == DType::int8)
     checks.floating(op.x);
-    checks.same_dtype(op.out, op.x);
-  }
   checks.floating(op.out);
-  checks.dtype(op.qweight, DType::int8);
-  checks.rank(op.qweight, 2, 2, "[N,K]");
-  const int64_t columns = op.qweight.size(0);
-  checks.dtype(op.scale, DType::float32);
-  checks.shape(op.scale, {columns}, "[N]");
-  check_sides(op.x, op.qweight.size(1), op.out, columns, checks);
-  check_int8_terms(op.x, checks);
-  check_bias(op.bias, columns, checks);
   quantize::check_row_scale(op.x_scale, op.fixed_x_scale, op.x, checks);
-  checks.between(&op.activation, op.activation, 0, 3);
+  check_sides(op.x, op.out, checks);
 }
 
 template <>
 void check(const WeightOnlyLinear& op, Checks& checks) {
-  checks.floating(op.x);
-  const int64_t terms = quantize::check_weight(op, checks);
-  check_sides(op.x, terms, op.out, op.qweight.size(0), checks);
-  check_bias(op.bias, op.qweight.size(0), checks);
-  checks.same_dtype(op.out, op.x);
+  quantize::check_groups(op, checks);
+  check_sides(op.x, op.out, checks);
 }
 
 template <>
 void check(const WeightOnlyLinearBackward& op, Checks& checks) {
-  checks.floating(op.grad_out);
-  const int64_t size = quantize::check_weight(op, checks);
-  check_sides(op.grad_out, op.qweight.size(0), op.grad_x, size, checks);
-  check_bias(op.bias, op.qweight.size(0), checks);
-  checks.together(op.bias, op.grad_bias);
-  checks.like(op.grad_bias, op.bias);
-  checks.same_dtype(op.grad_x, op.grad_out);
+  quantize::check_groups(op, checks);
+  check_sides(op.grad_out, op.grad_x, checks);
 }
 
 template <>
 void check(const Matmul& op, Checks& checks) {
-  checks.floating(op.a);
   if (op.float16_sums && op.a.dtype != DType::float16)
     checks.fail<TypeError>(&op.a, "must be float16 for float16 sums, got ", op.a.dtype);
-  check_factors(op.a, op.b, checks);
-  check_sides(op.a, op.b.size(0), op.out, op.b.size(1), checks);
-  checks.same_dtype(op.out, op.a);
+  check_sides(op.a, op.out, checks);
 }
 
 template <>
 void check(const MatmulBackward& op, Checks& checks) {
-  checks.floating(op.a);
-  check_factors(op.a, op.b, checks);
-  check_sides(op.a, op.b.size(0), op.grad_a, op.b.size(0), checks);
-  checks.same_dtype(op.grad_a, op.a);
-  checks.dense(op.grad_b, op.b.dtype, {op.b.size(0), op.b.size(1)}, "[K,N]");
-  checks.same_dtype(op.grad_out, op.a);
-  TensorView result = op.a;
-  result.shape[result.rank - 1] = op.b.size(1);
-  checks.same_shape(op.grad_out, result);
+  check_sides(op.a, op.grad_out, checks);
 }
 
 #define POLYKERN_LINEAR(Op)      \

@@ -6,19 +6,8 @@
 namespace polykern {
 namespace {
 
-void check_matrix(const Checks& checks, const TensorView& view, const char* meaning) {
-  checks.rank(view, 2, 2, meaning);
-  checks.floating(view);
-}
-
 /// An [S,k] of -1 or indices below `limit`.
 void check_choices(const Checks& checks, const TensorView& view, int64_t limit, const char* what) {
-  checks.rank(view, 2, 2, "[S,k]");
-  checks.integer(view);
-  if (view.size(1) > kMoeMaxExperts) {
-    checks.fail(&view, "must have at most ", kMoeMaxExperts, " choices a token, got ",
-                shape_of(view));
-  }
   const auto host = checks.indices(view);
   if (!host) return;
   const Strided<2> indices(host->view);
@@ -31,30 +20,6 @@ void check_choices(const Checks& checks, const TensorView& view, int64_t limit, 
       }
     }
   }
-}
-
-template <class Op>
-void check_placement(const Op& op, const Checks& checks, int64_t experts, int64_t k, bool padded) {
-  const int64_t tokens = op.x.size(0);
-  // Rows are int32.
-  if (tokens * k > INT32_MAX) {
-    checks.fail(&op.x, "must make at most 2^31 - 1 choices, got ", tokens, " tokens of ", k);
-  }
-  if (op.capacity)
-    checks.between(&op.capacity, *op.capacity, 0, padded ? INT32_MAX / experts : INT64_MAX);
-  const int64_t rows = padded && op.capacity ? experts * *op.capacity : tokens * k;
-  checks.dense(op.y, op.x.dtype, {rows, op.x.size(1)}, "[rows,D]");
-  checks.dense(op.rows, DType::int32, {tokens, k}, "[S,k]");
-  checks.dense(op.offsets, DType::int32, {experts + 1}, "[E+1]");
-}
-
-void check_combination(const MoeCombineInputs& op, const Checks& checks, const TensorView& out) {
-  check_matrix(checks, op.y, "[rows,D]");
-  check_choices(checks, op.rows, op.y.size(0), "rows of y");
-  checks.floating(op.weights);
-  checks.same_shape(op.weights, op.rows);
-  checks.shape(out, {op.rows.size(0), op.y.size(1)}, "[S,D]");
-  checks.same_dtype(out, op.y);
 }
 
 bool is_zero(const Strided<2>& floats, int64_t token, int64_t choice) {
@@ -84,62 +49,28 @@ void check_rows_are_distinct(const MoeCombineInputs& op, const Checks& checks) {
 }  // namespace
 
 template <>
-void check(const MoeDispatch& op, Checks& checks) {
-  check_matrix(checks, op.x, "[S,D]");
-  check_matrix(checks, op.gates, "[S,E]");
-  const int64_t tokens = op.x.size(0), experts = op.gates.size(1);
-  checks.shape(op.gates, {tokens, experts}, "[S,E]");
-  if (experts < 1 || experts > kMoeMaxExperts) {
-    checks.fail(&op.gates, "must have between 1 and ", kMoeMaxExperts, " experts, got ", experts);
-  }
-  checks.floating(op.bias);
-  checks.shape(op.bias, {experts}, "[E]");
-  checks.between(&op.k, op.k, 1, experts);
-  check_placement(op, checks, experts, op.k, op.padded);
-  checks.dense(op.weights, op.gates.dtype, {tokens, op.k}, "[S,k]");
-  checks.dense(op.experts, DType::int32, {tokens, op.k}, "[S,k]");
-  checks.dense(op.rows_by_choice, DType::int32, {op.k, tokens}, "[k,S]");
-  checks.dense(op.choice_ends, DType::int64, {experts}, "[E]");
-}
+void check(const MoeDispatch&, Checks&) {}
 
 template <>
 void check(const MoePermute& op, Checks& checks) {
-  check_matrix(checks, op.x, "[S,D]");
-  checks.between(&op.num_experts, op.num_experts, 1, kMoeMaxExperts);
   check_choices(checks, op.experts, op.num_experts, "experts");
-  checks.shape(op.experts, {op.x.size(0), op.experts.size(1)}, "[S,k]");
-  check_placement(op, checks, op.num_experts, op.experts.size(1), true);
 }
 
 template <>
 void check(const MoeDispatchBackward& op, Checks& checks) {
-  check_matrix(checks, op.gates, "[S,E]");
-  check_matrix(checks, op.grad_y, "[rows,D]");
   check_choices(checks, op.rows, op.grad_y.size(0), "rows of y");
   check_choices(checks, op.experts, op.gates.size(1), "experts");
-  const int64_t tokens = op.gates.size(0);
-  checks.shape(op.rows, {tokens, op.rows.size(1)}, "[S,k]");
-  checks.same_shape(op.experts, op.rows);
-  checks.same_shape(op.weights, op.rows);
-  checks.same_dtype(op.weights, op.gates);
-  checks.like(op.grad_weights, op.weights);
-  checks.dense(op.grad_x, op.grad_y.dtype, {tokens, op.grad_y.size(1)}, "[S,D]");
-  checks.dense(op.grad_gates, op.gates.dtype, {tokens, op.gates.size(1)}, "[S,E]");
 }
 
 template <>
 void check(const MoeCombine& op, Checks& checks) {
-  check_combination(op, checks, op.out);
+  check_choices(checks, op.rows, op.y.size(0), "rows of y");
 }
 
 template <>
 void check(const MoeCombineBackward& op, Checks& checks) {
-  check_combination(op, checks, op.grad_out);
+  check_choices(checks, op.rows, op.y.size(0), "rows of y");
   check_rows_are_distinct(op, checks);
-  checks.like(op.grad_y, op.y);
-  checks.contiguous(op.grad_y);
-  checks.together(op.weights, op.grad_weights);
-  checks.like(op.grad_weights, op.weights);
 }
 
 POLYKERN_PLAN(MoeDispatch, "gpu_rows", moe::dispatch_gpu, moe::dispatch_cpu);

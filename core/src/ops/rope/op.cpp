@@ -9,36 +9,7 @@ namespace {
 int batch_axis(const Rope& op) { return op.time_major ? -3 : -4; }
 int step_axis(const Rope& op) { return op.time_major ? -4 : -3; }
 
-void check_tensor(const Rope& op, Checks& checks, const TensorView& in, const TensorView& out) {
-  checks.together(in, out);
-  checks.allow_in_place(out, in);
-  checks.same_dtype(in, op.q);
-  checks.rank(in, op.q.rank, op.q.rank, op.q.rank == 4 ? "[B,S,H,D] like q" : "[total,H,D] like q");
-  if (op.q.rank == 4) {
-    checks.shape(in, {op.q.size(0), op.q.size(1), in.size(-2), op.q.size(3)},
-                 op.time_major ? "[S,B,H,D]" : "[B,S,H,D]");
-  } else {
-    checks.shape(in, {op.q.size(0), in.size(-2), op.q.size(2)}, "[total,H,D]");
-  }
-  checks.like(out, in);
-}
-
-void check_rotary_dim(const Rope& op, const Checks& checks) {
-  const int64_t width = op.q.size(-1);
-  if (!op.rotary_dim) {
-    if (width % 2)
-      checks.fail(&op.q, "must have an even D unless rotary_dim is given, got ", width);
-  } else if (*op.rotary_dim < 0 || *op.rotary_dim > width || *op.rotary_dim % 2) {
-    checks.fail(&op.rotary_dim, "must be even and between 0 and D = ", width, ", got ",
-                *op.rotary_dim);
-  }
-}
-
-void check_tables(const Rope& op, const Checks& checks, int64_t batch, int64_t length) {
-  checks.floating(op.cos);
-  checks.rank(op.cos, 2, 3, "[L,W], [B,S,W] or [1,S,W]");
-  checks.like(op.sin, op.cos);
-
+void check_tables(const Rope& op, const Checks& checks, int64_t length) {
   const int64_t columns = op.cos.size(-1), rotated = op.rotary_dim.value_or(op.q.size(-1));
   if (!op.rotary_dim && columns != rotated) {
     checks.fail(&op.rotary_dim, "must be given when cos is not D = ", rotated,
@@ -50,25 +21,14 @@ void check_tables(const Rope& op, const Checks& checks, int64_t batch, int64_t l
                 " wide (rotary_dim or half of it), got ", shape_of(op.cos));
   }
 
-  if (op.cos.rank == 3) {
-    if (op.positions) {
-      checks.fail(&op.cos, "must have shape [L,W] when positions is given, got ", shape_of(op.cos));
-    }
-    checks.shape(op.cos, {op.cos.size(0) == 1 ? 1 : batch, length, columns}, "[B,S,W]");
-  } else if (!op.positions && op.cos.size(0) < length) {
+  if (op.cos.rank == 3 && op.positions)
+    checks.fail(&op.cos, "must have shape [L,W] when positions is given, got ", shape_of(op.cos));
+  if (op.cos.rank == 2 && !op.positions && op.cos.size(0) < length) {
     checks.fail(&op.cos, "must have at least S = ", length, " rows, got ", shape_of(op.cos));
   }
 }
 
-void check_positions(const Rope& op, const Checks& checks, int64_t batch, int64_t length) {
-  checks.integer(op.positions);
-  checks.rank(op.positions, 1, 2, "[B,S] or [S]");
-  if (op.positions.rank == 1) {
-    checks.shape(op.positions, {length}, "[S]");
-  } else {
-    checks.shape(op.positions, {op.positions.size(0) == 1 ? 1 : batch, length}, "[B,S]");
-  }
-
+void check_positions(const Rope& op, const Checks& checks, int64_t length) {
   const auto host = op.cos ? checks.indices(op.positions) : std::nullopt;
   if (!host) return;
   const Strided<2> positions(host->view);
@@ -111,24 +71,15 @@ rope::Call::Call(const Rope& op)
 
 template <>
 void check(const Rope& op, Checks& checks) {
-  if (op.time_major) {
-    checks.rank(op.q, 4, 4, "[S,B,H,D]");
-  } else {
-    checks.rank(op.q, 3, 4, "[B,S,H,D] or [total,H,D]");
-  }
-  checks.floating(op.q);
-  check_tensor(op, checks, op.q, op.q_out);
-  check_tensor(op, checks, op.k, op.k_out);
-  check_tensor(op, checks, op.v, op.v_out);
-  check_rotary_dim(op, checks);
+  checks.allow_in_place(op.q_out, op.q);
+  checks.allow_in_place(op.k_out, op.k);
+  checks.allow_in_place(op.v_out, op.v);
   if (!(op.base > 0) || std::isinf(op.base)) {
     checks.fail(&op.base, "must be positive and finite, got ", op.base);
   }
-
-  const int64_t batch = op.q.size(batch_axis(op)), length = op.q.size(step_axis(op));
-  checks.together(op.cos, op.sin);
-  if (op.cos) check_tables(op, checks, batch, length);
-  if (op.positions) check_positions(op, checks, batch, length);
+  const int64_t length = op.q.size(step_axis(op));
+  if (op.cos) check_tables(op, checks, length);
+  check_positions(op, checks, length);
 }
 
 template <>

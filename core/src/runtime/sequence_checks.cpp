@@ -1,6 +1,6 @@
-#include "runtime/sequences.h"
+#include "runtime/sequence_checks.h"
 
-#include "runtime/checks.h"
+#include "runtime/sequences.h"
 
 namespace polykern {
 namespace {
@@ -34,24 +34,31 @@ void check_bounds(const Checks& checks, const TensorView& valid, int64_t length)
 
 }  // namespace
 
-Sequences check_sequences(const Checks& checks, const TensorView& tokens, int64_t rows,
-                          int64_t length, const TensorView& cu_seqlens, const TensorView& valid) {
-  if (cu_seqlens) {
-    if (valid) checks.fail(&valid, "must be None when cu_seqlens is given, got a tensor");
-    if (rows != 1) {
-      checks.fail(&tokens, "must be one packed row when cu_seqlens is given, got ",
-                  shape_of(tokens));
-    }
-    checks.integer(cu_seqlens);
-    if (cu_seqlens.rank != 1 || cu_seqlens.size(0) == 0) {
-      checks.fail(&cu_seqlens, "must have shape [N+1], got ", shape_of(cu_seqlens));
-    }
-    check_offsets(checks, cu_seqlens, length);
-  }
-  checks.integer(valid);
-  checks.shape(valid, {rows, 2}, "[B,2]");
+Axis batch_axis(const Size& B, const TensorView& tokens, int rank, const TensorView& cu_seqlens) {
+  return when(!given(cu_seqlens) || rank <= rank_of(tokens), B);
+}
+
+Size declare_packing(Declaration& declare, const OptionalInput& cu_seqlens,
+                     const TensorView& tokens, const Size& B) {
+  const Expression offsets = axis_of(cu_seqlens, 0);
+  const Size N("N", either(given(cu_seqlens), either(offsets == 0, 0, offsets - 1), B));
+  declare.require(tokens, !given(cu_seqlens) || B == 1,
+                  "must be one packed row when cu_seqlens is given, got {} rows", {B});
+  declare.tensor(cu_seqlens, kIndex, {N + 1}).spelled("[N+1]");
+  return N;
+}
+
+void declare_padding(Declaration& declare, const OptionalInput& valid, const Size& B,
+                     const Expression& packed) {
+  declare.require(valid, !packed || !given(valid),
+                  "must be None when cu_seqlens is given, got a tensor");
+  declare.tensor(valid, kIndex, {B, 2});
+}
+
+void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
+                     const TensorView& valid) {
+  check_offsets(checks, cu_seqlens, length);
   check_bounds(checks, valid, length);
-  return {rows, length, cu_seqlens, valid};
 }
 
 }  // namespace polykern

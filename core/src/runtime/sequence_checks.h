@@ -1,0 +1,22 @@
+// What every operator on packed or padded sequences asks of `cu_seqlens` and `valid`.
+#pragma once
+
+#include "declaration/declaration.h"
+#include "runtime/checks.h"
+
+namespace polykern {
+
+/// The batch axis of `tokens`, which has `rank` axes with it. Packed tokens may leave it out.
+Axis batch_axis(const Size& B, const TensorView& tokens, int rank, const TensorView& cu_seqlens);
+
+/// Returns N, the number of sequences: one for each of the B rows, or as many as are packed.
+Size declare_packing(Declaration& declare, const OptionalInput& cu_seqlens,
+                     const TensorView& tokens, const Size& B);
+void declare_padding(Declaration& declare, const OptionalInput& valid, const Size& B,
+                     const Expression& packed);
+
+/// Checks their values, for rows of `length` tokens.
+void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
+                     const TensorView& valid);
+
+}  // namespace polykern
