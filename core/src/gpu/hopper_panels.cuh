@@ -1,16 +1,16 @@
-// Matrices of 16-bit floats in swizzled panels of 64 columns, for Hopper's blocks of one feeding
-// group of warps and two working ones.
+// Matrices of 16-bit floats in swizzled panels of 64 columns, for warp-specialised kernels with one
+// producer warpgroup and two consumer ones.
 #pragma once
 
-#include "gpu/hopper_ring.cuh"
-#include "gpu/vendor_hopper_products.cuh"
+#include "gpu/hopper_pipeline.cuh"
 #include "gpu/vendor_tensor_map.cuh"
+#include "gpu/vendor_wgmma.cuh"
 
 namespace polykern::gpu::hopper {
 
-constexpr int kWorkerGroups = 2, kWorkerWarps = 4 * kWorkerGroups;
-constexpr int kHopperThreads = (kWorkerGroups + 1) * kGroupThreads;
-constexpr int kGroupRows = 64;
+constexpr int kConsumerWarpgroups = 2, kConsumerWarps = 4 * kConsumerWarpgroups;
+constexpr int kHopperThreads = (kConsumerWarpgroups + 1) * kWarpgroupThreads;
+constexpr int kWarpgroupRows = 64;
 
 template <class T, int Rows, int Columns>
 struct alignas(1024) Panels {
@@ -44,7 +44,7 @@ struct alignas(1024) Panels {
                                                 int64_t pitch, int count, int size) {
 #pragma unroll
     for (int j = 0; j < Columns / kTile; ++j) store(Tile<T>::of(sums[j]), row, j * kTile);
-    publish_shared();
+    fence_async_proxy();
     sync_wave();
     const int top = tile_lane() / 8, left = tile_lane() % 8 * 8;
     to += top * pitch + left;
@@ -59,20 +59,20 @@ struct alignas(1024) Panels {
     }
   }
 
-  /// For sums along the rows from `row` on.
-  __device__ __forceinline__ auto along(int row = 0) const {
+  /// As a K-major operand, from `row` on.
+  __device__ __forceinline__ auto k_major(int row = 0) const {
     return Operand<false>::at(rows[0][row]);
   }
-  /// From `along` to the terms from 16 * `step` on.
-  __device__ __forceinline__ static int along_offset(int step) {
+  /// From `k_major` to the terms from 16 * `step` on.
+  __device__ __forceinline__ static int k_major_offset(int step) {
     return step / 4 * kPanelBytes + step % 4 * kTile * sizeof(T);
   }
 
-  /// For sums down the columns from a panel on.
-  __device__ __forceinline__ auto down(int panel = 0) const {
+  /// As an MN-major operand, from a panel on.
+  __device__ __forceinline__ auto mn_major(int panel = 0) const {
     return Operand<true>::at(rows[panel], kPanelBytes);
   }
-  __device__ __forceinline__ static int down_offset(int step) {
+  __device__ __forceinline__ static int mn_major_offset(int step) {
     return step * kTile * kPanelRowBytes;
   }
 #endif
@@ -85,14 +85,14 @@ template <class T, int LeftRows, int Rows, int Size>
 __device__ __forceinline__ void start_dots(Sums (&sums)[Rows / kTile],
                                            const Panels<T, LeftRows, Size>& left, int row,
                                            const Panels<T, Rows, Size>& right) {
-  const auto a = left.along(row), b = right.along();
-  begin_products();
+  const auto a = left.k_major(row), b = right.k_major();
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Size / kTile; ++step) {
-    start_product<T, Rows / kTile>(sums, a + left.along_offset(step), b + right.along_offset(step),
-                                   step > 0);
+    wgmma<T, Rows / kTile>(sums, a + left.k_major_offset(step), b + right.k_major_offset(step),
+                           step > 0);
   }
-  group_products();
+  wgmma_commit();
 }
 
 /// Likewise, from registers.
@@ -100,14 +100,14 @@ template <class T, int Rows, int Size>
 __device__ __forceinline__ void start_dots(Sums (&sums)[Rows / kTile],
                                            Tile<T> (&left)[Size / kTile],
                                            const Panels<T, Rows, Size>& right) {
-  const auto b = right.along();
-  pin(left);
-  begin_products();
+  const auto b = right.k_major();
+  fence_operand(left);
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Size / kTile; ++step) {
-    start_product<T, Rows / kTile>(sums, left[step].words, b + right.along_offset(step), step > 0);
+    wgmma<T, Rows / kTile>(sums, left[step].words, b + right.k_major_offset(step), step > 0);
   }
-  group_products();
+  wgmma_commit();
 }
 
 /// Starts sums += weights times `right`.
@@ -115,13 +115,13 @@ template <class T, int Rows, int Size>
 __device__ __forceinline__ void start_weighted(Sums (&sums)[Size / kTile],
                                                Tile<T> (&weights)[Rows / kTile],
                                                const Panels<T, Rows, Size>& right) {
-  const auto b = right.down();
-  pin(sums), pin(weights);
-  begin_products();
+  const auto b = right.mn_major();
+  fence_operand(sums), fence_operand(weights);
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Rows / kTile; ++step)
-    start_product<T, Size / kTile>(sums, weights[step].words, b + right.down_offset(step));
-  group_products();
+    wgmma<T, Size / kTile>(sums, weights[step].words, b + right.mn_major_offset(step));
+  wgmma_commit();
 }
 
 #endif

@@ -40,11 +40,11 @@ void launch(const Context& context, void (*kernel)(Parameters), const Grid& grid
 bool try_early_launch(const Context& context, const void* kernel, const Grid& grid,
                       const void* parameters);
 
-/// Hides a launch behind the stream's last kernel, from where that calls `let_next_kernel_start`.
-/// `kernel` must call `wait_for_last_kernel` before it touches memory.
+/// Programmatic dependent launch: it overlaps the stream's last kernel, from where that calls
+/// `let_next_kernel_start`. `kernel` must call `wait_for_last_kernel` before it touches memory.
 template <class Parameters>
-void launch_early(const Context& context, void (*kernel)(Parameters), const Grid& grid,
-                  const Parameters& parameters) {
+void launch_dependent(const Context& context, void (*kernel)(Parameters), const Grid& grid,
+                      const Parameters& parameters) {
   if (!try_early_launch(context, reinterpret_cast<const void*>(kernel), grid, &parameters))
     launch(context, kernel, grid, parameters);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/tile.cuh"
-#include "gpu/vendor_hopper_products.cuh"
+#include "gpu/vendor_wgmma.cuh"
 
 namespace polykern::gpu {
 
@@ -26,7 +26,7 @@ struct TeamPipeline {
   __device__ __forceinline__ static void group() {}
   __device__ __forceinline__ static void wait() {}
   template <class Element>
-  __device__ __forceinline__ static void pin(Tile<Element>&) {}
+  __device__ __forceinline__ static void fence_operand(Tile<Element>&) {}
 
   /// sums[i] += left times the transpose of 16 columns of panels[first + i].
   template <int Count>
@@ -52,36 +52,35 @@ struct TeamPipeline {
 template <>
 struct TeamPipeline<Float16> {
   __device__ __forceinline__ static void prepare(uint64_t& barrier, int copies) {
-    hopper::start_barrier(barrier, copies);
+    hopper::mbarrier_init(barrier, copies);
   }
   __device__ __forceinline__ static void start_copy(void* to, const void* from, int bytes,
                                                     uint64_t& barrier) {
     hopper::start_bulk_copy(to, from, bytes, barrier);
   }
   __device__ __forceinline__ static void wait_for_stage(uint64_t& barrier, int use) {
-    hopper::wait_for_phase(barrier, use % 2);
+    hopper::mbarrier_wait(barrier, use % 2);
   }
 
-  __device__ __forceinline__ static void begin() { hopper::begin_products(); }
-  __device__ __forceinline__ static void group() { hopper::group_products(); }
-  __device__ __forceinline__ static void wait() { hopper::wait_for_products(); }
+  __device__ __forceinline__ static void begin() { hopper::wgmma_fence(); }
+  __device__ __forceinline__ static void group() { hopper::wgmma_commit(); }
+  __device__ __forceinline__ static void wait() { hopper::wgmma_wait(); }
   template <class Element>
-  __device__ __forceinline__ static void pin(Tile<Element>& tile) {
-    hopper::pin(tile);
+  __device__ __forceinline__ static void fence_operand(Tile<Element>& tile) {
+    hopper::fence_operand(tile);
   }
 
   template <int Count>
   __device__ __forceinline__ static void start_dots(Sums (&sums)[Count], const Tile<Float16>& tile,
                                                     SwizzledPanel* panels, int first, int column) {
     const int offset = first * sizeof *panels + column * sizeof(Float16);
-    hopper::start_product<Float16, Count>(sums, tile.words,
-                                          hopper::Operand<false>::at(panels) + offset);
+    hopper::wgmma<Float16, Count>(sums, tile.words, hopper::Operand<false>::at(panels) + offset);
   }
 
   __device__ __forceinline__ static void start_row(Sums* sums, const Tile<Float16>& tile,
                                                    SwizzledPanel* panels, int index) {
-    hopper::start_product<Float16, kPanelTiles>(
-        sums, tile.words, hopper::Operand<true>::at(panels) + index * sizeof *panels);
+    hopper::wgmma<Float16, kPanelTiles>(sums, tile.words,
+                                        hopper::Operand<true>::at(panels) + index * sizeof *panels);
   }
 };
 #endif

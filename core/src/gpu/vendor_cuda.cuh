@@ -51,7 +51,7 @@ Status start_kernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, size_
                           shared_bytes, stream);
 }
 
-// For `launch_early`.
+// For `launch_dependent`.
 
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

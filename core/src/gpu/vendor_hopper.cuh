@@ -1,4 +1,4 @@
-// Hopper's own instructions for moving data and sharing out work: barriers, bulk copies and roles.
+// Hopper's own instructions: mbarriers, TMA, clusters, named barriers and register reallocation.
 // POLYKERN_HOPPER says whether the code being compiled has them.
 #pragma once
 
@@ -13,17 +13,17 @@ __device__ __forceinline__ uint32_t shared_address(const void* shared) {
   return __cvta_generic_to_shared(shared);
 }
 
-/// Lets bulk copies and products see what this thread has written to shared memory.
-__device__ __forceinline__ void publish_shared() {
+/// Lets TMA and wgmma see what this thread has written to shared memory.
+__device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /// Each phase ends after so many arrivals, of which a bulk copy is one. Sync the block after this.
-__device__ __forceinline__ void start_barrier(uint64_t& barrier, int arrivals) {
+__device__ __forceinline__ void mbarrier_init(uint64_t& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
                "r"(arrivals)
                : "memory");
-  publish_shared();
+  fence_async_proxy();
 }
 
 __device__ __forceinline__ void arrive(uint64_t& barrier) {
@@ -40,7 +40,7 @@ __device__ __forceinline__ void arrive_as_warp(uint64_t& barrier) {
 }
 
 /// Arrives, and also makes the phase wait for `bytes` of the copies that name this barrier.
-__device__ __forceinline__ void arrive_expecting(uint64_t& barrier, int bytes) {
+__device__ __forceinline__ void arrive_expect_tx(uint64_t& barrier, int bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
       "r"(bytes)
@@ -48,7 +48,7 @@ __device__ __forceinline__ void arrive_expecting(uint64_t& barrier, int bytes) {
 }
 
 /// True in one lane. The whole warp must call it.
-__device__ __forceinline__ bool is_elected() {
+__device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }"
                : "=r"(elected));
@@ -68,7 +68,7 @@ __device__ __forceinline__ void start_bulk_copy(void* shared, const void* global
       : "memory");
 }
 
-__device__ __forceinline__ void wait_for_phase(uint64_t& barrier, int parity) {
+__device__ __forceinline__ void mbarrier_wait(uint64_t& barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;"
       "  again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
@@ -88,8 +88,8 @@ __device__ __forceinline__ void start_counted_copy(void* shared, const void* glo
 }
 
 /// One thread starts to copy the box at these coordinates of a five-axis `TensorMap`.
-__device__ __forceinline__ void start_box_copy(void* shared, const void* map, const int (&at)[5],
-                                               uint64_t& barrier) {
+__device__ __forceinline__ void tma_load(void* shared, const void* map, const int (&at)[5],
+                                         uint64_t& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(shared)),
@@ -99,8 +99,8 @@ __device__ __forceinline__ void start_box_copy(void* shared, const void* map, co
 }
 
 /// Likewise. If it is read just `once`, it pushes nothing else out of the cache.
-__device__ __forceinline__ void start_box_copy(void* shared, const void* map, const int (&at)[5],
-                                               uint64_t& barrier, bool once) {
+__device__ __forceinline__ void tma_load(void* shared, const void* map, const int (&at)[5],
+                                         uint64_t& barrier, bool once) {
   asm volatile(
       "{ .reg .pred once; .reg .b64 policy; setp.ne.b32 once, %8, 0;"
       "  createpolicy.fractional.L2::evict_unchanged.b64 policy;"
@@ -112,13 +112,12 @@ __device__ __forceinline__ void start_box_copy(void* shared, const void* map, co
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_map(const void* map) {
+__device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
 /// One thread starts to write as much of a box as lies inside the tensor.
-__device__ __forceinline__ void start_box_store(const void* map, const int (&at)[5],
-                                                const void* shared) {
+__device__ __forceinline__ void tma_store(const void* map, const int (&at)[5], const void* shared) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
           "l"(map),
@@ -126,11 +125,11 @@ __device__ __forceinline__ void start_box_store(const void* map, const int (&at)
       : "memory");
 }
 
-// A pair is a cluster of two blocks.
+// Our clusters have two blocks.
 
 /// Copies a box to the same place in both blocks, and counts it at both of their barriers.
-__device__ __forceinline__ void start_box_copy_to_pair(void* shared, const void* map,
-                                                       const int (&at)[5], uint64_t& barrier) {
+__device__ __forceinline__ void tma_load_multicast(void* shared, const void* map,
+                                                   const int (&at)[5], uint64_t& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(
@@ -141,7 +140,7 @@ __device__ __forceinline__ void start_box_copy_to_pair(void* shared, const void*
 }
 
 /// The whole warp calls this, and arrives once in each block.
-__device__ __forceinline__ void arrive_in_pair(uint64_t& barrier) {
+__device__ __forceinline__ void arrive_in_cluster(uint64_t& barrier) {
   asm volatile(
       "{ .reg .pred chosen; .reg .b32 address; setp.lt.u32 chosen, %1, 2;"
       "  mapa.shared::cluster.u32 address, %0, %2;"
@@ -151,12 +150,12 @@ __device__ __forceinline__ void arrive_in_pair(uint64_t& barrier) {
       : "memory");
 }
 
-__device__ __forceinline__ void sync_pair() {
+__device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// Like `sync_pair`, but it does not wait for this thread's writes.
-__device__ __forceinline__ void meet_pair() {
+/// Like `cluster_sync`, but it does not wait for this thread's writes.
+__device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
@@ -194,21 +193,21 @@ __device__ __forceinline__ void store_transposed_matrix(void* shared, const Tile
                : "memory");
 }
 
-/// Barriers 1 to 15 each join some of a block's threads, of which those that only pass don't wait.
-__device__ __forceinline__ void meet(int barrier, int threads) {
+/// Named barriers 1 to 15 each join some of a block's threads. Those that only arrive don't wait.
+__device__ __forceinline__ void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-__device__ __forceinline__ void pass_by(int barrier, int threads) {
+__device__ __forceinline__ void named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// A group of four warps changes how many registers each of its threads has.
+/// A warpgroup changes how many registers each of its threads has.
 template <int Count>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void deallocate_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 template <int Count>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void allocate_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 

@@ -11,7 +11,7 @@ bool runs_on(int device);
 /// The driver describes tensors only for a thread with a context, which a new one lacks.
 void bind_context();
 
-/// Tells the copy engine about a tensor. It must be a grid-constant parameter of the kernel.
+/// Tells TMA about a tensor. It must be a grid-constant parameter of the kernel.
 struct alignas(128) TensorMap {
   uint64_t words[16];
 };

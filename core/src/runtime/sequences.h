@@ -5,8 +5,6 @@
 
 namespace polykern {
 
-class Checks;
-
 /// Steps `begin` to `end` of a row.
 struct Span {
   int64_t begin, end;
@@ -70,9 +68,5 @@ struct Sequences {
             packed() ? offsets.integer(sequence + 1) : valid.integer(sequence, 1)};
   }
 };
-
-/// Checks `cu_seqlens` and `valid` against `tokens`, whose batch is `rows` x `length`.
-Sequences check_sequences(const Checks& checks, const TensorView& tokens, int64_t rows,
-                          int64_t length, const TensorView& cu_seqlens, const TensorView& valid);
 
 }  // namespace polykern

@@ -1,6 +1,7 @@
-// Each pair of a query tile and a key block adds to dq, dk and dv. With enough heads, a task takes
-// all of one key head's pairs. Otherwise one set of tasks takes a band each for dq, and another a
-// range of keys each for dk and dv. Both ways add in the same order, so threads change no bits.
+// FlashAttention's backward pass. Each pair of a query tile and a key block adds to dq, dk and dv.
+// With enough heads, a task takes all of one key head's pairs. Otherwise one set of tasks takes a
+// band each for dq, and another a range of keys each for dk and dv. Both ways add in the same
+// order, so threads change no bits.
 #include "ops/attention/bands.h"
 #include "runtime/no_memory.h"
 

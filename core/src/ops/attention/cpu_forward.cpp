@@ -1,5 +1,5 @@
-// A task takes one band of queries through the blocks of keys that it sees. It keeps each row's
-// largest score so far, and rescales the row's sums when that grows.
+// FlashAttention's forward pass. A task takes one band of queries through the blocks of keys that
+// it sees. It keeps each row's largest score so far, and rescales the row's sums when that grows.
 #include "ops/attention/bands.h"
 
 namespace polykern::attention {
@@ -41,10 +41,10 @@ void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>&
     tile.multiply(keys.k, keys.count, pass.size, state.q, scratch.weights);
     tile.make_scores(keys, scratch.weights);
     for (int r = 0; r < tile.rows; r += kLanes<R>) {
-      const Vec<R> shrink = state.weigh(tile, keys, r, scratch.weights);
-      if (!lane_mask(shrink != 1)) continue;
+      const Vec<R> rescale = state.update(tile, keys, r, scratch.weights);
+      if (!lane_mask(rescale != 1)) continue;
       for (int c = 0, size = pass.value_size; c < size; ++c)
-        store(state.out[c] + r, load(state.out[c] + r) * shrink);
+        store(state.out[c] + r, load(state.out[c] + r) * rescale);
     }
     tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, state.out);
   });

@@ -1,6 +1,6 @@
-// For a few queries on many keys, where only the reading counts. A task takes a few neighbouring
-// key heads through one share of a sequence's keys, with vectors running along the channels. Shares
-// depend on the lengths alone and are joined in order, so threads change no bits.
+// Split-KV decoding. For a few queries on many keys, where only the reading counts. A task takes a
+// few neighbouring key heads through one split of a sequence's keys, with vectors running along the
+// channels. Splits depend on the lengths alone and are joined in order, so threads change no bits.
 #include <optional>
 
 #include "ops/attention/tiles.h"
@@ -8,11 +8,11 @@
 namespace polykern::attention {
 namespace {
 
-constexpr int kTaskHeads = 8, kStepKeys = 16, kLeastShare = 128, kEnoughShares = 128;
+constexpr int kTaskHeads = 8, kStepKeys = 16, kLeastSplit = 128, kEnoughSplits = 128;
 
 template <class R>
 struct alignas(64) Scratch {
-  R q[kTaskHeads][kFewLines * kMostPitch], key[kMostPitch], values[kStepKeys * kMostPitch];
+  R q[kTaskHeads][kFewGqaRows * kMostPitch], key[kMostPitch], values[kStepKeys * kMostPitch];
   PerRow<R> weights[kStepKeys];
 };
 
@@ -40,61 +40,63 @@ class Split {
   Split(const Forward& pass, const Context& context, Workspace& workspace)
       : pass_(pass),
         sequences_(pass.query_sequences.count),
-        most_shares_(clamped<int64_t>(pass.key_sequences.length / kLeastShare, 1,
-                                      ceil_div(kEnoughShares, sequences_))),
-        lines_(pass.query_sequences.length * pass.group),
+        most_splits_(clamped<int64_t>(pass.key_sequences.length / kLeastSplit, 1,
+                                      ceil_div(kEnoughSplits, sequences_))),
+        gqa_rows_(pass.query_sequences.length * pass.group),
         pitch_(pitch_for(pass.value_size)),
         workers_(threads_for_pass(context, pass)),
         scratch_(workspace.take<Scratch<R>>(workers_)),
         softmaxes_(workspace.take<RunningSoftmax<R>>(partial(sequences_, 0, 0))),
-        sums_(workspace.take<R>(partial(sequences_, 0, 0) * lines_ * pitch_)) {}
+        sums_(workspace.take<R>(partial(sequences_, 0, 0) * gqa_rows_ * pitch_)) {}
 
   void run(const Context& context) const {
     const int64_t runs = ceil_div(pass_.key_heads, kTaskHeads), heads = pass_.key_heads;
-    for_each_task(context, workers_, sequences_ * most_shares_ * runs,
+    for_each_task(context, workers_, sequences_ * most_splits_ * runs,
                   [&](int64_t worker, int64_t task) {
-                    const Place at = pass_.place(task / runs / most_shares_);
-                    const int64_t share = task / runs % most_shares_;
-                    if (share < shares_of(at))
-                      attend(at, share, task % runs * kTaskHeads, scratch_[worker]);
+                    const Place at = pass_.place(task / runs / most_splits_);
+                    const int64_t split = task / runs % most_splits_;
+                    if (split < splits_of(at))
+                      attend(at, split, task % runs * kTaskHeads, scratch_[worker]);
                   });
-    parallel_ranges(context, sequences_ * heads, most_shares_ * lines_ * pitch_,
+    parallel_ranges(context, sequences_ * heads, most_splits_ * gqa_rows_ * pitch_,
                     [&](int64_t begin, int64_t end) {
                       for (int64_t i = begin; i < end; ++i) join(pass_.place(i / heads), i % heads);
                     });
   }
 
  private:
-  int64_t partial(int64_t sequence, int64_t share, int64_t head) const {
-    return (sequence * most_shares_ + share) * pass_.key_heads + head;
+  int64_t partial(int64_t sequence, int64_t split, int64_t head) const {
+    return (sequence * most_splits_ + split) * pass_.key_heads + head;
   }
-  R* sums_of(int64_t partial, int line) const { return sums_ + (partial * lines_ + line) * pitch_; }
+  R* sums_of(int64_t partial, int gqa_row) const {
+    return sums_ + (partial * gqa_rows_ + gqa_row) * pitch_;
+  }
 
   Span keys_of(const Place& at) const {
     const int64_t begin = pass_.visible(at, 0).begin;
     return {begin, greater(begin, pass_.visible(at, at.queries - 1).end)};
   }
-  int64_t shares_of(const Place& at) const {
+  int64_t splits_of(const Place& at) const {
     const Span keys = keys_of(at);
-    return clamped<int64_t>((keys.end - keys.begin) / kLeastShare, 1, most_shares_);
+    return clamped<int64_t>((keys.end - keys.begin) / kLeastSplit, 1, most_splits_);
   }
 
-  void attend(const Place& at, int64_t share, int64_t first_head, Scratch<R>& scratch) const {
+  void attend(const Place& at, int64_t split, int64_t first_head, Scratch<R>& scratch) const {
     const int heads = lesser<int64_t>(kTaskHeads, pass_.key_heads - first_head);
-    const int64_t first_partial = partial(at.sequence, share, first_head);
+    const int64_t first_partial = partial(at.sequence, split, first_head);
     std::optional<QueryTile<R>> tiles[kTaskHeads];
     for (int h = 0; h < heads; ++h) {
       const QueryTile<R>& tile = tiles[h].emplace(pass_, at, first_head + h, 0);
-      for (int r = 0; r < lines_; ++r)
+      for (int r = 0; r < gqa_rows_; ++r)
         read_row(pass_.q, tile.offset(pass_.q, r), pass_.size,
                  scratch.q[h] + r * pitch_for(pass_.size));
       softmaxes_[first_partial + h].reset();
     }
-    std::memset(sums_of(first_partial, 0), 0, heads * lines_ * pitch_ * sizeof(R));
+    std::memset(sums_of(first_partial, 0), 0, heads * gqa_rows_ * pitch_ * sizeof(R));
 
     const Span all = keys_of(at);
-    const int64_t length = ceil_div(all.end - all.begin, shares_of(at)),
-                  begin = all.begin + share * length, end = lesser(begin + length, all.end);
+    const int64_t length = ceil_div(all.end - all.begin, splits_of(at)),
+                  begin = all.begin + split * length, end = lesser(begin + length, all.end);
     for (Step step(pass_, at, begin, end); step.count;) {
       const Step next(pass_, at, step.first + kStepKeys, end);
       for (int h = 0; h < heads; ++h) {
@@ -115,7 +117,7 @@ class Split {
     for (int j = 0; j < step.count; ++j) {
       if (j < coming.count) prefetch_row(k, coming.k[j] + coming_head * k.strides[2], size);
       read_row(k, step.k[j] + head * k.strides[2], size, scratch.key);
-      multiply_lines(q, lines_, size, scratch.key, scratch.weights[j]);
+      multiply_gqa_rows(q, gqa_rows_, size, scratch.key, scratch.weights[j]);
       if (j < coming.count) prefetch_row(v, coming.v[j] + coming_head * v.strides[2], value_size);
       read_row(v, step.v[j] + head * v.strides[2], value_size, scratch.values + j * pitch_);
     }
@@ -124,24 +126,24 @@ class Split {
   void add(const QueryTile<R>& tile, const Step& step, int64_t partial, Scratch<R>& scratch) const {
     const Keys<R> keys{nullptr, scratch.values, step.first, step.count};
     tile.make_scores(keys, scratch.weights);
-    PerRow<R> shrinks;
-    for (int r = 0; r < lines_; r += kLanes<R>)
-      store(shrinks + r, softmaxes_[partial].weigh(tile, keys, r, scratch.weights));
-    for (int r = 0; r < lines_; ++r) {
+    PerRow<R> rescales;
+    for (int r = 0; r < gqa_rows_; r += kLanes<R>)
+      store(rescales + r, softmaxes_[partial].update(tile, keys, r, scratch.weights));
+    for (int r = 0; r < gqa_rows_; ++r) {
       R* sums = sums_of(partial, r);
-      for (int i = 0; shrinks[r] != 1 && i < pass_.value_size; i += kLanes<R>)
-        store(sums + i, load(sums + i) * shrinks[r]);
+      for (int i = 0; rescales[r] != 1 && i < pass_.value_size; i += kLanes<R>)
+        store(sums + i, load(sums + i) * rescales[r]);
     }
     Product<R>{scratch.weights[0],  1,      kTileRows<R>, keys.v, pitch_,
                sums_of(partial, 0), pitch_, keys.count,   true}
-        .run(lines_, ceil_div(pass_.value_size, kLanes<R>));
+        .run(gqa_rows_, ceil_div(pass_.value_size, kLanes<R>));
   }
 
   void join(const Place& at, int64_t head) const {
     const QueryTile<R> tile(pass_, at, head, 0);
     const int64_t first = partial(at.sequence, 0, head),
-                  end = partial(at.sequence, shares_of(at), head), stride = pass_.key_heads;
-    for (int r = 0; r < lines_; ++r) {
+                  end = partial(at.sequence, splits_of(at), head), stride = pass_.key_heads;
+    for (int r = 0; r < gqa_rows_; ++r) {
       R largest = -kInfinity<R>, total = 0, row[kMostPitch] = {};
       for (int64_t p = first; p < end; p += stride)
         largest = greater(largest, softmaxes_[p].largest[r]);
@@ -160,11 +162,11 @@ class Split {
   }
 
   const Forward& pass_;
-  const int64_t sequences_, most_shares_;
-  const int lines_, pitch_, workers_;
+  const int64_t sequences_, most_splits_;
+  const int gqa_rows_, pitch_, workers_;
   Scratch<R>* scratch_;
-  RunningSoftmax<R>* softmaxes_;  // [sequences, most shares, key heads]
-  R* sums_;                       // The same, by [lines, pitch].
+  RunningSoftmax<R>* softmaxes_;  // [sequences, most splits, key heads]
+  R* sums_;                       // The same, by [GQA rows, pitch].
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
-// A block stays on its multiprocessor and draws jobs from a counter: 128 queries of one head. One
-// thread feeds it through the copy engine, and two groups of warps take 64 queries each. A group
-// starts a tile's scores together with the values of the tile before, even that of the job before,
-// and finds the weights while those run. The groups take turns on the tensor cores.
+// FlashAttention-3's forward pass, as a persistent kernel. A block draws jobs from a counter: 128
+// queries of one head. One producer thread loads them by TMA, and two consumer warpgroups take 64
+// queries each, in ping-pong on the tensor cores. A warpgroup starts a tile's Q K^T together with
+// the P V of the tile before, even that of the job before, and runs the online softmax meanwhile.
 #include "gpu/launch.cuh"
 #include "ops/attention/edges.cuh"
 #include "ops/attention/hopper_tokens.cuh"
@@ -13,7 +13,7 @@ namespace {
 using namespace gpu;
 using namespace gpu::hopper;
 
-constexpr int kQueries = kWorkerGroups * kGroupRows, kKeys = 128;
+constexpr int kQueries = kConsumerWarpgroups * kWarpgroupRows, kKeys = 128;
 
 struct Work : Forward {
   Schedule schedule;
@@ -34,26 +34,26 @@ struct Shared {
   Panels<T, kQueries, Size> q[2];
   Panels<T, kKeys, Size> k[kStages], v[kStages];
   Job jobs[2];
-  Ring<2> q_ring;
-  Ring<kStages> k_ring, v_ring;
+  Pipeline<2> q_pipeline;
+  Pipeline<kStages> k_pipeline, v_pipeline;
 };
 
 #if POLYKERN_HOPPER
 
 template <class T, int Size>
-__device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) {
+__device__ __forceinline__ void produce(const Work& work, Shared<T, Size>& shared) {
   constexpr int kStages = Shared<T, Size>::kStages;
   uint32_t jobs = 0, tiles = 0;
-  const auto start = [&](auto& ring, auto& stages, const TokenMap& map, uint32_t tile,
+  const auto start = [&](auto& pipeline, auto& stages, const TokenMap& map, uint32_t tile,
                          LocatedRun run) {
-    ring.wait_for_room(tile);
-    arrive_expecting(ring.arrivals(tile), sizeof stages[0]);
-    start_tokens(stages[tile % kStages], map, run, ring.arrivals(tile));
+    pipeline.producer_acquire(tile);
+    arrive_expect_tx(pipeline.full_barrier(tile), sizeof stages[0]);
+    start_tokens(stages[tile % kStages], map, run, pipeline.full_barrier(tile));
   };
   // Values are used a step after their keys, so they are asked for a step later.
   LocatedRun values;
   const auto start_values = [&] {
-    if (tiles) start(shared.v_ring, shared.v, work.v_map, tiles - 1, values);
+    if (tiles) start(shared.v_pipeline, shared.v, work.v_map, tiles - 1, values);
   };
 
   for (uint32_t next = blockIdx.x; next < work.schedule.jobs();) {
@@ -68,43 +68,43 @@ __device__ __forceinline__ void feed(const Work& work, Shared<T, Size>& shared) 
     if (keys.begin >= keys.end) keys = {};
     const int count = greater((keys.end - keys.begin + kKeys - 1) / kKeys, 1);
 
-    shared.q_ring.wait_for_room(jobs);
+    shared.q_pipeline.producer_acquire(jobs);
     shared.jobs[jobs % 2] = {band, row, drawn.head, origin, first_query, keys.begin, count};
-    arrive_expecting(shared.q_ring.arrivals(jobs), sizeof shared.q[0]);
+    arrive_expect_tx(shared.q_pipeline.full_barrier(jobs), sizeof shared.q[0]);
     start_tokens(shared.q[jobs % 2], work.q_map,
                  TokenRun{row, drawn.head, origin + first_query, band.queries - first_query},
-                 shared.q_ring.arrivals(jobs));
+                 shared.q_pipeline.full_barrier(jobs));
     ++jobs;
     const TokenRun run{row, drawn.head / int(work.group), int(at.first_key) + keys.begin,
                        keys.end - keys.begin};
     // This one thread paces short jobs, so it finds each run's place once.
     LocatedRun k(work.k_map, run), v(work.v_map, run);
     for (int i = 0; i < count; ++i, ++tiles, k.skip(work.k_map, kKeys), v.skip(work.v_map, kKeys)) {
-      start(shared.k_ring, shared.k, work.k_map, tiles, k);
+      start(shared.k_pipeline, shared.k, work.k_map, tiles, k);
       start_values();
       values = v;
     }
   }
   start_values();
-  shared.q_ring.wait_for_room(jobs);
+  shared.q_pipeline.producer_acquire(jobs);
   shared.jobs[jobs % 2].tiles = 0;
-  arrive(shared.q_ring.arrivals(jobs));
+  arrive(shared.q_pipeline.full_barrier(jobs));
 }
 
 template <class T, int Size>
-class Worker {
+class Consumer {
   static constexpr int kStages = Shared<T, Size>::kStages;
 
  public:
-  __device__ __forceinline__ Worker(const Work& work, Shared<T, Size>& shared, int warp)
-      : work_(work), shared_(shared), warp_(warp), group_(warp / 4) {}
+  __device__ __forceinline__ Consumer(const Work& work, Shared<T, Size>& shared, int warp)
+      : work_(work), shared_(shared), warp_(warp), warpgroup_(warp / 4) {}
 
   __device__ __forceinline__ void run() {
     if (!open_job()) return;
-    if (group_ == 1) pass_turn();
+    if (warpgroup_ == 1) pass_turn();
     start_scores();
-    wait_for_products();
-    weigh();
+    wgmma_wait();
+    online_softmax();
     round_weights();
     clear_out();
     while (true) {
@@ -119,31 +119,35 @@ class Worker {
       pass_turn();
       const Softmax closed = softmax_;
       if (opens) softmax_ = {};
-      wait_for_products<1>();
-      weigh();
+      wgmma_wait<1>();
+      online_softmax();
       // This wait is long over. Its branch keeps the assembler from moving the next one upwards.
-      shared_.v_ring.wait_for(tile_ - 1);
+      shared_.v_pipeline.consumer_wait(tile_ - 1);
       finish_values();
       round_weights();
       if (opens) {
         close_job(closed);
         clear_out();
       } else {
-        scale_rows(out_, shrink_);
+        scale_rows(out_, rescale_);
       }
     }
     start_values();
     finish_values();
     close_job(softmax_);
-    if (group_ == 0) wait_for_turn();
+    if (warpgroup_ == 0) wait_for_turn();
   }
 
  private:
-  __device__ __forceinline__ void wait_for_turn() { meet(1 + group_, 2 * kGroupThreads); }
-  __device__ __forceinline__ void pass_turn() { pass_by(2 - group_, 2 * kGroupThreads); }
+  __device__ __forceinline__ void wait_for_turn() {
+    named_barrier_sync(1 + warpgroup_, 2 * kWarpgroupThreads);
+  }
+  __device__ __forceinline__ void pass_turn() {
+    named_barrier_arrive(2 - warpgroup_, 2 * kWarpgroupThreads);
+  }
 
   __device__ __forceinline__ bool open_job() {
-    shared_.q_ring.wait_for(job_);
+    shared_.q_pipeline.consumer_wait(job_);
     const Job& job = shared_.jobs[job_ % 2];
     tiles_left_ = job.tiles;
     first_key_ = job.first_key;
@@ -156,21 +160,21 @@ class Worker {
   }
 
   __device__ __forceinline__ void start_scores() {
-    shared_.k_ring.wait_for(tile_);
+    shared_.k_pipeline.consumer_wait(tile_);
     start_dots(scores_, q_, shared_.k[tile_ % kStages]);
   }
 
-  __device__ __forceinline__ void weigh() {
-    pin(scores_);
-    shared_.k_ring.release(tile_);
+  __device__ __forceinline__ void online_softmax() {
+    fence_operand(scores_);
+    shared_.k_pipeline.consumer_release(tile_);
     if (ballot(first_key_ < seen_by_all_.begin || first_key_ + kKeys > seen_by_all_.end)) {
       const Job& job = shared_.jobs[job_ % 2];
       const int query = job.first_query + warp_ * kTile + tile_row(0);
       hide(scores_, first_key_,
            {job.band.keys_of(query, query), job.band.keys_of(query + 8, query + 8)});
     }
-    softmax_.weigh<false>(scores_, work_.to_log2, shrink_);
-    pin(scores_);
+    softmax_.update<false>(scores_, work_.to_log2, rescale_);
+    fence_operand(scores_);
   }
 
   __device__ __forceinline__ void round_weights() {
@@ -179,14 +183,14 @@ class Worker {
   }
 
   __device__ __forceinline__ void start_values() {
-    shared_.v_ring.wait_for(tile_ - 1);
+    shared_.v_pipeline.consumer_wait(tile_ - 1);
     start_weighted(out_, weights_, shared_.v[(tile_ - 1) % kStages]);
   }
 
   __device__ __forceinline__ void finish_values() {
-    wait_for_products();
-    pin(out_), pin(weights_);
-    shared_.v_ring.release(tile_ - 1);
+    wgmma_wait();
+    fence_operand(out_), fence_operand(weights_);
+    shared_.v_pipeline.consumer_release(tile_ - 1);
   }
 
   __device__ __forceinline__ void clear_out() {
@@ -208,17 +212,17 @@ class Worker {
     if (tile_lane() % 4 < 2 && own < count)
       total.write(work_, job.row, job.head, job.origin + first + own);
     sync_wave();
-    shared_.q_ring.release_alone(job_ - 1);
+    shared_.q_pipeline.consumer_release_alone(job_ - 1);
   }
 
   const Work& work_;
   Shared<T, Size>& shared_;
-  const int warp_, group_;
+  const int warp_, warpgroup_;
   uint32_t job_ = 0, tile_ = 0;
   int tiles_left_, first_key_;
   Range seen_by_all_;
   Softmax softmax_;
-  float shrink_[2];
+  float rescale_[2];
   Sums scores_[kKeys / kTile], out_[Size / kTile];
   Tile<T> weights_[kKeys / kTile], q_[Size / kTile];
 };
@@ -231,18 +235,18 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 #if POLYKERN_HOPPER
   auto& shared = *dynamic_shared<Shared<T, Size>>();
   if (threadIdx.x == 0) {
-    shared.q_ring.prepare(1, kWorkerGroups * kGroupThreads);
-    shared.k_ring.prepare(1, kWorkerWarps);
-    shared.v_ring.prepare(1, kWorkerWarps);
+    shared.q_pipeline.prepare(1, kConsumerWarpgroups * kWarpgroupThreads);
+    shared.k_pipeline.prepare(1, kConsumerWarps);
+    shared.v_pipeline.prepare(1, kConsumerWarps);
   }
   __syncthreads();
   const int warp = uniform_warp();
   if (warp < 4) {
-    shrink_registers<40>();
-    if (warp == 0 && is_elected()) feed(work, shared);
+    deallocate_registers<40>();
+    if (warp == 0 && elect_one()) produce(work, shared);
   } else {
-    grow_registers<232>();
-    Worker<T, Size>(work, shared, warp - 4).run();
+    allocate_registers<232>();
+    Consumer<T, Size>(work, shared, warp - 4).run();
   }
 #endif
 }

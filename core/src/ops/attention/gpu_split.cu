@@ -1,4 +1,4 @@
-// The split kernels' entry, and the kernel that joins their shares.
+// The split kernels' entry, and the kernel that joins their splits.
 #include "gpu/launch.cuh"
 #include "ops/attention/split.cuh"
 
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMostJoinThreads = 1024;
 
-/// Four channels of a line's sums over some of its keys.
+/// Four channels of a GQA row's sums over some of its keys.
 struct Part {
   RowTotal row;
   float sums[4];
@@ -24,23 +24,23 @@ struct Part {
   }
 };
 
-/// A block takes a line. Its threads each take four channels of every few shares, and then join
+/// A block takes a GQA row. Its threads each take four channels of every few splits, and then join
 /// what they have in pairs.
 __global__ void __launch_bounds__(kMostJoinThreads)
-    join_shares(const POLYKERN_GRID_CONSTANT Split pass) {
+    join_splits(const POLYKERN_GRID_CONSTANT Split pass) {
   Part* parts = dynamic_shared<Part>();
-  const int line = blockIdx.x % pass.lines,
-            key_head = blockIdx.x / pass.lines % int(pass.key_heads);
-  const int sequence = blockIdx.x / pass.lines / int(pass.key_heads);
+  const int gqa_row = blockIdx.x % pass.gqa_rows,
+            key_head = blockIdx.x / pass.gqa_rows % int(pass.key_heads);
+  const int sequence = blockIdx.x / pass.gqa_rows / int(pass.key_heads);
   wait_for_last_kernel();
-  const Shares shares = pass.shares[sequence];
-  if (shares.count == 1) return;
+  const Splits splits = pass.splits[sequence];
+  if (splits.count == 1) return;
 
   const int size = pass.sums_rows.size, across = size / 4, channel = threadIdx.x % across * 4;
   Part own{{-INFINITY, 0}};
 #pragma unroll 4
-  for (int nth = threadIdx.x / across; nth < shares.count; nth += blockDim.x / across) {
-    const int64_t partial = pass.partial(shares.first + nth, key_head, line);
+  for (int nth = threadIdx.x / across; nth < splits.count; nth += blockDim.x / across) {
+    const int64_t partial = pass.partial(splits.first + nth, key_head, gqa_row);
     Part part{pass.totals[partial]};
     Pack<float, 4>::load(pass.sums + partial * size + channel).unpack(part.sums);
     own += part;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMostJoinThreads)
   }
   if (threadIdx.x >= across) return;
 
-  uint32_t query = line;
+  uint32_t query = gqa_row;
   const int head = key_head * pass.group + pass.per_query.split_off(query);
   if (channel == 0) own.row.write(pass, sequence, head, query);
 #pragma unroll
@@ -67,19 +67,19 @@ __global__ void __launch_bounds__(kMostJoinThreads)
 
 void join(const Split& pass, const Context& context) {
   const int64_t sequences = pass.query_sequences.count;
-  const int64_t side_by_side = greater<int64_t>(pass.spare_shares / (4 * sequences + 1), 4);
+  const int64_t side_by_side = greater<int64_t>(pass.spare_splits / (4 * sequences + 1), 4);
   const int threads = lanes_for(side_by_side * pass.sums_rows.size / 4, kMostJoinThreads);
-  launch_early(context, join_shares,
-               {sequences * pass.key_heads * pass.lines, dim3(threads), threads * sizeof(Part)},
-               pass);
+  launch_dependent(
+      context, join_splits,
+      {sequences * pass.key_heads * pass.gqa_rows, dim3(threads), threads * sizeof(Part)}, pass);
 }
 
 }  // namespace split
 
 const char* why_not_split(const Inputs& in) {
-  constexpr int kMostLines = 64;
+  constexpr int kMostGqaRows = 64;
   if (in.query_sequences.packed()) return "the sequences are packed";
-  const bool few = in.query_sequences.length * in.group <= kMostLines;
+  const bool few = in.query_sequences.length * in.group <= kMostGqaRows;
   return few ? nullptr : "a key head has over 64 rows of q";
 }
 

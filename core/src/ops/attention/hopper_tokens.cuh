@@ -1,4 +1,4 @@
-// How Hopper's kernels read tokens: by the copy engine, into swizzled panels of 64 channels.
+// How Hopper's kernels read tokens: by TMA, into swizzled panels of 64 channels.
 #pragma once
 
 #include "gpu/hopper_panels.cuh"
@@ -63,8 +63,8 @@ __device__ __forceinline__ void start_tokens(gpu::hopper::Panels<T, Rows, Column
   const int low = offset & (from.kDigit - 1), high = offset >> from.kDigitBits & (from.kDigit - 1);
 #pragma unroll
   for (int panel = 0; panel < Columns / gpu::kPanelColumns; ++panel) {
-    gpu::hopper::start_box_copy(to.rows[panel], &from.map,
-                                {panel * gpu::kPanelColumns, int(missing), low, high, 0}, barrier);
+    gpu::hopper::tma_load(to.rows[panel], &from.map,
+                          {panel * gpu::kPanelColumns, int(missing), low, high, 0}, barrier);
   }
 }
 

@@ -1,6 +1,7 @@
-// A block of four teams takes one of gradients.cuh's jobs. In each step the teams share out the
-// weights and the scores' gradients, keys down and queries across, and leave them in shared memory.
-// Then they share out dv, dk and dq, and the next step's queries arrive during the last of these.
+// FlashAttention-2's backward pass. A block of four teams takes one of gradients.cuh's jobs. In
+// each step the teams share out the weights and the scores' gradients, keys down and queries
+// across, and leave them in shared memory. Then they share out dv, dk and dq, and the next step's
+// queries arrive during the last of these.
 #pragma once
 
 #include "gpu/launch.cuh"

@@ -1,15 +1,16 @@
-// A block takes a tile of one key head's lines through the keys that they see, and each of its four
-// teams keeps some lines' sums in registers. The values arrive while the scores are found, and the
-// next keys while the values are added.
+// FlashAttention-2's forward pass, with a key head's query heads packed into its rows. A block
+// takes a tile of one key head's GQA rows through the keys that they see, and each of its four
+// teams keeps some GQA rows' sums in registers. The values arrive while the scores are found, and
+// the next keys while the values are added.
 #pragma once
 
 #include "gpu/launch.cuh"
+#include "ops/attention/gqa_rows.cuh"
 #include "ops/attention/portable_tiles.cuh"
-#include "ops/attention/query_lines.cuh"
 
 namespace polykern::attention {
 
-struct TiledForward : LinedForward {
+struct TiledForward : GqaForward {
   Schedule schedule;
 };
 
@@ -20,17 +21,17 @@ struct ForwardTiles {
                                 : gpu::kTightShared     ? 1
                                                         : 2,
                        kThreads = kTeams * gpu::kTileLanes;
-  static constexpr int kDown = Plain ? 2 : 1, kLines = kTeams * kDown * gpu::kTile;
+  static constexpr int kDown = Plain ? 2 : 1, kGqaRows = kTeams * kDown * gpu::kTile;
   static constexpr int kKeys = [] {
     int keys = sizeof(T) == 4 ? (Size == 64 ? 32 : 16) : 64;
-    while ((kLines + keys) * sizeof(gpu::Padded<T, 1, Size>) +
+    while ((kGqaRows + keys) * sizeof(gpu::Padded<T, 1, Size>) +
                keys * sizeof(gpu::Padded<T, 1, ValueSize>) >
            gpu::kSharedBytes)
       keys /= 2;
     return keys;
   }();
 
-  gpu::Padded<T, kLines, Size> q;
+  gpu::Padded<T, kGqaRows, Size> q;
   gpu::Padded<T, kKeys, Size> k;
   gpu::Padded<T, kKeys, ValueSize> v;
 };
@@ -44,28 +45,29 @@ __global__ void __launch_bounds__(128, Plain&& Size == 64 ? 3 : 2)
   Tiles& tiles = *dynamic_shared<Tiles>();
 
   const Schedule::Job job = pass.schedule.job(blockIdx.x);
-  const QueryLines<T, Plain> lines(pass, job.sequence, job.head);
-  if (job.tile < 0 || job.tile * Tiles::kLines >= lines.count) return;
-  const int first_line = job.tile * Tiles::kLines, own = tile_team() * kDown * kTile;
-  const Range queries = lines.queries_in(first_line, Tiles::kLines);
-  const Range keys = lines.band.keys_of(queries.begin, queries.end - 1);
+  const GqaRows<T, Plain> gqa_rows(pass, job.sequence, job.head);
+  if (job.tile < 0 || job.tile * Tiles::kGqaRows >= gqa_rows.count) return;
+  const int first_gqa_row = job.tile * Tiles::kGqaRows, own = tile_team() * kDown * kTile;
+  const Range queries = gqa_rows.queries_in(first_gqa_row, Tiles::kGqaRows);
+  const Range keys = gqa_rows.band.keys_of(queries.begin, queries.end - 1);
 
   const auto start_keys = [&](auto& to, const Strided<4>& tensor, const RowLayout& layout,
                               int key) {
     if (!Plain && pass.block_table) {
       start_rows<Tiles::kThreads>(to, 0, keys.end - key, layout, [&](int row) {
         return pass.paged_row<T>(
-            tensor, pass.look_up(lines.at.row, lesser(key + row, keys.end - 1)), job.head);
+            tensor, pass.look_up(gqa_rows.at.row, lesser(key + row, keys.end - 1)), job.head);
       });
     } else {
-      const T* first = tensor.at<T>(lines.at.row, lines.at.first_key + key, job.head, 0);
+      const T* first = tensor.at<T>(gqa_rows.at.row, gqa_rows.at.first_key + key, job.head, 0);
       start_rows<Tiles::kThreads>(to, 0, keys.end - key, layout, first, tensor.strides[1]);
     }
     group_copies();
   };
   if (keys.begin < keys.end) {
-    start_rows<Tiles::kThreads>(tiles.q, 0, Tiles::kLines, pass.q_rows,
-                                [&](int row) { return lines.row_of(pass.q, first_line + row); });
+    start_rows<Tiles::kThreads>(tiles.q, 0, Tiles::kGqaRows, pass.q_rows, [&](int row) {
+      return gqa_rows.row_of(pass.q, first_gqa_row + row);
+    });
     start_keys(tiles.k, pass.k, pass.k_rows, keys.begin);
   }
 
@@ -81,23 +83,24 @@ __global__ void __launch_bounds__(128, Plain&& Size == 64 ? 3 : 2)
     wait_for_copies<0>();
     __syncthreads();
     if (key + kKeys < keys.end) start_keys(tiles.k, pass.k, pass.k_rows, key + kKeys);
-    const bool partial = !lines.band.sees_all(queries, {key, key + kKeys});
-    lines.weigh(scores, first_line + own, key, partial, softmax, out);
+    const bool partial = !gqa_rows.band.sees_all(queries, {key, key + kKeys});
+    gqa_rows.online_softmax(scores, first_gqa_row + own, key, partial, softmax, out);
     add_values(out, scores, tiles.v);
   }
 #pragma unroll
-  for (int i = 0; i < kDown; ++i) lines.write(first_line + own + i * kTile, softmax[i], out[i]);
+  for (int i = 0; i < kDown; ++i)
+    gqa_rows.write(first_gqa_row + own + i * kTile, softmax[i], out[i]);
 }
 
 template <class T, int Size, int ValueSize, bool Plain>
 void launch_forward(const Forward& pass, const Context& context) {
   using Tiles = ForwardTiles<T, Size, ValueSize, Plain>;
   const Schedule schedule(
-      {pass.query_sequences, Tiles::kLines, pass.group}, pass.key_heads,
+      {pass.query_sequences, Tiles::kGqaRows, pass.group}, pass.key_heads,
       heads_in_cache(pass.key_sequences, (pass.size + pass.value_size) * sizeof(T)),
       4 * gpu::multiprocessor_count(), true);
   gpu::launch(context, attend_portably<T, Size, ValueSize, Plain>,
-              {schedule.jobs(), Tiles::kThreads, sizeof(Tiles)}, {LinedForward(pass), schedule});
+              {schedule.jobs(), Tiles::kThreads, sizeof(Tiles)}, {GqaForward(pass), schedule});
 }
 
 template <class T>

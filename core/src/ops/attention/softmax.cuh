@@ -1,4 +1,4 @@
-// Softmax over tiles of scores that come a few keys at a time. A lane has a part in two rows.
+// Online softmax, over tiles of scores that come a few keys at a time. A lane works on two rows.
 #pragma once
 
 #include <cmath>
@@ -52,11 +52,11 @@ struct RowTotal {
 
 class Softmax {
  public:
-  /// Turns scores into weights, where a score times `to_log2` is its exponent of two. `shrink` gets
-  /// what the rows' earlier sums must be multiplied by.
+  /// Turns scores into weights, where a score times `to_log2` is its exponent of two. `rescale`
+  /// gets what the rows' earlier sums must be multiplied by.
   template <bool Exact, int Count>
-  __device__ __forceinline__ void weigh(gpu::Sums (&scores)[Count], float to_log2,
-                                        float (&shrink)[2]) {
+  __device__ __forceinline__ void update(gpu::Sums (&scores)[Count], float to_log2,
+                                         float (&rescale)[2]) {
     float most[4] = {largest_[0], -INFINITY, largest_[1], -INFINITY}, base[2], exponent[2];
 #pragma unroll
     for (int j = 0; j < 8 * Count; ++j) most[j % 4] = fmaxf(most[j % 4], scores[j / 8].x[j % 8]);
@@ -67,7 +67,7 @@ class Softmax {
       largest = fmaxf(largest, gpu::shuffle_xor(largest, 2));
       base[half] = largest == -INFINITY ? 0 : largest;
       exponent[half] = base[half] * to_log2;
-      shrink[half] = gpu::fast_exp2((largest_[half] - base[half]) * to_log2);
+      rescale[half] = gpu::fast_exp2((largest_[half] - base[half]) * to_log2);
       largest_[half] = largest;
     }
     if (Exact ||
@@ -76,7 +76,7 @@ class Softmax {
       for (int j = 0; j < 8 * Count; ++j) scores[j / 8].x[j % 8] -= base[half_of(j)];
       exponent[0] = exponent[1] = 0;
     }
-    float sums[2] = {total_[0] * shrink[0], total_[1] * shrink[1]};
+    float sums[2] = {total_[0] * rescale[0], total_[1] * rescale[1]};
 #pragma unroll
     for (int j = 0; j < 8 * Count; ++j) {
       float& score = scores[j / 8].x[j % 8];

@@ -2,31 +2,31 @@
 #pragma once
 
 #include "gpu/wave.cuh"
-#include "ops/attention/query_lines.cuh"
+#include "ops/attention/gqa_rows.cuh"
 
 namespace polykern::attention::split {
 
 using namespace gpu;
 
-constexpr int kLeastShare = 64;
+constexpr int kLeastSplit = 64;
 
-/// Shares are numbered through the batch.
-struct Shares {
+/// Splits are numbered through the batch.
+struct Splits {
   int first, count;
 };
 
-struct Split : LinedForward {
-  int lines;  ///< Of a key head.
-  Divisor per_share, per_key_head;
-  int spare_shares;  ///< To hand out by length. With none, each sequence is one share.
-  Shares* shares;
-  /// For each share, key head and line.
+struct Split : GqaForward {
+  int gqa_rows;  ///< Of a key head.
+  Divisor per_split, per_key_head;
+  int spare_splits;  ///< To hand out by length. With none, each sequence is one split.
+  Splits* splits;
+  /// For each split, key head and GQA row.
   RowTotal* totals;
   float* sums;
   RowLayout sums_rows;
 
-  __device__ __forceinline__ int64_t partial(int share, int key_head, int line) const {
-    return (share * key_heads + key_head) * lines + line;
+  __device__ __forceinline__ int64_t partial(int split, int key_head, int gqa_row) const {
+    return (split * key_heads + key_head) * gqa_rows + gqa_row;
   }
 
   /// The groups of 16 keys, from a multiple of 16 so that none spans two pages, that are seen.
@@ -37,10 +37,10 @@ struct Split : LinedForward {
                                  : Range{};
   }
 
-  /// The sequence that has this share, or -1.
-  __device__ __forceinline__ int find(int share, Shares& found) const {
-    found = {share, 1};
-    if (spare_shares == 0) return share;
+  /// The sequence that has this split, or -1.
+  __device__ __forceinline__ int find(int split, Splits& found) const {
+    found = {split, 1};
+    if (spare_splits == 0) return split;
     const int sequences = query_sequences.count;
     const auto length_of = [&](int sequence) {
       const Range steps = sequence < sequences ? steps_of(sequence) : Range{};
@@ -49,17 +49,17 @@ struct Split : LinedForward {
     const int first_length = length_of(tile_lane());
     int64_t total = first_length;
     for (int i = kTileLanes + tile_lane(); i < sequences; i += kTileLanes) total += length_of(i);
-    total = greater<int64_t>(wave_sum(total, kTileLanes), spare_shares * (kLeastShare / kTile));
+    total = greater<int64_t>(wave_sum(total, kTileLanes), spare_splits * (kLeastSplit / kTile));
     for (int base = 0, before = 0; base < sequences; base += kTileLanes) {
       const int64_t length = base ? length_of(base + tile_lane()) : first_length;
       const int count =
-          base + tile_lane() < sequences ? greater<int>(length * spare_shares / total, 1) : 0;
+          base + tile_lane() < sequences ? greater<int>(length * spare_splits / total, 1) : 0;
       int end = count;
       for (int distance = 1; distance < kTileLanes; distance *= 2) {
         const int lower = team_shuffle(end, tile_lane() - distance);
         if (tile_lane() >= distance) end += lower;
       }
-      if (const uint32_t later = team_ballot(before + end > share)) {
+      if (const uint32_t later = team_ballot(before + end > split)) {
         const int lane = lowest_lane(later);
         found = {before + team_shuffle(end - count, lane), team_shuffle(count, lane)};
         return base + lane;
@@ -74,7 +74,7 @@ struct Split : LinedForward {
 template <class T>
 void forward(const Forward& pass, const Context& context, Workspace& workspace);
 
-/// Joins the results of each sequence's shares.
+/// Joins the results of each sequence's splits.
 void join(const Split& pass, const Context& context);
 
 }  // namespace polykern::attention::split

@@ -1,7 +1,8 @@
-// For a few queries on many keys, where only the reading counts. A team takes 16 lines of one key
-// head through one share of a sequence's keys, with its own queue of copies. A block's teams take
-// neighbouring heads in step, so that they read the same pages of memory. Sequences get shares in
-// proportion to their lengths, and a second kernel joins each one's results.
+// Split-KV decoding, as in Flash-Decoding. For a few queries on many keys, where only the reading
+// counts. A team takes 16 GQA rows of one key head through one split of a sequence's keys, with its
+// own queue of copies. A block's teams take neighbouring heads in step, so that they read the same
+// pages of memory. Sequences get splits in proportion to their lengths, and a second kernel joins
+// each one's results.
 #pragma once
 
 #include "gpu/launch.cuh"
@@ -25,26 +26,26 @@ struct Queue {
 
 template <class T, int Size, bool Plain>
 __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
-    attend_to_share(const POLYKERN_GRID_CONSTANT Split pass) {
+    attend_to_split(const POLYKERN_GRID_CONSTANT Split pass) {
   constexpr int kStages = Queue<T, Size>::kStages;
   auto& queue = dynamic_shared<Queue<T, Size>>()[threadIdx.y];
   let_next_kernel_start();
-  uint32_t share = blockIdx.x * blockDim.y + threadIdx.y,
-           key_head = pass.per_share.split_off(share);
-  const int first_line = pass.per_key_head.split_off(key_head) * kTile;
-  Shares shares;
-  const int sequence = pass.find(share, shares), nth = share - shares.first;
+  uint32_t split = blockIdx.x * blockDim.y + threadIdx.y,
+           key_head = pass.per_split.split_off(split);
+  const int first_gqa_row = pass.per_key_head.split_off(key_head) * kTile;
+  Splits splits;
+  const int sequence = pass.find(split, splits), nth = split - splits.first;
   if (sequence < 0) return;
-  if (nth + key_head + first_line + threadIdx.x == 0) {
-    if (pass.spare_shares) pass.shares[sequence] = shares;
+  if (nth + key_head + first_gqa_row + threadIdx.x == 0) {
+    if (pass.spare_splits) pass.splits[sequence] = splits;
     pass.check_row(sequence);
   }
 
-  const QueryLines<T, Plain> lines(pass, sequence, key_head);
-  const Range queries = lines.queries_in(first_line, kTile), all = pass.steps_of(sequence);
-  const Range keys = lines.band.keys_of(queries.begin, queries.end - 1);
+  const GqaRows<T, Plain> gqa_rows(pass, sequence, key_head);
+  const Range queries = gqa_rows.queries_in(first_gqa_row, kTile), all = pass.steps_of(sequence);
+  const Range keys = gqa_rows.band.keys_of(queries.begin, queries.end - 1);
   const auto step_at = [&](int64_t nth) {
-    return all.begin + (all.end - all.begin) * nth / shares.count;
+    return all.begin + (all.end - all.begin) * nth / splits.count;
   };
   const int begin = step_at(nth) * kTile, end = step_at(nth + 1) * kTile;
 
@@ -67,8 +68,8 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
     group_copies();
     next = look_up(key + kTile);
   };
-  start_rows<kTileLanes>(queue.q, 0, lines.count - first_line, pass.q_rows,
-                         [&](int row) { return lines.row_of(pass.q, first_line + row); });
+  start_rows<kTileLanes>(queue.q, 0, gqa_rows.count - first_gqa_row, pass.q_rows,
+                         [&](int row) { return gqa_rows.row_of(pass.q, first_gqa_row + row); });
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) start_keys(begin + stage * kTile, stage);
 
@@ -79,56 +80,56 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
     __syncthreads();
     Sums scores[1][1] = {};
     add_matrix_product<Read::plain, Read::transposed, Size>(scores, queue.q, queue.k[stage], 0, 0);
-    const bool partial = !lines.band.sees_all(queries, {key, key + kTile});
-    lines.weigh(scores, first_line, key, partial, softmax, out);
+    const bool partial = !gqa_rows.band.sees_all(queries, {key, key + kTile});
+    gqa_rows.online_softmax(scores, first_gqa_row, key, partial, softmax, out);
     add_values(out, scores, queue.v[stage]);
     __syncthreads();
     start_keys(key + kStages * kTile, stage);
   }
   wait_for_copies<0>();
 
-  if (shares.count == 1) return lines.write(first_line, softmax[0], out[0]);
+  if (splits.count == 1) return gqa_rows.write(first_gqa_row, softmax[0], out[0]);
   float* rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int line = first_line + tile_row(2 * half);
-    const int64_t partial = pass.partial(share, key_head, line);
-    const RowTotal total = softmax[0].finish(half, lines.unit());
-    rows[half] = line < lines.count ? pass.sums + partial * pass.sums_rows.size : nullptr;
-    if (line < lines.count && tile_lane() % 4 == 0) pass.totals[partial] = total;
+    const int gqa_row = first_gqa_row + tile_row(2 * half);
+    const int64_t partial = pass.partial(split, key_head, gqa_row);
+    const RowTotal total = softmax[0].finish(half, gqa_rows.unit());
+    rows[half] = gqa_row < gqa_rows.count ? pass.sums + partial * pass.sums_rows.size : nullptr;
+    if (gqa_row < gqa_rows.count && tile_lane() % 4 == 0) pass.totals[partial] = total;
   }
   write_rows(rows, 0, pass.sums_rows, out[0]);
 }
 
 template <class T, int Size>
 void run(const Forward& forward, const Context& context, Workspace& workspace) {
-  const int lines = forward.query_sequences.length * forward.group;
-  const int64_t sequences = forward.query_sequences.count, tiles = ceil_div(lines, kTile);
-  const int64_t per_share = forward.key_heads * tiles;
+  const int gqa_rows = forward.query_sequences.length * forward.group;
+  const int64_t sequences = forward.query_sequences.count, tiles = ceil_div(gqa_rows, kTile);
+  const int64_t per_split = forward.key_heads * tiles;
   const int per_processor = Queue<T, Size>::kPerProcessor;
   const int64_t at_once =
-      ceil_div(per_processor * multiprocessor_count(), greater<int64_t>(per_share, 1));
+      ceil_div(per_processor * multiprocessor_count(), greater<int64_t>(per_split, 1));
   const bool split =
-      per_share && sequences < 2 * at_once && forward.key_sequences.length > 4 * kLeastShare;
+      per_split && sequences < 2 * at_once && forward.key_sequences.length > 4 * kLeastSplit;
 
-  Split pass{LinedForward(forward), lines, Divisor(per_share), Divisor(tiles),
+  Split pass{GqaForward(forward), gqa_rows, Divisor(per_split), Divisor(tiles),
              split ? int(at_once) : 0};
-  const int64_t shares = sequences + pass.spare_shares;
-  const int64_t partials = split ? shares * forward.key_heads * lines : 0;
-  pass.shares = workspace.take<Shares>(split ? sequences : 0);
+  const int64_t splits = sequences + pass.spare_splits;
+  const int64_t partials = split ? splits * forward.key_heads * gqa_rows : 0;
+  pass.splits = workspace.take<Splits>(split ? sequences : 0);
   pass.totals = workspace.take<RowTotal>(partials);
   pass.sums = workspace.take<float>(partials * Size);
   pass.sums_rows = RowLayout::whole_pieces(Size);
   if (workspace.counting()) return;
 
   int teams = lesser<int>(per_processor, most_shared_bytes() / sizeof(Queue<T, Size>));
-  while (per_share % teams) --teams;
+  while (per_split % teams) --teams;
   prepare_forward(pass, context);
   constexpr bool kHalves = sizeof(T) == 2;
   launch(context,
-         kHalves && has_plain_scores(pass) ? attend_to_share<T, Size, kHalves>
-                                           : attend_to_share<T, Size, false>,
-         {shares * per_share / teams, dim3(kTileLanes, teams), teams * sizeof(Queue<T, Size>)},
+         kHalves && has_plain_scores(pass) ? attend_to_split<T, Size, kHalves>
+                                           : attend_to_split<T, Size, false>,
+         {splits * per_split / teams, dim3(kTileLanes, teams), teams * sizeof(Queue<T, Size>)},
          pass);
   if (split) join(pass, context);
 }

@@ -233,7 +233,7 @@ struct RunningSoftmax {
   }
 
   /// Turns one vector of rows' scores into weights, and returns the factor for their earlier sums.
-  Vec<R> weigh(const QueryTile<R>& tile, const Keys<R>& keys, int r, PerRow<R>* weights) {
+  Vec<R> update(const QueryTile<R>& tile, const Keys<R>& keys, int r, PerRow<R>* weights) {
     using V = Vec<R>;
     const int count = keys.count;
     const V before = load(largest + r);
@@ -242,15 +242,15 @@ struct RunningSoftmax {
       const V score = load(weights[j] + r);
       most = score > most ? score : most;
     }
-    const V base = most == -kInfinity<R> ? V{} : most, shrink = cpu::exp(before - base);
+    const V base = most == -kInfinity<R> ? V{} : most, rescale = cpu::exp(before - base);
     for (int j = 0; j < count; ++j) {
       const V weight = cpu::exp(load(weights[j] + r) - base);
       sum += weight;
       store(weights[j] + r, tile.drop(weight, keys.first + j, r));
     }
     store(largest + r, most);
-    store(total + r, load(total + r) * shrink + sum);
-    return shrink;
+    store(total + r, load(total + r) * rescale + sum);
+    return rescale;
   }
 };
 

@@ -1,7 +1,7 @@
-// A task takes a group of channels (one, or a strip if vectors run across them) over one part of
-// the positions. Parts depend on the shape alone and their float64 sums are added in order, so
-// threads change no bits. Given enough channels, a task takes one through all three stages instead,
-// while it is still in the cache.
+// Two-pass batch norm. A task takes a group of channels (one, or a strip if vectors run across
+// them) over one part of the positions. Parts depend on the shape alone and their float64 sums are
+// added in order, so threads change no bits. Given enough channels, a task takes one through all
+// three stages instead, while it is still in the cache.
 #include "cpu/vector.h"
 #include "ops/batch_norm/kernels.h"
 #include "runtime/parallel.h"

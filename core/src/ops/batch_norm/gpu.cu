@@ -1,6 +1,7 @@
-// One launch for each stage in kernels.h, walking as walk.cuh describes. A thread sums at most 64
-// values a channel in float32, about a pivot of its own, and everything after that is float64 in a
-// fixed order. `apply` runs from the end, where the sums left x in the L2 cache.
+// Two-pass batch norm. One launch for each stage in kernels.h, walking as walk.cuh describes. A
+// thread sums at most 64 values a channel in float32, about a pivot of its own, and everything
+// after that is float64 in a fixed order. `apply` runs from the end, where the sums left x in the
+// L2 cache.
 #include "gpu/launch.cuh"
 #include "ops/batch_norm/kernels.h"
 #include "ops/batch_norm/walk.cuh"

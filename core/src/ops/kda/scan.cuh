@@ -177,9 +177,9 @@ class Sweep {
   }
 
   template <class Tiles>
-  __device__ __forceinline__ static void pin(Tiles& tiles) {
+  __device__ __forceinline__ static void fence_operand(Tiles& tiles) {
 #pragma unroll
-    for (auto& tile : tiles) Pipeline::pin(tile);
+    for (auto& tile : tiles) Pipeline::fence_operand(tile);
   }
 
   /// The formulas of chunks.cuh, all transposed.
@@ -194,7 +194,7 @@ class Sweep {
     auto& stage = feed_.wait(turn);
 
     Sums reads[1 + Outputs] = {};
-    pin(state), pin(reads);
+    fence_operand(state), fence_operand(reads);
     Pipeline::begin();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -207,7 +207,7 @@ class Sweep {
     if constexpr (!kAhead) add_product<kMix>(solved = {}, Left<T>(grad_out), stage.mixes[kScores]);
     feed_.refill(turn);
     Pipeline::wait();
-    pin(state), pin(reads);
+    fence_operand(state), fence_operand(reads);
 
     decay(stage.decays);
     solved += reads[Outputs];
@@ -216,8 +216,8 @@ class Sweep {
     if constexpr (Outputs) add_product<kMix>(reads[0], Left<T>(residual), stage.mixes[kScores]);
 
     const auto pin_update = [&] {
-      pin(state_), Pipeline::pin(residual);
-      if constexpr (!kAhead) Pipeline::pin(grad_out);
+      fence_operand(state_), Pipeline::fence_operand(residual);
+      if constexpr (!kAhead) Pipeline::fence_operand(grad_out);
     };
     pin_update();
     Pipeline::begin();

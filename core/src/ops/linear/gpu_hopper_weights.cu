@@ -1,7 +1,7 @@
-// Quantised weights on Hopper. A block stays on its multiprocessor and takes tiles of 128 channels,
-// and the two blocks of a pair share their reads of the tokens. Two warps feed it through the copy
-// engine. Two groups of warps each turn 64 channels into the left side of products, in registers,
-// while the products of the step before are still running. weight_tiling.h chooses the tiles.
+// A mixed-input GEMM for quantised weights, as a persistent kernel. A block takes tiles of 128
+// channels, and the two blocks of a cluster share the tokens by multicast. Two producer warps load
+// by TMA. Two consumer warpgroups each dequantise 64 channels into wgmma's A operand, in registers,
+// while the wgmmas of the step before still run. weight_tiling.h chooses the tiles.
 #include "gpu/hopper_panels.cuh"
 #include "ops/linear/codes.cuh"
 #include "ops/linear/epilogue.cuh"
@@ -36,8 +36,8 @@ struct Shared {
   Panels<T, Tokens, kTerms> x[kTokenStages];
   Panels<T, Tokens, kChannels> out;
   uint8_t weight[kWeightStages][kChannels][kPanelRowBytes];
-  Ring<kTokenStages> x_ring;
-  Ring<kWeightStages> weight_ring;
+  Pipeline<kTokenStages> x_pipeline;
+  Pipeline<kWeightStages> weight_pipeline;
 };
 
 /// The steps that a stage of weights lasts.
@@ -63,48 +63,48 @@ __device__ __forceinline__ void for_each_item(const Work& work, const Body& body
 }
 
 template <class T, int Tokens>
-__device__ __forceinline__ void feed_weights(const Work& work, Shared<T, Tokens>& shared) {
+__device__ __forceinline__ void produce_weights(const Work& work, Shared<T, Tokens>& shared) {
   uint32_t fill = 0;
   for_each_item<Tokens>(work, [&](const Item& item) {
 #pragma unroll 1
     for (int stage = item.first_stage; stage < item.end_stage; ++stage, ++fill) {
-      shared.weight_ring.wait_for_room(fill);
+      shared.weight_pipeline.producer_acquire(fill);
       // With more under way, the tokens would queue behind them.
-      if (fill >= 2) shared.weight_ring.wait_for(fill - 2);
-      uint64_t& arrivals = shared.weight_ring.arrivals(fill);
-      arrive_expecting(arrivals, sizeof shared.weight[0]);
-      start_box_copy(shared.weight[fill % shared.kWeightStages], &work.weight_map,
-                     {stage * kPanelRowBytes, item.channel}, arrivals, work.order.down == 1);
+      if (fill >= 2) shared.weight_pipeline.consumer_wait(fill - 2);
+      uint64_t& full = shared.weight_pipeline.full_barrier(fill);
+      arrive_expect_tx(full, sizeof shared.weight[0]);
+      tma_load(shared.weight[fill % shared.kWeightStages], &work.weight_map,
+               {stage * kPanelRowBytes, item.channel}, full, work.order.down == 1);
     }
   });
 }
 
 /// Each block fetches half of the tokens for both.
 template <int Steps, class T, int Tokens>
-__device__ __forceinline__ void feed_tokens(const Work& work, Shared<T, Tokens>& shared) {
+__device__ __forceinline__ void produce_tokens(const Work& work, Shared<T, Tokens>& shared) {
   const int row = blockIdx.x % 2 * Tokens / 2;
   uint32_t fill = 0;
   for_each_item<Tokens>(work, [&](const Item& item) {
 #pragma unroll 1
     for (int step = item.first_stage * Steps; step < item.end_stage * Steps; ++step, ++fill) {
-      shared.x_ring.wait_for_room(fill);
-      uint64_t& arrivals = shared.x_ring.arrivals(fill);
-      arrive_expecting(arrivals, sizeof shared.x[0]);
-      start_box_copy_to_pair(shared.x[fill % shared.kTokenStages].rows[0][row], &work.x_map,
-                             {step * kTerms, item.token + row}, arrivals);
+      shared.x_pipeline.producer_acquire(fill);
+      uint64_t& full = shared.x_pipeline.full_barrier(fill);
+      arrive_expect_tx(full, sizeof shared.x[0]);
+      tma_load_multicast(shared.x[fill % shared.kTokenStages].rows[0][row], &work.x_map,
+                         {step * kTerms, item.token + row}, full);
     }
   });
 }
 
 template <class T, int Bits, int Tokens, bool Grouped>
-class Worker {
+class Consumer {
   static constexpr int kTiles = kTerms / kTile, kUnits = kTerms / kUnit,
                        kSteps = kStepsPerStage<Bits>;
   /// A group's scale is often too small for float16, but not once it is as large as its weights.
   static constexpr int kShift = Grouped && std::is_same_v<T, Float16> ? Bits - 2 : 0;
 
  public:
-  __device__ __forceinline__ Worker(const Work& work, Shared<T, Tokens>& shared, int warp)
+  __device__ __forceinline__ Consumer(const Work& work, Shared<T, Tokens>& shared, int warp)
       : work_(work), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
@@ -113,7 +113,7 @@ class Worker {
                             column_terms(work_.epilogue, item.channel + row_of(1)).y};
       multiply(item);
 #pragma unroll
-      for (Sums& tile : sums_) pin(tile);
+      for (Sums& tile : sums_) fence_operand(tile);
       work_.parts > 1 ? write_partials(item) : write(item, bias);
       sync_wave();
     });
@@ -221,7 +221,7 @@ class Worker {
       asm("" : "+l"(scale_rows_[half]));  // Or the compiler works it out again at every load.
     }
     load_scales(item.first_stage * kSteps, Grouped);
-    shared_.weight_ring.wait_for(stages_);
+    shared_.weight_pipeline.consumer_wait(stages_);
     load_codes(stages_, 0), share_scales(item.first_stage, 0);
 
     Tile<T> weights[2][kTiles];
@@ -230,32 +230,32 @@ class Worker {
       for (int nth = 0; nth < kSteps; ++nth, ++steps_) {
         Tile<T>(&own)[kTiles] = weights[nth % 2];
         convert(own);
-        pin(own);
+        fence_operand(own);
         if (nth + 1 < kSteps) {
           load_codes(stages_, nth + 1), share_scales(stage, nth + 1);
         } else {
-          shared_.weight_ring.release(stages_);
+          shared_.weight_pipeline.consumer_release(stages_);
           if (stage + 1 < item.end_stage) {
-            shared_.weight_ring.wait_for(stages_ + 1);
+            shared_.weight_pipeline.consumer_wait(stages_ + 1);
             load_codes(stages_ + 1, 0);
           }
           share_scales(stage + 1, 0);
         }
-        shared_.x_ring.wait_for(steps_);
-        const auto x = shared_.x[steps_ % shared_.kTokenStages].along();
+        shared_.x_pipeline.consumer_wait(steps_);
+        const auto x = shared_.x[steps_ % shared_.kTokenStages].k_major();
         const bool follows = nth > 0 || stage > item.first_stage;
-        begin_products();
+        wgmma_fence();
 #pragma unroll
         for (int i = 0; i < kTiles; ++i)
-          start_product<T, Tokens / kTile>(sums_, own[i].words, x + i * kTile * sizeof(T),
-                                           follows || i > 0);
-        group_products();
-        wait_for_products<1>();
-        if (follows) shared_.x_ring.release_in_pair(steps_ - 1);
+          wgmma<T, Tokens / kTile>(sums_, own[i].words, x + i * kTile * sizeof(T),
+                                   follows || i > 0);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (follows) shared_.x_pipeline.consumer_release_in_cluster(steps_ - 1);
       }
     }
-    wait_for_products();
-    shared_.x_ring.release_in_pair(steps_ - 1);
+    wgmma_wait();
+    shared_.x_pipeline.consumer_release_in_cluster(steps_ - 1);
   }
 
   __device__ __forceinline__ float result(int tile, int i) const {
@@ -277,11 +277,11 @@ class Worker {
     }
   }
 
-  /// Through shared memory, from where the copy engine takes it while the next tile begins.
+  /// Through shared memory, from where TMA takes it while the next tile begins.
   __device__ __forceinline__ void write(const Item& item, const float (&bias)[2]) const {
-    const int group = warp_ / 4, first = item.channel + group * kGroupRows;
+    const int group = warp_ / 4, first = item.channel + group * kWarpgroupRows;
     wait_for_bulk_reads();
-    meet(1 + group, kGroupThreads);
+    named_barrier_sync(1 + group, kWarpgroupThreads);
 #pragma unroll
     for (int j = 0; j < Tokens / kTile; ++j) {
       Sums results;
@@ -289,21 +289,21 @@ class Worker {
       for (int i = 0; i < 8; ++i) results.x[i] = result(j, i) + bias[i / 2 % 2];
       shared_.out.store_transposed(Tile<T>::of(results), j * kTile, warp_ * kTile);
     }
-    publish_shared();
-    meet(1 + group, kGroupThreads);
+    fence_async_proxy();
+    named_barrier_sync(1 + group, kWarpgroupThreads);
 
     const auto& panel = shared_.out.rows[group];
-    const int thread = threadIdx.x % kGroupThreads;
+    const int thread = threadIdx.x % kWarpgroupThreads;
     if (work_.out_aligned) {
-      if (thread == 0) start_box_store(&work_.out_map, {first, item.token}, panel);
+      if (thread == 0) tma_store(&work_.out_map, {first, item.token}, panel);
       return;
     }
     const RowsView& out = work_.epilogue.out;
-    const int column = thread % kGroupRows;
+    const int column = thread % kWarpgroupRows;
     const int rows = first + column < out.size ? lesser<int>(out.count - item.token, Tokens) : 0;
     T* to = static_cast<T*>(out.elements.data) + item.token * out.size + first + column;
 #pragma unroll 4
-    for (int row = thread / kGroupRows; row < rows; row += kGroupThreads / kGroupRows)
+    for (int row = thread / kWarpgroupRows; row < rows; row += kWarpgroupThreads / kWarpgroupRows)
       to[row * out.size] = panel[row][column ^ row % 8 * 8];
   }
 
@@ -327,27 +327,27 @@ __global__ void __cluster_dims__(2) __launch_bounds__(kHopperThreads, 1)
   auto& shared = *dynamic_shared<Shared<T, Tokens>>();
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    shared.x_ring.prepare(1, 2 * kWorkerWarps);
-    shared.weight_ring.prepare(1, kWorkerWarps);
+    shared.x_pipeline.prepare(1, 2 * kConsumerWarps);
+    shared.weight_pipeline.prepare(1, kConsumerWarps);
   }
   if (threadIdx.x == 32) {
-    prefetch_map(&work.x_map), prefetch_map(&work.weight_map);
-    if (work.out_aligned) prefetch_map(&work.out_map);
+    prefetch_tensor_map(&work.x_map), prefetch_tensor_map(&work.weight_map);
+    if (work.out_aligned) prefetch_tensor_map(&work.out_map);
   }
-  sync_pair();
+  cluster_sync();
   wait_for_last_kernel();
   const int warp = uniform_warp();
   if (warp < 4) {
-    if constexpr (Tokens == 256) shrink_registers<40>();
-    if (warp == 0 && is_elected()) feed_weights(work, shared);
-    if (warp == 1 && is_elected()) feed_tokens<kStepsPerStage<Bits>>(work, shared);
+    if constexpr (Tokens == 256) deallocate_registers<40>();
+    if (warp == 0 && elect_one()) produce_weights(work, shared);
+    if (warp == 1 && elect_one()) produce_tokens<kStepsPerStage<Bits>>(work, shared);
     sync_wave();
   } else {
-    if constexpr (Tokens == 256) grow_registers<232>();
-    Worker<T, Bits, Tokens, Grouped>(work, shared, warp - 4).run();
+    if constexpr (Tokens == 256) allocate_registers<232>();
+    Consumer<T, Bits, Tokens, Grouped>(work, shared, warp - 4).run();
   }
   // The other block may still arrive at this one's barriers.
-  meet_pair();
+  cluster_sync_relaxed();
 #endif
 }
 
@@ -364,12 +364,12 @@ template <class T, int Bits>
 void run(const Work& work, int tokens, int pairs, const Context& context) {
   const auto run_with = [&]<int Tokens>(std::integral_constant<int, Tokens>) {
     if (tokens != Tokens) return;
-    launch_early(context,
-                 work.scale.size > 1 ? multiply_on_hopper<T, Bits, Tokens, true>
-                                     : multiply_on_hopper<T, Bits, Tokens, false>,
-                 {2 * lesser<int64_t>(work.order.count() * work.parts, pairs), kHopperThreads,
-                  sizeof(Shared<T, Tokens>)},
-                 work);
+    launch_dependent(context,
+                     work.scale.size > 1 ? multiply_on_hopper<T, Bits, Tokens, true>
+                                         : multiply_on_hopper<T, Bits, Tokens, false>,
+                     {2 * lesser<int64_t>(work.order.count() * work.parts, pairs), kHopperThreads,
+                      sizeof(Shared<T, Tokens>)},
+                     work);
   };
   run_with(std::integral_constant<int, 32>{}), run_with(std::integral_constant<int, 64>{});
   run_with(std::integral_constant<int, 128>{}), run_with(std::integral_constant<int, 256>{});

@@ -1,4 +1,4 @@
-// A thread finishes one result of a product that was split along its terms.
+// Split-K's reduction. A thread finishes one result of a product that was split along its terms.
 #include "gpu/launch.cuh"
 #include "ops/linear/epilogue.cuh"
 #include "ops/linear/partials.cuh"
@@ -36,9 +36,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Sum>
 void add_partials(const Sum* partials, int count, const Epilogue& last, const Context& context) {
-  launch_early(context, add_in_order<Sum>,
-               {last.out.count * ceil_div(last.out.size, kThreads), kThreads},
-               Work<Sum>{partials, count, last});
+  launch_dependent(context, add_in_order<Sum>,
+                   {last.out.count * ceil_div(last.out.size, kThreads), kThreads},
+                   Work<Sum>{partials, count, last});
 }
 
 template void add_partials(const float*, int, const Epilogue&, const Context&);

@@ -209,8 +209,8 @@ void run_tiles(Work work, const Context& context, Workspace& workspace) {
   work.partials =
       workspace.take<typename S::Sum>(work.summands > 1 ? work.summands * out.count * out.size : 0);
   if (workspace.counting()) return;
-  launch_early(context, stream_weights<X, Bits, Tokens>,
-               {tiles * work.parts, kThreads, kStages<S> * sizeof(S)}, work);
+  launch_dependent(context, stream_weights<X, Bits, Tokens>,
+                   {tiles * work.parts, kThreads, kStages<S> * sizeof(S)}, work);
   if (work.summands > 1)
     add_partials(static_cast<typename S::Sum*>(work.partials), work.summands, work.epilogue,
                  context);

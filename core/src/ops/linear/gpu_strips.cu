@@ -216,8 +216,8 @@ void launch_strips(const StagedProduct& work, const Context& context) {
   // As many as let all blocks run at once.
   const int teams =
       greater<int>(lesser(turns, kMostTeams / ceil_div(strips, multiprocessor_count())), 1);
-  launch_early(context, multiply_strip<X, Bits, Tokens, SmallGroups>,
-               {strips, dim3(teams * kTileLanes), teams * sizeof(float[Tokens][kTile])}, work);
+  launch_dependent(context, multiply_strip<X, Bits, Tokens, SmallGroups>,
+                   {strips, dim3(teams * kTileLanes), teams * sizeof(float[Tokens][kTile])}, work);
 }
 
 bool has_nibbles(const StagedProduct& work) { return work.weight.dtype() == DType::uint8; }

@@ -1,5 +1,5 @@
-// Threads share out the tokens. A token's rows are distinct from every other's, so nothing is
-// added to from two sides.
+// A weighted gather. Threads share out the tokens. A token's rows are distinct from every other's,
+// so nothing is added to from two sides.
 #include "cpu/vector.h"
 #include "ops/moe/kernels.h"
 #include "runtime/parallel.h"

@@ -1,5 +1,5 @@
-// Threads share out the tokens to choose experts and, later, to copy. In between, one thread hands
-// out the rows in order, which is a few instructions a choice.
+// Top-k and a counting sort. Threads share out the tokens to choose experts and, later, to copy. In
+// between, one thread hands out the rows in order, which is a few instructions a choice.
 #include <limits>
 
 #include "cpu/vector.h"

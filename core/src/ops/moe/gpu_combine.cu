@@ -1,6 +1,6 @@
-// Forward, a thread takes one pack of a token, and sums it over the token's rows with several loads
-// in flight. Backward, a group of lanes takes one choice: it owns that row of the gradient, and
-// sums the weight's gradient by shuffles. Neither adds to memory.
+// A weighted gather. Forward, a thread takes one pack of a token, and sums it over the token's rows
+// with several loads in flight. Backward, a group of lanes takes one choice: it owns that row of
+// the gradient, and sums the weight's gradient by shuffles. Neither adds to memory.
 #include "gpu/divisor.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/zero_rows.cuh"

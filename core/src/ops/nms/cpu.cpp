@@ -1,6 +1,6 @@
-// Tasks share out the classes of all images. A class's candidates go into a heap, so only those
-// that are reached get sorted, and each is tested against a vector of survivors at a time. A second
-// round merges each image's lists.
+// Greedy NMS. Tasks share out the classes of all images. A class's candidates go into a heap, so
+// only those that are reached get sorted, and each is tested against a vector of survivors at a
+// time. A second round merges each image's lists.
 #include <algorithm>
 
 #include "cpu/vector.h"

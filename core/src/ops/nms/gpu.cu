@@ -1,4 +1,4 @@
-// Two launches, each drawing sorted batches as batches.cuh describes.
+// Greedy NMS in two launches, each drawing sorted batches as batches.cuh describes.
 //   suppress  a block takes one class of one image, a wave's width of candidates at a time. Its
 //             waves share out their IoUs with the survivors and with each other, and then one wave
 //             walks through them in order.

@@ -1,4 +1,5 @@
-// Threads share out the rows. A group is read once for its largest size, and again from the cache.
+// Absmax quantisation. Threads share out the rows. A group is read once for its largest size, and
+// again from the cache.
 #include "cpu/rows.h"
 #include "ops/quantize/decode.h"
 #include "ops/quantize/repacking.h"

@@ -1,6 +1,6 @@
-// A power of two of threads share a group, and each takes eight neighbours at a time. One kernel
-// takes any layout and any rule, and reads x twice. The usual ones have a kernel that keeps x in
-// registers, as far as it fits, and never divides.
+// Absmax quantisation. A power of two of threads share a group, and each takes eight neighbours at
+// a time. One kernel takes any layout and any rule, and reads x twice. The usual ones have a kernel
+// that keeps x in registers, as far as it fits, and never divides.
 #include "gpu/divisor.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/pairs.cuh"

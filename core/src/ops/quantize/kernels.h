@@ -6,10 +6,6 @@
 #include "runtime/rows_view.h"
 #include "runtime/workspace.h"
 
-namespace polykern {
-class Checks;
-}
-
 namespace polykern::quantize {
 
 /// GPU threads take so many neighbours at a time.
@@ -73,15 +69,6 @@ struct Dequantizing {
   explicit Dequantizing(const Dequantize& op) : from(op), out(op.out) {}
   explicit Dequantizing(const DequantizeWeight& op) : from(op), out(op.weight) {}
 };
-
-/// Checks the weight, and returns its K.
-int64_t check_weight(const QuantizedWeight& weight, const Checks& checks);
-/// Checks that at most one is given, and that it suits the rows of x.
-void check_row_scale(const TensorView& scale, const std::optional<double>& fixed,
-                     const TensorView& x, const Checks& checks);
-/// Checks that `view` is contiguous, and is shaped like `model` but for a last axis of `size`.
-void check_rows_like(const TensorView& view, const TensorView& model, int64_t size,
-                     const Checks& checks);
 
 template <Isa>
 void run_cpu(const Quantizing& pass, const Context& context);

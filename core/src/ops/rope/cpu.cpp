@@ -1,5 +1,5 @@
-// A task takes a range of tokens. It works out each token's coefficients once, for a window of
-// pairs that fits on the stack, and then streams every head of q, k and v past them.
+// RoPE. A task takes a range of tokens. It works out each token's coefficients once, for a window
+// of pairs that fits on the stack, and then streams every head of q, k and v past them.
 #include <utility>
 
 #include "cpu/math.h"

@@ -1,7 +1,7 @@
-// A slot is two packs of a head that hold whole pairs, or two packs of unrotated channels. A thread
-// takes one slot in a run of neighbouring heads. A block takes a few tokens of one batch row, with
-// all their heads of q, k and v, and a window of slots. Its threads start their loads, work out the
-// tokens' coefficients together in shared memory meanwhile, and then rotate and store.
+// RoPE. A slot is two packs of a head that hold whole pairs, or two packs of unrotated channels. A
+// thread takes one slot in a run of neighbouring heads. A block takes a few tokens of one batch
+// row, with all their heads of q, k and v, and a window of slots. Its threads start their loads,
+// work out the tokens' coefficients together in shared memory meanwhile, and then rotate and store.
 #include <cmath>
 
 #include "gpu/divisor.cuh"

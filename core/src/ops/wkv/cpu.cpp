@@ -1,7 +1,8 @@
-// A task takes one sequence and a strip of channels, and walks along time with the strip's
-// vectors side by side, which keeps reads contiguous and hides the recurrence's latency.
-// The backward walks from checkpoint to checkpoint in reverse, replaying the steps between.
-// Parameter gradients are kept apart by sequence and added in order, so threads change no bits.
+// RWKV-4's recurrence. A task takes one sequence and a strip of channels, and walks along time with
+// the strip's vectors side by side, which keeps reads contiguous and hides the recurrence's
+// latency. The backward walks from checkpoint to checkpoint in reverse, replaying the steps
+// between. Parameter gradients are kept apart by sequence and added in order, so threads change no
+// bits.
 #include "cpu/math.h"
 #include "cpu/padding.h"
 #include "ops/wkv/kernels.h"

@@ -1,7 +1,8 @@
-// Tiles are taken from the end of the row. Each thread reads its chunk of k, v and grad_y once,
-// rebuilds its starting state from the tile's checkpoint, and replays the chunk into registers.
-// A scan in reverse brings it the gradient of its last state, and it unwinds the chunk from there.
-// Each tile leaves partial parameter gradients, which a second kernel adds in a fixed order.
+// A single-pass parallel scan, in reverse. Tiles are taken from the end of the row. Each thread
+// reads its chunk of k, v and grad_y once, rebuilds its starting state from the tile's checkpoint,
+// and replays the chunk into registers. A scan in reverse brings it the gradient of its last state,
+// and it unwinds the chunk from there. Each tile leaves partial parameter gradients, which a second
+// kernel adds in a fixed order.
 #include "ops/wkv/scan.cuh"
 
 namespace polykern::wkv {

@@ -1,5 +1,6 @@
-// Each thread reads its chunk of k and v once, sums it up into a state, learns from the scan what
-// state it starts from, and then walks the chunk again to write y. tiles.cuh has the layout.
+// A single-pass parallel scan. Each thread reads its chunk of k and v once, sums it up into a
+// state, learns from the scan what state it starts from, and then walks the chunk again to write y.
+// tiles.cuh has the layout.
 #include "ops/wkv/scan.cuh"
 
 namespace polykern::wkv {

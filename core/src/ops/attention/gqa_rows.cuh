@@ -1,4 +1,4 @@
-// What the portable forward kernels share. A line is one query with one head of a key head's
+// What the portable forward kernels share. A GQA row is one query with one head of a key head's
 // group, so the heads of a group share every read of k and v.
 #pragma once
 
@@ -7,12 +7,12 @@
 
 namespace polykern::attention {
 
-struct LinedForward : Forward {
+struct GqaForward : Forward {
   Scoring scoring;
   gpu::RowLayout q_rows, k_rows, v_rows, out_rows;
   gpu::Divisor per_query, per_page;
 
-  explicit LinedForward(const Forward& pass)
+  explicit GqaForward(const Forward& pass)
       : Forward(pass),
         scoring(pass),
         q_rows(q, size),
@@ -39,44 +39,45 @@ struct LinedForward : Forward {
   }
 };
 
-/// The lines of one key head of one sequence. With `Plain`, the call `has_plain_scores`.
+/// The GQA rows of one key head of one sequence. With `Plain`, the call `has_plain_scores`.
 template <class T, bool Plain>
-class QueryLines {
+class GqaRows {
  public:
-  __device__ __forceinline__ QueryLines(const LinedForward& pass, int64_t sequence, int key_head)
+  __device__ __forceinline__ GqaRows(const GqaForward& pass, int64_t sequence, int key_head)
       : at(pass.place(sequence)),
         band(pass, at),
         count(at.queries * pass.group),
         pass_(pass),
         first_head_(key_head * pass.group) {}
 
-  /// Lines past the last one repeat it.
-  __device__ __forceinline__ Pair pair(int line, int key = 0) const {
-    uint32_t query = lesser(line, count - 1);
+  /// GQA rows past the last one repeat it.
+  __device__ __forceinline__ Pair pair(int gqa_row, int key = 0) const {
+    uint32_t query = lesser(gqa_row, count - 1);
     const int head = first_head_ + pass_.per_query.split_off(query);
     return {int(query), head, key};
   }
 
-  __device__ __forceinline__ Range queries_in(int first_line, int lines) const {
-    return {pair(first_line).query, pair(first_line + lines - 1).query + 1};
+  __device__ __forceinline__ Range queries_in(int first_gqa_row, int gqa_rows) const {
+    return {pair(first_gqa_row).query, pair(first_gqa_row + gqa_rows - 1).query + 1};
   }
 
-  __device__ __forceinline__ T* row_of(const Strided<4>& tokens, int line) const {
-    const Pair own = pair(line);
+  __device__ __forceinline__ T* row_of(const Strided<4>& tokens, int gqa_row) const {
+    const Pair own = pair(gqa_row);
     return tokens.at<T>(at.row, at.first_query + own.query, own.head, 0);
   }
 
   __device__ __forceinline__ float unit() const { return Plain ? pass_.scoring.scale : 1; }
 
-  /// Turns the products of strips of 16 lines into weights, and rescales their earlier sums.
+  /// Turns the products of strips of 16 GQA rows into weights, and rescales their earlier sums.
   /// `partial` says that the band may hide some of the keys.
   template <int Down, int Count, int Width>
-  __device__ __forceinline__ void weigh(gpu::Sums (&scores)[Down][Count], int first_line,
-                                        int first_key, bool partial, Softmax (&softmax)[Down],
-                                        gpu::Sums (&out)[Down][Width]) const {
+  __device__ __forceinline__ void online_softmax(gpu::Sums (&scores)[Down][Count],
+                                                 int first_gqa_row, int first_key, bool partial,
+                                                 Softmax (&softmax)[Down],
+                                                 gpu::Sums (&out)[Down][Width]) const {
     static_assert(Plain || Down == 1);
     const auto pair_of = [&](int j, int strip = 0) {
-      return pair(first_line + strip * gpu::kTile + gpu::tile_row(j % 8),
+      return pair(first_gqa_row + strip * gpu::kTile + gpu::tile_row(j % 8),
                   first_key + j / 8 * gpu::kTile + gpu::tile_column(j % 8));
     };
     if constexpr (!Plain) pass_.scoring.score(pass_, at, scores[0], pair_of);
@@ -91,9 +92,9 @@ class QueryLines {
     constexpr bool kExact = !Plain || Width <= 4;
 #pragma unroll
     for (int i = 0; i < Down; ++i) {
-      float shrink[2];
-      softmax[i].template weigh<kExact>(scores[i], unit() * kLog2E, shrink);
-      gpu::scale_rows(out[i], shrink);
+      float rescale[2];
+      softmax[i].template update<kExact>(scores[i], unit() * kLog2E, rescale);
+      gpu::scale_rows(out[i], rescale);
     }
     if (Plain || !pass_.scoring.drops) return;
     const uint64_t seed = pass_.dropout_seed();
@@ -104,20 +105,20 @@ class QueryLines {
       scores[0][j / 8].x[j % 8] *= pass_.scoring.kept(secrets[half_of(j)], pair_of(j).key);
   }
 
-  /// The results of 16 lines.
+  /// The results of 16 GQA rows.
   template <int Width>
-  __device__ __forceinline__ void write(int first_line, const Softmax& softmax,
+  __device__ __forceinline__ void write(int first_gqa_row, const Softmax& softmax,
                                         gpu::Sums (&out)[Width]) const {
     T* rows[2];
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int line = first_line + gpu::tile_row(2 * half);
+      const int gqa_row = first_gqa_row + gpu::tile_row(2 * half);
       const RowTotal total = softmax.finish(half, unit());
-      rows[half] = line < count ? row_of(pass_.out, line) : nullptr;
+      rows[half] = gqa_row < count ? row_of(pass_.out, gqa_row) : nullptr;
       factors[half] = total.inverse();
-      if (line < count && gpu::tile_lane() % 4 == 0)
-        total.write(pass_, at.row, pair(line).head, at.first_query + pair(line).query);
+      if (gqa_row < count && gpu::tile_lane() % 4 == 0)
+        total.write(pass_, at.row, pair(gqa_row).head, at.first_query + pair(gqa_row).query);
     }
     gpu::scale_rows(out, factors);
     gpu::write_rows(rows, 0, pass_.out_rows, out);
@@ -128,7 +129,7 @@ class QueryLines {
   const int count;
 
  private:
-  const LinedForward& pass_;
+  const GqaForward& pass_;
   const int first_head_;
 };
 

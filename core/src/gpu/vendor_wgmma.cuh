@@ -1,6 +1,6 @@
-// Products that a group of four warps makes together on Hopper while it goes on with other work.
-// Each warp holds 16 rows of the result, as tiles. Shared memory is read in panels: rows of 128
-// bytes whose pieces are swizzled, from a multiple of 1024 bytes on.
+// wgmma, Hopper's asynchronous matrix product of a warpgroup. Each warp holds 16 rows of the
+// accumulators, as tiles. Shared memory is read in panels: rows of 128 bytes in the 128-byte
+// swizzle, from a multiple of 1024 bytes on.
 #pragma once
 
 #include "gpu/tile.cuh"
@@ -10,39 +10,39 @@
 
 namespace polykern::gpu::hopper {
 
-/// Keeps the compiler from moving uses of these registers across this point. Products need that
+/// Keeps the compiler from moving uses of these registers across this point. wgmmas need that
 /// before they begin, and after the wait for them.
-__device__ __forceinline__ void pin(Sums& sums) {
+__device__ __forceinline__ void fence_operand(Sums& sums) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) asm volatile("" : "+f"(sums.x[i])::"memory");
 }
 template <class T>
-__device__ __forceinline__ void pin(Tile<T>& tile) {
+__device__ __forceinline__ void fence_operand(Tile<T>& tile) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(tile.words[i])::"memory");
 }
 template <class T, int Count>
-__device__ __forceinline__ void pin(Tile<T> (&tiles)[Count]) {
+__device__ __forceinline__ void fence_operand(Tile<T> (&tiles)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) pin(tiles[i]);
+  for (int i = 0; i < Count; ++i) fence_operand(tiles[i]);
 }
 
-__device__ __forceinline__ void begin_products() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
-__device__ __forceinline__ void group_products() {
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 /// Until all groups but the newest `Pending` are done.
 template <int Pending = 0>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// One side of a product, in shared memory. The sum runs along its rows, or down its columns if
-/// `SumDown`. Only then may it span several panels, `panel_bytes` apart.
-template <bool SumDown>
+/// The low word of a shared-memory descriptor. The operand is K-major unless `MnMajor`, and only
+/// then may it span several panels, `panel_bytes` apart.
+template <bool MnMajor>
 struct Operand {
   uint32_t word;
 
@@ -83,7 +83,7 @@ struct Operand {
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type   \
                " {" POLYKERN_NAMES_##tiles "}, " a_text ", b, add, 1, 1, " flips "; }" \
                : POLYKERN_SUMS_##tiles(c)                                              \
-               : "r"(b.word), "r"(int{add}), "n"(int{DownB}), __VA_ARGS__)
+               : "r"(b.word), "r"(int{add}), "n"(int{MnMajorB}), __VA_ARGS__)
 
 // The numbers are those of the operands that follow the sums.
 #define POLYKERN_FROM_REGISTERS(type, tiles, columns, i0, i1, i2, i3, i4, i5, i6)              \
@@ -91,7 +91,7 @@ struct Operand {
                  "%" #i2, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define POLYKERN_FROM_SHARED(type, tiles, columns, i0, i1, i2, i3, i4, i5, i6)            \
   POLYKERN_WGMMA(tiles, columns, type, i0, i1, "mov.b64 a, {%" #i3 ", 0x40000040};", "a", \
-                 "%" #i4 ", %" #i2, "r"(a.word), "n"(int{DownA}))
+                 "%" #i4 ", %" #i2, "r"(a.word), "n"(int{MnMajorA}))
 
 #define POLYKERN_BY_WIDTH(form, type)                                       \
   if constexpr (Tiles == 1) form(type, 1, 16, 8, 9, 10, 11, 12, 13, 14);    \
@@ -109,15 +109,15 @@ struct Operand {
   }
 
 /// Starts c += a b over 16 terms, or c = a b unless `add`.
-template <class T, int Tiles, bool DownB>
-__device__ __forceinline__ void start_product(Sums* c, const TileWords& a, Operand<DownB> b,
-                                              bool add = true) {
+template <class T, int Tiles, bool MnMajorB>
+__device__ __forceinline__ void wgmma(Sums* c, const TileWords& a, Operand<MnMajorB> b,
+                                      bool add = true) {
   POLYKERN_BY_TYPE(POLYKERN_FROM_REGISTERS)
 }
 
-template <class T, int Tiles, bool DownA, bool DownB>
-__device__ __forceinline__ void start_product(Sums* c, Operand<DownA> a, Operand<DownB> b,
-                                              bool add = true) {
+template <class T, int Tiles, bool MnMajorA, bool MnMajorB>
+__device__ __forceinline__ void wgmma(Sums* c, Operand<MnMajorA> a, Operand<MnMajorB> b,
+                                      bool add = true) {
   POLYKERN_BY_TYPE(POLYKERN_FROM_SHARED)
 }
 
