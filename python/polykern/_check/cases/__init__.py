@@ -1,14 +1,9 @@
 """One seeded table of cases for each family of operators."""
 
-from polykern._check.cases import attention, batch_norm, kda, linear, moe, nms, rope, wkv
+from importlib import import_module
+from pkgutil import iter_modules
 
-CASES = (
-    *wkv.CASES,
-    *rope.CASES,
-    *moe.CASES,
-    *batch_norm.CASES,
-    *nms.CASES,
-    *kda.CASES,
-    *attention.CASES,
-    *linear.CASES,
-)
+from polykern._check.case import Case
+
+_FAMILIES = [import_module(f"{__name__}.{family.name}") for family in iter_modules(__path__)]
+CASES: tuple[Case, ...] = tuple(case for family in _FAMILIES for case in family.CASES)
