@@ -104,10 +104,10 @@ class HeadBackward {
 
   /// As the forward pass did, to the bit: lse must cancel the largest score, however large.
   void score(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys) const {
-    if (has_few_lines(pass_)) {
+    if (has_few_gqa_rows(pass_)) {
       for (int j = 0; j < keys.count; ++j)
-        multiply_lines(state.plain_q, tile.rows, pass_.size, keys.k + j * pitch_for(pass_.size),
-                       scratch_.weights[j]);
+        multiply_gqa_rows(state.plain_q, tile.rows, pass_.size, keys.k + j * pitch_for(pass_.size),
+                          scratch_.weights[j]);
     } else {
       tile.multiply(keys.k, keys.count, pass_.size, state.q, scratch_.weights);
     }

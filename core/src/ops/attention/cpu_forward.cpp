@@ -83,7 +83,7 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
     append(pass, pass.k, pass.new_k, pass.size);
     append(pass, pass.v, pass.new_v, pass.value_size);
   }
-  if (has_few_lines(pass)) return forward_split_cpu<kIsa>(pass, context, workspace);
+  if (has_few_gqa_rows(pass)) return forward_split_cpu<kIsa>(pass, context, workspace);
   with_real_type(pass.q.dtype, [&]<class R>(R) {
     const int workers = threads_for_pass(context, pass),
               height = Band<R>::height_for(pass, workers);

@@ -38,22 +38,22 @@ struct Keys {
   int count;
 };
 
-/// A line is one query of one head of a group. So few would leave a tile's lanes idle.
-constexpr int kFewLines = lesser(8, kTileRows<double>);
+/// A GQA row is one query of one head of a group. So few would leave a tile's lanes idle.
+constexpr int kFewGqaRows = lesser(8, kTileRows<double>);
 
-POLYKERN_INLINE bool has_few_lines(const Inputs& in) {
+POLYKERN_INLINE bool has_few_gqa_rows(const Inputs& in) {
   const Sequences& queries = in.query_sequences;
-  const int64_t lines = queries.length * in.group;
-  return !queries.packed() && queries.count && lines && lines <= kFewLines;
+  const int64_t gqa_rows = queries.length * in.group;
+  return !queries.packed() && queries.count && gqa_rows && gqa_rows <= kFewGqaRows;
 }
 
-/// to[r] = line r of `q` times `key`, with vectors along the channels. Spare lanes get 0.
+/// to[r] = GQA row r of `q` times `key`, with vectors along the channels. Spare lanes get 0.
 template <class R>
-POLYKERN_INLINE void multiply_lines(const R* q, int lines, int size, const R* key, R* to) {
+POLYKERN_INLINE void multiply_gqa_rows(const R* q, int gqa_rows, int size, const R* key, R* to) {
   const int pitch = pitch_for(size);
   int r = 0;
-  for (int i = 0; i < lines; i += kLanes<R>) store(to + i, Vec<R>{});
-  for (; r + 4 <= lines; r += 4) {
+  for (int i = 0; i < gqa_rows; i += kLanes<R>) store(to + i, Vec<R>{});
+  for (; r + 4 <= gqa_rows; r += 4) {
     Vec<R> sums[4] = {};
     for (int i = 0; i < size; i += kLanes<R>) {
 #pragma GCC unroll 4
@@ -62,7 +62,7 @@ POLYKERN_INLINE void multiply_lines(const R* q, int lines, int size, const R* ke
 #pragma GCC unroll 4
     for (int n = 0; n < 4; ++n) to[r + n] = sum_of_lanes(sums[n]);
   }
-  for (; r < lines; ++r) to[r] = dot(q + r * pitch, key, size);
+  for (; r < gqa_rows; ++r) to[r] = dot(q + r * pitch, key, size);
 }
 
 template <class R>
