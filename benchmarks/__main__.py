@@ -13,13 +13,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, batch_norm, chart, kda, linear, moe, nms, rope, steps, wkv
+from benchmarks import chart, steps
+from benchmarks.families import WORKLOADS
 from benchmarks.timing import copy_rate, time_runs, with_backward
 from benchmarks.workload import Setup, Workload
 from polykern import _native, use_kernel
 
-_FAMILIES = (kda, attention, linear, wkv, rope, moe, batch_norm, nms)
-_WORKLOADS = [row for family in _FAMILIES for row in family.WORKLOADS]
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 _PACKAGES = (
     "torch",
@@ -94,7 +93,7 @@ def _machine(device: str, rate: float) -> str:
 def _operator_rows(device: str, only: str, rate: float) -> Iterator[str]:
     yield "| Workload | polykern | Peers | Floor |"
     yield "|---|---|---|---|"
-    for workload in _WORKLOADS:
+    for workload in WORKLOADS:
         if workload.device == device and only in workload.name:
             yield _row(workload, rate)
 

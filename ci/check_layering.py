@@ -1,7 +1,8 @@
-"""Checks the two rules that keep operators and frameworks from multiplying.
+"""Checks the rules that keep operators, frameworks and back ends from multiplying.
 
 1. An operator never names a framework.
 2. A framework's shim never names an operator.
+3. The runtime includes no back end and no operator.
 """
 
 from __future__ import annotations
@@ -32,15 +33,16 @@ def frameworks_in_operators(root: Path) -> Iterator[str]:
     for path in sorted([*root.glob("core/**/*.*"), *root.glob("bindings/*.*")]):
         for match in NATIVE_USE.finditer(path.read_text()):
             yield f"{path} uses a framework: {match[0]}"
-    for path in sorted(root.glob("python/polykern/ops/*.py")):
+    for path in sorted(root.glob("python/polykern/ops/**/*.py")):
+        allowed = {"numpy"} if path.stem in ("reference", "cases") else set()
         for module in imported_modules(path):
-            if FRAMEWORKS & set(module.split(".")):
+            if (FRAMEWORKS - allowed) & set(module.split(".")):
                 yield f"{path} imports a framework: {module}"
 
 
 def operators_in_shims(root: Path) -> Iterator[str]:
     package = root / "python" / "polykern"
-    families = [path.stem for path in package.glob("ops/[!_]*.py")]
+    families = [path.parent.name for path in package.glob("ops/*/__init__.py")]
     name = re.compile(rf"(?<![a-z])({'|'.join(families)})(?![a-z])", re.IGNORECASE)
     for shim in ("torch", "paddle", "oneflow", "_arrays"):
         for path in sorted(package.glob(f"{shim}/*.py")):
@@ -48,8 +50,18 @@ def operators_in_shims(root: Path) -> Iterator[str]:
                 yield f"{path} names an operator: {match[0]}"
 
 
+def back_ends_in_runtime(root: Path) -> Iterator[str]:
+    for path in sorted(root.glob("core/src/runtime/*.*")):
+        for match in re.finditer(r'#include "(cpu|gpu|gemm|ops)/.*', path.read_text()):
+            yield f"{path} rests on code that rests on it: {match[0]}"
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent
-    faults = [*frameworks_in_operators(root), *operators_in_shims(root)]
-    print("\n".join(faults) or "Both layering rules hold.")
+    faults = [
+        *frameworks_in_operators(root),
+        *operators_in_shims(root),
+        *back_ends_in_runtime(root),
+    ]
+    print("\n".join(faults) or "The layering rules hold.")
     sys.exit(1 if faults else 0)

@@ -1,7 +1,20 @@
-# Sources are found by name: cpu*.cpp is compiled once for each instruction set, *.cu for the GPU.
+# A source's place picks its target. In ops/ and gemm/, cpu/ and cpu*.cpp are compiled once for each
+# instruction set. Any .cu is for every GPU, but those in cuda/ are for NVIDIA's, and sm90/ for Hopper.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB cpu_kernels CONFIGURE_DEPENDS src/ops/*/cpu*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS src/ops/*/cpu*.cpp src/ops/*/cpu/*.cpp src/gemm/cpu/*.cpp)
 list(REMOVE_ITEM host_sources ${cpu_kernels})
+
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS src/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS src/ops/*/sm90/*.cu src/gemm/sm90/*.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/ops/*/cuda/*.cu src/gemm/cuda/*.cu src/gpu/arch/cuda/*.cu)
+list(REMOVE_ITEM portable_sources ${hopper_sources} ${cuda_sources})
+
+include(Instances)
+file(GLOB instance_lists CONFIGURE_DEPENDS src/ops/*/instances.cmake)
+foreach(instance_list ${instance_lists})
+  include(${instance_list})
+endforeach()
+list(APPEND portable_sources ${instance_sources})
 
 # Every device must round IoU alike, so NMS fuses no multiplication with an addition.
 set_source_files_properties(src/ops/nms/cpu.cpp src/ops/nms/gpu.cu PROPERTIES
@@ -38,11 +51,6 @@ foreach(isa ${POLYKERN_ISAS})
   target_compile_options(polykern_${isa} PRIVATE
     ${POLYKERN_FLAGS_${isa}} -ffp-contract=fast -fno-math-errno -Wno-psabi)
 endforeach()
-
-file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS src/*.cu)
-file(GLOB hopper_sources CONFIGURE_DEPENDS src/ops/*/gpu_hopper_*.cu)
-file(GLOB cuda_sources CONFIGURE_DEPENDS src/ops/*/gpu_ampere_*.cu src/gpu/vendor_*.cu)
-list(REMOVE_ITEM portable_sources ${hopper_sources} ${cuda_sources})
 
 if(POLYKERN_HAS_CUDA)
   polykern_add_objects(polykern_cuda polykern_objects ${portable_sources} ${cuda_sources})

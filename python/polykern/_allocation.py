@@ -8,12 +8,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from polykern import _arguments, _native
 
 # A result's dtype is passed to an operator as a place in this.
 DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+class Allocator(Protocol):
+    """Makes an operator's outputs: real tensors, or only their shapes while a graph is traced."""
+
+    def dtype(self, tensor: Any) -> str: ...
+
+    def like(self, tensor: Any) -> Any:
+        """A contiguous tensor of the same shape and dtype."""
+
+    def laid_out_like(self, tensor: Any) -> Any:
+        """A tensor of the same shape and dtype, with its axes in the same order in memory."""
+
+    def empty(self, shape: Sequence[int], dtype: str, beside: Any) -> Any:
+        """A contiguous tensor on the device of `beside`."""
 
 
 def compile_allocation(

@@ -28,6 +28,12 @@ def sequence_count(function: str, rows: int, cu_seqlens: Tensor | None) -> int:
     return count
 
 
+def matrix_shape(function: str, name: str, meaning: str, tensor: Tensor) -> tuple[int, int]:
+    if len(tensor.shape) != 2:
+        raise wrong_shape(function, name, meaning, tensor)
+    return tensor.shape[0], tensor.shape[1]
+
+
 def check_size(function: str, name: str, size: Any, least: int, most: int) -> None:
     """For an attr that output shapes rest on. While a graph is traced, it may be symbolic."""
     if not isinstance(size, int):

@@ -18,7 +18,7 @@ from polykern._arguments import check_numbers, wrong_shape
 from polykern._dispatch import find_shim
 from polykern._operator import Array, Call, Tensor
 from polykern.ops import kda
-from polykern.reference._kda import kda_log_decay
+from polykern.ops.kda.reference import kda_log_decay
 
 CHUNK_SIZES = (16, 32, 64, 128)
 # The largest exponent that each can hold.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import Any
 
-from polykern._operator import Attrs, Operator, Tensors
+from polykern._operator import Operator, Tensors
 from polykern._shim import Shim, type_name
 
 _SHIM_MODULES = {
@@ -17,8 +18,10 @@ _SHIM_MODULES = {
 _shims: dict[type, Shim] = {}
 
 
-def call(op: Operator, inputs: Tensors, attrs: Attrs = ()) -> Tensors:
-    return shim_for(op, inputs[op.lead]).call(op, inputs, attrs)
+def call(op: Operator, /, **arguments: Any) -> Tensors:
+    """Returns the outputs. An input left out is None, and an attr has the core's default."""
+    values, count = op.Arguments(**arguments), len(op.inputs)
+    return shim_for(op, values[op.lead]).call(op, values[:count], values[count:])
 
 
 def shim_for(op: Operator, lead: object) -> Shim:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
@@ -17,26 +17,11 @@ Array: TypeAlias = NDArray[Any]
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = tuple[Any, ...]  # None where an optional one is absent.
 Attrs: TypeAlias = tuple[Any, ...]
-Call: TypeAlias = SimpleNamespace  # Its inputs and attrs, by name.
+Call: TypeAlias = Any  # An operator's `Arguments`: a named tuple of its inputs and attrs.
 
 
 class GradientError(ValueError, RuntimeError):
     """A gradient was asked of an argument that has none. Frameworks raise RuntimeError for this."""
-
-
-class Allocator(Protocol):
-    """Makes an operator's outputs: real tensors, or only their shapes while a graph is traced."""
-
-    def dtype(self, tensor: Tensor) -> str: ...
-
-    def like(self, tensor: Tensor) -> Tensor:
-        """A contiguous tensor of the same shape and dtype."""
-
-    def laid_out_like(self, tensor: Tensor) -> Tensor:
-        """A tensor of the same shape and dtype, with its axes in the same order in memory."""
-
-    def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
-        """A contiguous tensor on the device of `beside`."""
 
 
 class Settings(Protocol):
@@ -158,6 +143,11 @@ class Operator:
         self.inputs: tuple[Input, ...] = tuple(map(input_named, inputs.split()))
         self.attrs = tuple(map(attr_named, attrs.split()))
         self.outputs: Sequence[Output] = [Output(x, f"grad_{x}" in grads) for x in outputs.split()]
+        self.Arguments: Callable[..., Call] = namedtuple(  # type: ignore[misc]
+            "Arguments",
+            _names((*self.inputs, *self.attrs)),
+            defaults=[None] * len(self.inputs) + [spec.default for spec in self.attrs],
+        )
         self.lead = inputs.split().index(lead) if lead else 0
         self.written = tuple(i for i, spec in enumerate(self.inputs) if spec.written)
         self.gradient: Gradient | None = Gradient(self, backward) if backward else None
@@ -194,10 +184,6 @@ class Operator:
             lead=self.inputs[self.lead].name,
             chosen_dtype=chosen,
         )
-
-    def named(self, inputs: Tensors, attrs: Attrs) -> Call:
-        names = _names((*self.inputs, *self.attrs))
-        return Call(**dict(zip(names, inputs + attrs, strict=True)))
 
     def settle(self, settings: Settings, attrs: Attrs) -> Attrs:
         """The attrs as the framework's settings change them."""
@@ -259,8 +245,3 @@ class Gradient:
         inputs = tuple([values[i] for i in self._inputs])
         results = call(self.operator, inputs, tuple([attrs[i] for i in self._attrs]))
         return tuple([None if i is None else results[i] for i in self._results])
-
-
-def accumulator(dtype: str) -> str:
-    """The dtype of sums and recurrent states beside inputs of `dtype`."""
-    return "float64" if dtype == "float64" else "float32"

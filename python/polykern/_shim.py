@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from polykern import _kernel_choice
+from polykern._allocation import Allocator
 from polykern._autocast import HALVES, target_dtype
 from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 
 
-class Shim(ABC):
-    """Runs operators on one library's tensors. It is also their `Allocator`."""
+class Shim(Allocator, ABC):
+    """Runs operators on one library's tensors."""
 
     kind: str  # As in "a torch tensor".
     library: Any  # Its module, for the few functions that all five spell alike.
@@ -104,7 +105,7 @@ class Shim(ABC):
                 self.mark_written(inputs[index])
         return outputs
 
-    def mark_written(self, tensor: Tensor) -> None:  # noqa: B027
+    def mark_written(self, tensor: Tensor) -> None:
         """Tells autograd, where it keeps count, that a tensor has changed."""
 
     def check_types(self, op: Operator, inputs: Tensors) -> None:

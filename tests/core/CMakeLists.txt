@@ -7,6 +7,10 @@ foreach(source ${tests})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endforeach()
 
+file(GLOB calls CONFIGURE_DEPENDS calls/*.cpp)
+target_sources(test_outputs PRIVATE ${calls})
+target_include_directories(test_outputs PRIVATE .)
+
 if(CMAKE_BUILD_TYPE STREQUAL "Release")
   foreach(isa ${POLYKERN_ISAS})
     add_test(NAME isa_isolation_${isa}

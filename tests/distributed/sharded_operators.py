@@ -11,10 +11,13 @@ import polykern as pk
 import polykern.distributed
 from helpers.common import case_named
 from polykern._check.case import Case
-from polykern._check.cases import attention, batch_norm, kda, wkv
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import TorchDriver
 from polykern.distributed._ranks import Ranks
+from polykern.ops.attention import cases as attention
+from polykern.ops.batch_norm import cases as batch_norm
+from polykern.ops.kda import cases as kda
+from polykern.ops.wkv import cases as wkv
 
 # Each rank's part of an axis, for up to four ranks.
 SHARINGS = [(1, 1, 1, 1), (5, 1, 9, 2), (0, 3, 0, 4), (2, 0, 1, 0)]

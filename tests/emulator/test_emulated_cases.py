@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import polykern as pk
+from families import FORWARD_ONLY, kernels_for
 from helpers.common import EVERYWHERE
 from helpers.guarded import LAYOUTS, GuardedDriver
-from helpers.support import FORWARD_ONLY, kernels_for
 from polykern._check.cases import CASES
 from polykern._check.compare import measure, misses
 

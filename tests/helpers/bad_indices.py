@@ -8,7 +8,7 @@ import torch
 import polykern as pk
 from helpers.common import arguments_of, case_named
 from polykern._check.case import Case
-from polykern._check.cases import kda
+from polykern.ops.kda import cases as kda
 
 INDEXED = [
     ("wkv-packed", "cu_seqlens"),

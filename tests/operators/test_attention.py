@@ -4,12 +4,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import polykern as pk
+from families import kernels_for
 from helpers.common import arguments_of
-from helpers.support import kernels_for
 from polykern._check.case import Case
-from polykern._check.cases import attention
 from polykern._check.compare import expected, measure
 from polykern._check.drivers import TorchDriver
+from polykern.ops.attention import cases as attention
 
 
 def in_torch(q, k, v, causal=False, mask=None):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import polykern as pk
+from families import FORWARD_ONLY, kernels_for
 from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of, run_python
 from helpers.guarded import LAYOUTS, GuardedDriver
-from helpers.support import FORWARD_ONLY, kernels_for
 from polykern._check.cases import CASES
 from polykern._check.compare import measure, misses
 

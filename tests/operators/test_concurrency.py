@@ -6,8 +6,15 @@ import torch
 import polykern as pk
 from helpers.common import EVERYWHERE, arguments_of, run_script
 from polykern._check.case import Case
-from polykern._check.cases import attention, batch_norm, kda, linear, moe, nms, rope, wkv
 from polykern._check.drivers import TorchDriver
+from polykern.ops.attention import cases as attention
+from polykern.ops.batch_norm import cases as batch_norm
+from polykern.ops.kda import cases as kda
+from polykern.ops.linear import cases as linear
+from polykern.ops.moe import cases as moe
+from polykern.ops.nms import cases as nms
+from polykern.ops.rope import cases as rope
+from polykern.ops.wkv import cases as wkv
 
 # Large enough to be split between threads and between blocks.
 BUSY = [

@@ -4,9 +4,9 @@ import torch
 import polykern as pk
 from helpers.common import arguments_of, case_named
 from polykern._check.case import Case
-from polykern._check.cases import kda
 from polykern._check.compare import measure
 from polykern._check.drivers import TorchDriver
+from polykern.ops.kda import cases as kda
 
 TOKENS = ("q", "k", "v", "g", "beta")
 

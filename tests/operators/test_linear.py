@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import polykern as pk
+from families import kernels_for
 from helpers.common import arguments_of, case_named
-from helpers.support import kernels_for
-from polykern import reference
 from polykern._check.drivers import TorchDriver
+from polykern.ops.quantize import reference
 
 STORED = Path(__file__).parent.parent / "data" / "weights_format_1.npz"
 

@@ -9,10 +9,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import polykern as pk
+from families import FAMILIES
 from helpers.common import arguments_of
 from helpers.guarded import LAYOUTS, GuardedDriver, contiguous
 from helpers.spoiling import seeded, spoil
-from helpers.strategies import FAMILIES
 from polykern._check.compare import TOLERANCES, measure, misses, relative_error
 from polykern._dispatch import shim_for
 from polykern.ops.attention import ATTENTION

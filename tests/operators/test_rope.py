@@ -3,10 +3,10 @@ import pytest
 import torch
 
 import polykern as pk
+from families import kernels_for
 from helpers.common import arguments_of
-from helpers.support import kernels_for
-from polykern import reference
-from polykern._check.cases import rope as rope_cases
+from polykern.ops.rope import cases as rope_cases
+from polykern.ops.rope import reference
 
 
 @pytest.mark.parametrize("case", rope_cases.CASES, ids=str)

@@ -4,8 +4,8 @@ import torch
 
 import polykern as pk
 from helpers.common import arguments_of
-from polykern import reference
 from polykern._check.compare import relative_error
+from polykern.ops.wkv import reference
 
 
 def random_inputs(device, batch, length, channels, dtype=torch.float32):

@@ -9,8 +9,13 @@ from transformers.models.llama.modeling_llama import rotate_half
 from transformers.models.rwkv.modeling_rwkv import rwkv_linear_attention_cpu
 
 from helpers.common import DIFFERENTIABLE, case_named
-from polykern import reference
 from polykern._check.compare import expected, relative_error
+from polykern.ops.attention import reference as attention_reference
+from polykern.ops.kda import reference as kda_reference
+from polykern.ops.linear import reference as linear_reference
+from polykern.ops.quantize import reference as quantize_reference
+from polykern.ops.rope import reference as rope_reference
+from polykern.ops.wkv import reference as wkv_reference
 
 
 def test_wkv_matches_transformers():
@@ -18,7 +23,7 @@ def test_wkv_matches_transformers():
     tensors = {name: torch.tensor(x, dtype=torch.float32) for name, x in arguments.items()}
     *inputs, state = tensors.values()
     y, state = rwkv_linear_attention_cpu(*inputs, list(state.unbind(1)), return_state=True)
-    for got, wanted in zip(reference.wkv(**arguments), (y, torch.stack(state, 1)), strict=True):
+    for got, wanted in zip(wkv_reference.wkv(**arguments), (y, torch.stack(state, 1)), strict=True):
         assert relative_error(got, wanted.double().numpy()) < 1e-5
 
 
@@ -27,7 +32,7 @@ def test_attention_matches_torch():
     q, k, v = (torch.tensor(arguments[name]).transpose(1, 2) for name in "qkv")
     mask = torch.tensor(arguments["mask"]) + torch.full((70, 110), -torch.inf).triu(41)
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-    got, _ = reference.attention(**arguments, causal=True)
+    got, _ = attention_reference.attention(**arguments, causal=True)
     np.testing.assert_allclose(got, out.transpose(1, 2), atol=1e-12)
 
 
@@ -38,7 +43,7 @@ def test_kda_matches_transformers():
         for name in ("q", "k", "v", "g", "beta", "initial_state")
     ]
     theirs = recurrent_kimi_delta_attention(*tensors, True, use_qk_l2norm_in_kernel=True)
-    for got, wanted in zip(reference.kda(**arguments), theirs, strict=True):
+    for got, wanted in zip(kda_reference.kda(**arguments), theirs, strict=True):
         assert relative_error(got, wanted.double().numpy()) < 1e-5
 
 
@@ -47,23 +52,23 @@ def test_kda_matches_transformers():
 )
 def test_rope_matches_transformers(interleaved, rotate):
     x, (cos, sin) = torch.randn(2, 5, 3, 8).double(), torch.randn(2, 5, 8).double()
-    got = reference.rope(x.numpy(), cos=cos.numpy(), sin=sin.numpy(), interleaved=interleaved)
+    got = rope_reference.rope(x.numpy(), cos=cos.numpy(), sin=sin.numpy(), interleaved=interleaved)
     np.testing.assert_allclose(got, x * cos[:, None] + rotate(x) * sin[:, None], atol=1e-14)
 
 
 def test_quantised_products_match_torch():
     torch.manual_seed(0)
     x, weight = torch.randn(40, 64).double(), torch.randn(24, 64).double()
-    qweight, scale = reference.quantize_weight(weight.numpy())
+    qweight, scale = quantize_reference.quantize_weight(weight.numpy())
     theirs = torch.fake_quantize_per_channel_affine(
         weight.float(), torch.tensor(scale).float(), torch.zeros(24).int(), 0, -127, 127
     )
-    got = reference.weight_only_linear(x.numpy(), qweight, scale)
+    got = linear_reference.weight_only_linear(x.numpy(), qweight, scale)
     assert relative_error(got, (x @ theirs.double().T).numpy()) < 1e-6
 
-    q, _ = reference.quantize(x.numpy())
+    q, _ = quantize_reference.quantize(x.numpy())
     exact = torch._int_mm(torch.tensor(q), torch.tensor(qweight).T)
-    np.testing.assert_array_equal(reference.int8_matmul(q, qweight.T), exact)
+    np.testing.assert_array_equal(linear_reference.int8_matmul(q, qweight.T), exact)
 
 
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)

@@ -1,4 +1,4 @@
-#include "cpu/isa.h"
+#include "runtime/isa.h"
 
 #include <cstdlib>
 #include <string_view>

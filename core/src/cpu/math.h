@@ -72,10 +72,11 @@ POLYKERN_INLINE V erfc(V x) {
   }
 }
 
-/// The cosine and sine of an angle given in whole turns.
-POLYKERN_INLINE void cos_sin_of_turns(Vec<double> turns, Vec<double>& cos, Vec<double>& sin) {
-  const Vec<double> whole = (turns + kRounder<double>)-kRounder<double>;
-  const Vec<double> half_angle = (turns - whole) * std::numbers::pi;
+/// The cosine and sine of an angle given in whole revolutions.
+POLYKERN_INLINE void cos_sin_of_revolutions(Vec<double> revolutions, Vec<double>& cos,
+                                            Vec<double>& sin) {
+  const Vec<double> whole = (revolutions + kRounder<double>)-kRounder<double>;
+  const Vec<double> half_angle = (revolutions - whole) * std::numbers::pi;
   const Vec<double> negative_square = -half_angle * half_angle;
   const Vec<double> half_cos = factorial_series<0, 20, 2>(negative_square);
   const Vec<double> half_sin = factorial_series<1, 21, 2>(negative_square) * half_angle;

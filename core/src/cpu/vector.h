@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#include "cpu/isa.h"
+#include "runtime/isa.h"
 #include "runtime/portable.h"
 
 namespace polykern::cpu {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/vendor.cuh"
+#include "gpu/arch/vendor.cuh"
 
 namespace polykern::gpu {
 

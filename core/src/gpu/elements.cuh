@@ -1,7 +1,7 @@
 // Reading and writing floating elements in GPU kernels.
 #pragma once
 
-#include "gpu/vendor.cuh"
+#include "gpu/arch/vendor.cuh"
 #include "runtime/portable.h"
 
 namespace polykern::gpu {

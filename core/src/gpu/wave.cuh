@@ -1,7 +1,7 @@
 // Sums over the lanes of a wave and the threads of a block, for blocks with one axis.
 #pragma once
 
-#include "gpu/vendor.cuh"
+#include "gpu/arch/vendor.cuh"
 
 namespace polykern::gpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "gpu/device.h"
+#include "runtime/device.h"
 #include "runtime/no_memory.h"
 #include "runtime/overlap.h"
 

@@ -9,8 +9,8 @@
 #include <mutex>
 #include <new>
 
-#include "gpu/device.h"
 #include "polykern/error.h"
+#include "runtime/device.h"
 #include "runtime/text.h"
 
 namespace polykern {

@@ -1,7 +1,7 @@
 #include "polykern/info.h"
 
-#include "cpu/isa.h"
-#include "gpu/device.h"
+#include "runtime/device.h"
+#include "runtime/isa.h"
 
 namespace polykern {
 

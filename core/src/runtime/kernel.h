@@ -9,11 +9,11 @@
 
 #include <span>
 
-#include "cpu/isa.h"
 #include "declaration/declaration.h"
-#include "gpu/device.h"
 #include "polykern/plan.h"
 #include "runtime/checks.h"
+#include "runtime/device.h"
+#include "runtime/isa.h"
 #include "runtime/workspace.h"
 
 namespace polykern {

@@ -10,7 +10,7 @@ import numpy as np
 
 from polykern._check.case import Arguments, Case, Named
 from polykern._check.drivers import Driver
-from polykern._operator import Array, accumulator
+from polykern._operator import Array
 
 # Relative L2 errors, for each output and each gradient on its own.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
@@ -41,7 +41,7 @@ def dtype_of(case: Case, name: str, array: Array, dtype: str) -> str:
         return str(array.dtype)
     if name in case.family.single:
         return "float32"
-    return dtype if name in case.family.main else accumulator(dtype)
+    return dtype if name in case.family.main or dtype == "float64" else "float32"
 
 
 class Expected(NamedTuple):

@@ -286,17 +286,23 @@ def _run(
     if "16" in str(getattr(state, "dtype", "")):
         state = _cast(function, "initial_state", state)
     out, final_state = _kda.run(
-        (q, k, v, g, beta, _kda.flat(A_log), _kda.flat(dt_bias), cu_seqlens, state, None),
-        (
-            scale,
-            l2norm,
-            _kda.GATES.index(gate),
-            lower_bound,
-            beta_sigmoid,
-            2.0 if doubled else 1.0,
-            state_v_first,
-        ),
         output_final_state,
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        A_log=_kda.flat(A_log),
+        dt_bias=_kda.flat(dt_bias),
+        cu_seqlens=cu_seqlens,
+        initial_state=state,
+        scale=scale,
+        l2norm=l2norm,
+        gate=_kda.GATES.index(gate),
+        lower_bound=lower_bound,
+        beta_sigmoid=beta_sigmoid,
+        state_v_first=state_v_first,
+        beta_scale=2.0 if doubled else 1.0,
     )
     if mixed:
         shim = _find_shim(function, "q", out)

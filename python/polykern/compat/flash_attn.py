@@ -7,6 +7,7 @@ from typing import Any
 
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
+from polykern._dispatch import call as _call
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
@@ -214,11 +215,33 @@ def flash_attn_with_kvcache(
         q = _rope(q, positions=_positions(shim, cache_seqlens, q, in_order), **tables)
         k = _rope(k, positions=_positions(shim, cache_seqlens, k, True), **tables)
 
-    inputs = (q, k_cache, v_cache, cache_seqlens, k, v, block_table, valid, alibi_slopes)
+    inputs = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "cache_seqlens": cache_seqlens,
+        "k": k,
+        "v": v,
+        "block_table": block_table,
+        "valid": valid,
+        "alibi_slopes": alibi_slopes,
+    }
     # Upstream takes tensors that need gradients, and gives a result that has none.
-    detached = [shim.detach(x) if isinstance(x, shim.tensor_types) else x for x in inputs]
+    detached = {
+        name: shim.detach(x) if isinstance(x, shim.tensor_types) else x
+        for name, x in inputs.items()
+    }
     op = _attention.DECODE_WITHOUT_APPEND if k is None else _attention.DECODE
-    out, lse = shim.call(op, tuple(detached), (softmax_scale, *window, softcap, causal))
+    left, right = window
+    out, lse = _call(
+        op,
+        **detached,
+        scale=softmax_scale,
+        window_left=left,
+        window_right=right,
+        softcap=softcap,
+        causal=causal,
+    )
     return (out, _upstreams_lse(shim, lse)) if return_softmax_lse else out
 
 

@@ -20,7 +20,7 @@ class wkv_cuda:
     ) -> None:
         """Fills `y`."""
         _wkv.check_sizes(B, T, C, k)
-        _call(_wkv.WKV_INTO, (w, u, k, v, y))
+        _call(_wkv.WKV_INTO, time_decay=w, time_first=u, k=k, v=v, y=y)
 
     @staticmethod
     def backward(
@@ -37,5 +37,17 @@ class wkv_cuda:
                 f"got {len(tensors)} arguments"
             )
         _wkv.check_sizes(B, T, C, k)
-        *_, checkpoints = _call(_wkv.WKV_CHECKPOINTS, (w, u, k, v))
-        _call(_wkv.WKV_GRADS_INTO, (w, u, k, v, checkpoints, *tensors[-5:]), (len(tensors) == 5,))
+        grad_y, grad_w, grad_u, grad_k, grad_v = tensors[-5:]
+        inputs = {"time_decay": w, "time_first": u, "k": k, "v": v}
+        *_, checkpoints = _call(_wkv.WKV_CHECKPOINTS, **inputs)
+        _call(
+            _wkv.WKV_GRADS_INTO,
+            **inputs,
+            checkpoints=checkpoints,
+            grad_y=grad_y,
+            grad_time_decay=grad_w,
+            grad_time_first=grad_u,
+            grad_k=grad_k,
+            grad_v=grad_v,
+            add_parameter_grads=len(tensors) == 5,
+        )

@@ -39,7 +39,7 @@ def batch_norm(
     if torch.is_grad_enabled():
         TRAIN.check_differentiable([t is not None and t.requires_grad for t in inputs])
     inputs = shim.follow_autocast(TRAIN, inputs)
-    return _Synchronised.apply(ranks, momentum, (eps, channel_axis), *inputs)
+    return _Synchronised.apply(ranks, momentum, eps, channel_axis, *inputs)
 
 
 def _merged(moments: Tensor) -> Tensor:
@@ -54,18 +54,38 @@ def _merged(moments: Tensor) -> Tensor:
 class _Synchronised(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ranks: Ranks, momentum: float, attrs: tuple[float, int], x: Tensor, *rest: Tensor
+        ctx: Any,
+        ranks: Ranks,
+        momentum: float,
+        eps: float,
+        channel_axis: int,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
     ) -> Tensor:
-        ctx.ranks, ctx.attrs = ranks, attrs
-        (own,) = call(MOMENTS, (x,), attrs[1:])
-        y, moments = call(NORMALISE, (x, _merged(ranks.gather(own)), *rest), (momentum, *attrs))
-        ctx.save_for_backward(x, *rest[2:], moments)
+        ctx.ranks, ctx.attrs = ranks, {"eps": eps, "channel_axis": channel_axis}
+        (own,) = call(MOMENTS, x=x, channel_axis=channel_axis)
+        y, moments = call(
+            NORMALISE,
+            x=x,
+            given_moments=_merged(ranks.gather(own)),
+            running_mean=running_mean,
+            running_var=running_var,
+            weight=weight,
+            bias=bias,
+            momentum=momentum,
+            **ctx.attrs,
+        )
+        ctx.save_for_backward(x, weight, bias, moments)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_y: Tensor) -> Tensors:
-        inputs = (*ctx.saved_tensors, grad_y)
-        sums, grad_weight, grad_bias = call(GRAD_SUMS, inputs, ctx.attrs)
-        (grad_x,) = call(GRAD_X, (*inputs, ctx.ranks.sum(sums)), ctx.attrs)
-        return None, None, None, grad_x, None, None, grad_weight, grad_bias
+        x, weight, bias, moments = ctx.saved_tensors
+        arguments = {"x": x, "weight": weight, "bias": bias, "moments": moments, "grad_y": grad_y}
+        sums, grad_weight, grad_bias = call(GRAD_SUMS, **arguments, **ctx.attrs)
+        (grad_x,) = call(GRAD_X, **arguments, given_sums=ctx.ranks.sum(sums), **ctx.attrs)
+        return None, None, None, None, grad_x, None, None, grad_weight, grad_bias

@@ -35,7 +35,7 @@ class GlobalLaunch:
                     f"{self._placement}, got {tensor.placement}"
                 )
 
-        self._batched = set(op.batched(op.named(inputs, attrs)))
+        self._batched = set(op.batched(op.Arguments(*inputs, *attrs)))
         # Wrong batch sizes stay whole, so that every rank raises the core's error about them.
         agree = all(given[n].shape[:1] == lead.shape[:1] for n in self._batched & set(given))
         self._split = [bool(self._batched) and agree and sbp == _BY_BATCH for sbp in lead.sbp]

@@ -13,6 +13,7 @@ import paddle
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 from paddle.static import MetaTensor
 
+from polykern._allocation import Allocator
 from polykern._operator import Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, compact, expand, present, replace
@@ -46,7 +47,7 @@ class _Layout:
         return MetaTensor(shape=shape, dtype=getattr(paddle, self.dtype))
 
 
-class _LayoutAllocator:
+class _LayoutAllocator(Allocator):
     def dtype(self, tensor: _Layout) -> str:
         return tensor.dtype
 

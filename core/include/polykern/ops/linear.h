@@ -1,13 +1,12 @@
 #pragma once
 
+#include "polykern/activation.h"
 #include "polykern/ops/quantize.h"
 
 namespace POLYKERN_PUBLIC polykern {
 
-/// The most terms of -128 x -128 that int32 can sum.
+/// The largest K at which int32 can hold a sum of -128 x -128.
 inline constexpr int64_t kMostInt8Terms = INT32_MAX / (128 * 128);
-
-enum class Activation : int64_t { none, relu, gelu, silu };
 
 struct Int8Matmul {
   Input a, b;  ///< [...,K] and [K,N].

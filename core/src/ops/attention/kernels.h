@@ -1,8 +1,8 @@
 // Attention's kernels, and the arguments in the compact form that they read.
 #pragma once
 
-#include "cpu/isa.h"
 #include "polykern/ops/attention.h"
+#include "runtime/isa.h"
 #include "runtime/sequences.h"
 #include "runtime/workspace.h"
 

@@ -1,4 +1,4 @@
-// Two-pass batch norm. A task takes a group of channels (one, or a strip if vectors run across
+// Two-pass batch norm. A task takes a group of channels (one, or a slab if vectors run across
 // them) over one part of the positions. Parts depend on the shape alone and their float64 sums are
 // added in order, so threads change no bits. Given enough channels, a task takes one through all
 // three stages instead, while it is still in the cache.
@@ -11,7 +11,7 @@ namespace {
 
 using namespace cpu;
 
-constexpr int kStripChannels = 256;
+constexpr int kSlabChannels = 256;
 
 /// A vector's lanes as float64, which takes two vectors for float32.
 template <class R>
@@ -46,13 +46,13 @@ template <class T, class Pass>
 class Stages {
   using R = Real<T>;
   using V = Vec<T>;
-  static constexpr int kStripVectors = kStripChannels / kLanes<T>;
+  static constexpr int kSlabVectors = kSlabChannels / kLanes<T>;
 
  public:
   Stages(const Pass& pass, Workspace& workspace)
       : pass_(pass),
         layout_(pass.layout),
-        group_size_(layout_.across_channels ? kStripChannels : 1),
+        group_size_(layout_.across_channels ? kSlabChannels : 1),
         groups_(ceil_div(layout_.channels, group_size_)),
         parts_(lesser<int64_t>(ceil_div(layout_.positions, layout_.across_channels ? 256 : 1 << 15),
                                128)),
@@ -135,7 +135,7 @@ class Stages {
   void sum(int64_t group, int64_t part) const {
     if (!pass_.needs_sums()) return;
     Sums* out = partials_ + part * layout_.channels + group * group_size_;
-    layout_.across_channels ? sum_strip(group, part, out) : sum_channel(group, part, out);
+    layout_.across_channels ? sum_slab(group, part, out) : sum_channel(group, part, out);
   }
 
   void sum_channel(int64_t channel, int64_t part, Sums* out) const {
@@ -152,14 +152,14 @@ class Stages {
     for (int lane = 0; lane < kLanes<T>; ++lane) *out += {sums.first[lane], sums.second[lane]};
   }
 
-  void sum_strip(int64_t group, int64_t part, Sums* out) const {
+  void sum_slab(int64_t group, int64_t part, Sums* out) const {
     const int64_t first = group * group_size_;
     const int channels = channels_in(group);
-    V pivots[kStripVectors] = {};
+    V pivots[kSlabVectors] = {};
     for (int i = 0; i < channels; ++i) {
       pivots[i / kLanes<T>][i % kLanes<T>] = pass_.template pivot<R, Access>(first + i);
     }
-    LaneSums<R, Pass::kBackward> sums[kStripVectors];
+    LaneSums<R, Pass::kBackward> sums[kSlabVectors];
     for_each_run(first, part, [&](Cursor cursor, int64_t count) {
       for (; count > 0; --count, advance(cursor, 0, 1)) {
         for_each_vector(cursor, channels, true, [&](int64_t i, int, V x, V grad, auto) {
@@ -198,7 +198,7 @@ class Stages {
 
   void apply(int64_t group, int64_t part) const {
     if (layout_.out.data)
-      layout_.across_channels ? apply_strip(group, part) : apply_channel(group, part);
+      layout_.across_channels ? apply_slab(group, part) : apply_channel(group, part);
   }
 
   void apply_channel(int64_t channel, int64_t part) const {
@@ -211,10 +211,10 @@ class Stages {
     });
   }
 
-  void apply_strip(int64_t group, int64_t part) const {
+  void apply_slab(int64_t group, int64_t part) const {
     const int64_t first = group * group_size_;
     const int channels = channels_in(group);
-    VectorMap maps[kStripVectors] = {};
+    VectorMap maps[kSlabVectors] = {};
     for (int i = 0; i < channels; ++i) maps[i / kLanes<T>].set(i % kLanes<T>, maps_[first + i]);
     for_each_run(first, part, [&](Cursor cursor, int64_t count) {
       for (; count > 0; --count, advance(cursor, 0, 1)) {

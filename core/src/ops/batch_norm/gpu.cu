@@ -2,7 +2,7 @@
 // thread sums at most 64 values a channel in float32, about a pivot of its own, and everything
 // after that is float64 in a fixed order. `apply` runs from the end, where the sums left x in the
 // L2 cache.
-#include "gpu/launch.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "ops/batch_norm/kernels.h"
 #include "ops/batch_norm/walk.cuh"
 
@@ -31,12 +31,12 @@ __device__ __forceinline__ void for_each_item(const Walker& walker, bool reads_x
                                               const Body& body) {
   constexpr int batch = kInFlight<Pass>;
 #pragma unroll 1
-  for (int turn = 0; turn < walker.walk.turns; turn += batch) {
+  for (int iteration = 0; iteration < walker.walk.iterations; iteration += batch) {
     typename Walker::Item items[batch];
     typename Walker::Pack xs[batch] = {}, grads[batch] = {};
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
-      items[i] = walker.item(turn + i);
+      items[i] = walker.item(iteration + i);
       if (reads_x) xs[i] = walker.load(walker.layout.x, items[i].x, items[i]);
       if (Pass::kBackward) grads[i] = walker.load(walker.layout.grad, items[i].grad, items[i]);
     }
@@ -167,9 +167,9 @@ void run_stages(const Pass& pass, const Context& context, Workspace& workspace) 
   constexpr int64_t kBlocks = 2048;
   const Layout& layout = pass.layout;
   constexpr int batch = kInFlight<Pass>;
-  constexpr int most_turns = kMostValues / (AcrossChannels ? 1 : Walker<T, false>::kWidth);
-  Parameters<Pass> call{pass,
-                        Walk(layout, batch, most_turns, AcrossChannels ? kBlocks / 2 : kBlocks)};
+  constexpr int most_iterations = kMostValues / (AcrossChannels ? 1 : Walker<T, false>::kWidth);
+  Parameters<Pass> call{
+      pass, Walk(layout, batch, most_iterations, AcrossChannels ? kBlocks / 2 : kBlocks)};
   call.partials =
       workspace.take<Sums>(pass.needs_sums() ? call.walk.sums_a_channel() * layout.channels : 0);
   call.maps = workspace.take<LinearMap<float>>(layout.channels);

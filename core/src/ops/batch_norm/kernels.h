@@ -7,9 +7,9 @@
 
 #include <cmath>
 
-#include "cpu/isa.h"
 #include "ops/batch_norm/layout.h"
 #include "polykern/ops/batch_norm.h"
+#include "runtime/isa.h"
 #include "runtime/workspace.h"
 
 namespace polykern::batch_norm {

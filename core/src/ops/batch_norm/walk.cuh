@@ -51,10 +51,10 @@ struct Walk {
   gpu::Divisor outer;                         // Groups if packs run across channels, else parts.
   int64_t items, groups, parts;
   int lanes_shift;  // A block is 2^this packs of channels wide.
-  int turns;        // The items that each thread takes.
+  int iterations;   // The items that each thread takes.
 
-  /// Takes from `least_turns` to `most_turns` items a thread, aiming at `blocks` in all.
-  Walk(const Layout& real, int least_turns, int most_turns, int64_t blocks)
+  /// Takes from `least_iterations` to `most_iterations` items a thread, aiming at `blocks` in all.
+  Walk(const Layout& real, int least_iterations, int most_iterations, int64_t blocks)
       : layout(has_small_planes(real) ? with_places_as_channels(real) : real),
         plane(has_small_planes(real) ? real.sizes[0] : 1) {
     const int64_t bytes = size_of(layout.dtype), width = 16 / bytes;
@@ -79,9 +79,10 @@ struct Walk {
     }
 
     const int64_t rounds = ceil_div(items, kThreads >> lanes_shift);
-    turns = least_turns * clamped<int64_t>(ceil_div(rounds * groups, blocks * least_turns), 1,
-                                           most_turns / least_turns);
-    parts = ceil_div(rounds, turns);
+    iterations =
+        least_iterations * clamped<int64_t>(ceil_div(rounds * groups, blocks * least_iterations), 1,
+                                            most_iterations / least_iterations);
+    parts = ceil_div(rounds, iterations);
     outer = gpu::Divisor(layout.across_channels ? groups : parts);
   }
 
@@ -116,7 +117,7 @@ struct Walker {
                   ? ((int64_t{inner} << shift) + (threadIdx.x & ((1 << shift) - 1))) * kWidth
                   : block;
     item_step = kThreads >> shift;
-    first_item = int64_t{part} * walk.turns * item_step + (threadIdx.x >> shift);
+    first_item = int64_t{part} * walk.iterations * item_step + (threadIdx.x >> shift);
   }
 
   /// The real channel. Threads past the last one get that, so that they may read its values.
@@ -126,8 +127,8 @@ struct Walker {
     return real;
   }
 
-  __device__ __forceinline__ Item item(int turn) const {
-    int64_t rest = first_item + turn * item_step;
+  __device__ __forceinline__ Item item(int iteration) const {
+    int64_t rest = first_item + iteration * item_step;
     const bool exists = rest < walk.items;
     Item at{channel * layout.x.channel_stride, channel * layout.grad.channel_stride,
             channel * layout.out.channel_stride};

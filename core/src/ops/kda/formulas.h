@@ -57,14 +57,14 @@ struct Formulas {
     }
   }
 
-  /// exp(g), for a decay that a state is multiplied by at step or chunk number `turn`. Near 1, one
+  /// exp(g), for a decay that a state is multiplied by at step or chunk number `step`. Near 1, one
   /// rounding error would compound over a long memory, so there the rounding is dithered.
-  POLYKERN_KERNEL_INLINE static V lasting_decay(V g, uint32_t turn) {
+  POLYKERN_KERNEL_INLINE static V lasting_decay(V g, uint32_t step) {
     if constexpr (sizeof(R) == 8) {
       return Math::exp(g);
     } else {
       // Multiples of the golden ratio spread evenly over one unit in the last place.
-      const R dither = static_cast<int32_t>(turn * 0x9e3779b9u) * 0x1p-56f;
+      const R dither = static_cast<int32_t>(step * 0x9e3779b9u) * 0x1p-56f;
       const V series = R(1) + g * (R(1) / 2 + g * (R(1) / 6 + g * (R(1) / 24)));
       return Math::abs(g) < R(1) / 32 ? R(1) + (g * series + dither) : Math::exp(g);
     }

@@ -3,7 +3,7 @@
 #include "runtime/kernel.h"
 
 #if POLYKERN_CUDA
-#include "gpu/vendor_tensor_map.cuh"
+#include "gpu/arch/cuda/tensor_map.cuh"
 #endif
 
 namespace polykern {
@@ -25,32 +25,32 @@ void run_steps(const Steps& steps, const Int8Matmul& op, const Context& context,
 
 void run_steps(const Steps& steps, const A8w8Linear& op, const Context& context,
                Workspace& workspace) {
-  linear::Product product{{RowsView(op.x)},
-                          {RowsView(op.qweight)},
-                          {RowsView(op.out), {}, op.scale, op.bias, Activation{op.activation}}};
+  gemm::Gemm pass{{RowsView(op.x)},
+                  {RowsView(op.qweight)},
+                  {RowsView(op.out), {}, op.scale, op.bias, Activation{op.activation}}};
   RowsView scales = RowsView::column(op.x_scale);
   if (op.x.dtype != DType::int8) {
-    const RowsView q =
-        take_rows(workspace, DType::int8, product.left.lines(), product.left.terms());
+    const RowsView q = take_rows(workspace, DType::int8, pass.left.size_mn(), pass.left.size_k());
     scales = {workspace.take<float>(q.count), DType::float32, q.count, 1, 1};
     if (!workspace.counting())
       steps.quantize({op.x, {q, scales, 0}, op.x_scale, op.fixed_x_scale}, context);
-    product.left.rows = q;
+    pass.left.rows = q;
   }
-  product.epilogue.row_scale = scales.transposed().elements;
-  steps.multiply_int8(product, context, workspace);
+  pass.epilogue.row_scale = scales.transposed().elements;
+  steps.multiply_int8(pass, context, workspace);
 }
 
 void run_steps(const Steps& steps, const WeightOnlyLinear& op, const Context& context,
                Workspace& workspace) {
-  steps.multiply_weight({RowsView(op.x), quantize::Codes(op), {RowsView(op.out), {}, {}, op.bias}},
-                        context, workspace);
+  steps.multiply_weight(
+      {RowsView(op.x), quantize::Quantized(op), {RowsView(op.out), {}, {}, op.bias}}, context,
+      workspace);
 }
 
 void run_steps(const Steps& steps, const WeightOnlyLinearBackward& op, const Context& context,
                Workspace& workspace) {
   const RowsView grad_out(op.grad_out);
-  steps.multiply_weight_back({grad_out, quantize::Codes(op), {RowsView(op.grad_x)}}, context,
+  steps.multiply_weight_back({grad_out, quantize::Quantized(op), {RowsView(op.grad_x)}}, context,
                              workspace);
   if (op.grad_bias && !workspace.counting()) steps.sum_columns({grad_out, op.grad_bias}, context);
 }
@@ -74,10 +74,10 @@ void run_with(const Op& op, const Context& context, Workspace& workspace) {
   run_steps(steps, op, context, workspace);
 }
 
-template <Isa isa, auto multiply_int8 = linear::multiply_int8_cpu<isa>>
+template <Isa isa, auto multiply_int8 = gemm::multiply_int8_cpu<isa>>
 constexpr Steps kOnCpu{quantize::run_cpu<isa>,
                        multiply_int8,
-                       linear::multiply_floats_cpu<isa>,
+                       gemm::multiply_floats_cpu<isa>,
                        linear::multiply_weight_cpu<isa>,
                        linear::multiply_weight_back_cpu<isa>,
                        linear::sum_columns_cpu<isa>};
@@ -103,18 +103,18 @@ constexpr Steps kOnGpu{quantize::run_gpu,
                        multiply_weight,
                        dequantize_and_multiply<multiply_floats>,
                        linear::sum_columns_gpu};
-constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, linear::multiply_floats_portable,
+constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, gemm::multiply_floats_portable,
                                    linear::multiply_weight_portable>;
 
 #endif
 
 #if POLYKERN_CUDA
-constexpr Steps kHopper = kOnGpu<linear::multiply_int8_hopper, linear::multiply_floats_hopper,
+constexpr Steps kHopper = kOnGpu<gemm::multiply_int8_hopper, gemm::multiply_floats_hopper,
                                  linear::multiply_weight_hopper>;
-constexpr Steps kAmpere = kOnGpu<linear::multiply_int8_ampere, linear::multiply_floats_portable,
+constexpr Steps kAmpere = kOnGpu<gemm::multiply_int8_ampere, gemm::multiply_floats_portable,
                                  linear::multiply_weight_portable>;
 
-/// The product that decides an operator's kernel.
+/// The GEMM that decides an operator's kernel.
 struct Sizes {
   const TensorView& left;
   int64_t columns;
@@ -167,7 +167,7 @@ Kernels<Op> linear_kernels() {
         POLYKERN_GPU_KERNEL("gpu_portable", nullptr, (run_with<Op, kPortable>))
 #if defined(__x86_64__)
         {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
-         run_with<Op, kOnCpu<Isa::avx512, linear::multiply_int8_vnni<Isa::avx512>>>},
+         run_with<Op, kOnCpu<Isa::avx512, gemm::multiply_int8_vnni<Isa::avx512>>>},
 #endif
         POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
     return table;

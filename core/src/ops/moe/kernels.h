@@ -1,9 +1,9 @@
 // The MoE kernels, and the arguments in the compact form that they read.
 #pragma once
 
-#include "cpu/isa.h"
 #include "polykern/ops/moe.h"
 #include "runtime/faults.h"
+#include "runtime/isa.h"
 #include "runtime/workspace.h"
 
 namespace polykern::moe {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/elements.cuh"
-#include "gpu/launch.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "gpu/wave.cuh"
 
 namespace polykern::moe {

@@ -3,7 +3,7 @@
 //             waves share out their IoUs with the survivors and with each other, and then one wave
 //             walks through them in order.
 //   merge     a block takes one image, and reports the best of its classes' survivors.
-#include "gpu/launch.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "ops/nms/batches.cuh"
 #include "ops/nms/kernels.h"
 

@@ -4,8 +4,8 @@
 // find each class's survivors, best first, and then merge each image's lists.
 #pragma once
 
-#include "cpu/isa.h"
 #include "polykern/ops/nms.h"
+#include "runtime/isa.h"
 #include "runtime/workspace.h"
 
 namespace polykern::nms {

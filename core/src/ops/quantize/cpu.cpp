@@ -19,14 +19,14 @@ class RowQuantizer {
       : pass_(pass), row_(row), x_(pass.x.at<T>(row)) {}
 
   void run() const {
-    const Codes& to = pass_.to;
+    const Quantized& to = pass_.to;
     for (int64_t group = 0; group < to.scale.size; ++group) {
       const int64_t begin = group * to.group, end = lesser(begin + to.group, to.size);
       const int64_t at = to.scale.offset(row_, group);
       store_one(to.scale.elements, at, scale_of(begin, end));
       const R scale = load_one(to.scale.elements, at);
       for (int64_t i = begin; i < end; i += kLanes<T>)
-        write(i, lanes_for<T>(end - i), pass_.code(read(i), scale));
+        write(i, lanes_for<T>(end - i), pass_.quantized_value(read(i), scale));
     }
   }
 
@@ -57,8 +57,9 @@ class RowQuantizer {
     return V(most)[largest] / R(pass_.most);
   }
 
-  POLYKERN_INLINE void write(int64_t i, int count, V codes) const {
-    const auto whole = __builtin_convertvector(codes, typename VectorOf<int32_t, kLanes<T>>::type);
+  POLYKERN_INLINE void write(int64_t i, int count, V quantized) const {
+    const auto whole =
+        __builtin_convertvector(quantized, typename VectorOf<int32_t, kLanes<T>>::type);
     const auto bytes = __builtin_convertvector(whole, typename VectorOf<int8_t, kLanes<T>>::type);
     uint8_t* to = pass_.to.q.at<uint8_t>(row_);
     if (pass_.to.nibbles()) {

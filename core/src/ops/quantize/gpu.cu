@@ -1,7 +1,7 @@
 // A thread takes eight neighbouring numbers at a time.
 #include "gpu/divisor.cuh"
-#include "gpu/launch.cuh"
-#include "gpu/tile_rows.cuh"
+#include "gpu/runtime/launch.cuh"
+#include "gpu/tile/rows.cuh"
 #include "gpu/wave.cuh"
 #include "ops/quantize/repacking.h"
 
@@ -20,7 +20,7 @@ struct RunWork : Dequantizing {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     dequantize_runs(const POLYKERN_GRID_CONSTANT RunWork work) {
-  const Codes& from = work.from;
+  const Quantized& from = work.from;
   int64_t row = thread_index();
   const int64_t first = work.per_row.split_off(row) * kRun;
   if (row >= work.out.count) return;
@@ -47,11 +47,11 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
   for (int64_t column = first; column < lesser(first + kRun, from.size); ++column) {
-    const int code = from.nibbles()
-                         ? (*from.q.at<uint8_t>(row, column / 2) >> column % 2 * 4 & 15) - 8
-                     : from.q.dtype() == DType::int8 ? *from.q.at<int8_t>(row, column)
-                                                     : *from.q.at<int32_t>(row, column);
-    round_into(to[column - first], code * scale_at(column));
+    const int quantized_value =
+        from.nibbles() ? (*from.q.at<uint8_t>(row, column / 2) >> column % 2 * 4 & 15) - 8
+        : from.q.dtype() == DType::int8 ? *from.q.at<int8_t>(row, column)
+                                        : *from.q.at<int32_t>(row, column);
+    round_into(to[column - first], quantized_value * scale_at(column));
   }
 }
 
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) repack(const POLYKERN_GRID_CONSTANT 
 }  // namespace
 
 void run_gpu(const Dequantizing& pass, const Context& context) {
-  const Codes& from = pass.from;
+  const Quantized& from = pass.from;
   const int64_t runs = ceil_div(from.size, kRun);
   const bool q_aligned =
       from.has_whole_runs() && from.q.dtype() != DType::int32 && from.group % kRun == 0;

@@ -2,9 +2,9 @@
 // a time. One kernel takes any layout and any rule, and reads x twice. The usual ones have a kernel
 // that keeps x in registers, as far as it fits, and never divides.
 #include "gpu/divisor.cuh"
-#include "gpu/launch.cuh"
 #include "gpu/pairs.cuh"
-#include "gpu/tile_rows.cuh"
+#include "gpu/runtime/launch.cuh"
+#include "gpu/tile/rows.cuh"
 #include "gpu/wave.cuh"
 #include "ops/quantize/kernels.h"
 
@@ -57,15 +57,17 @@ __device__ __forceinline__ float found_scale(const Work& work, uint32_t most) {
   return __uint_as_float(most) / work.most;
 }
 
-/// The bytes of a run's codes, which `code` gives before rounding.
-template <class Code>
+/// The bytes of a run's quantised values, which `quantized_value` gives before rounding.
+template <class Quantizer>
 __device__ __forceinline__ uint2 encode(const float (&values)[kRun], bool nibbles,
-                                        const Code& code) {
+                                        const Quantizer& quantized_value) {
   uint32_t words[2];
 #pragma unroll
   for (int i = 0; i < kRun; i += 4) {
     // The sum rounds, and leaves the integer in its low bits.
-    const auto bits = [&](int j) { return __float_as_uint(code(values[i + j]) + 0x1.8p23f); };
+    const auto bits = [&](int j) {
+      return __float_as_uint(quantized_value(values[i + j]) + 0x1.8p23f);
+    };
     words[i / 4] =
         pick_bytes(pick_bytes(bits(0), bits(1), 0x40), pick_bytes(bits(2), bits(3), 0x40), 0x5410);
   }
@@ -129,24 +131,25 @@ __global__ void __launch_bounds__(kMostThreads)
 
   for (int64_t at = first; at < end; at += work.lanes() * kRun) {
     read_any(work, x, at, values);
-    const uint2 codes = encode(values, nibbles, [&](float x) { return work.code(x, scale); });
+    const uint2 quantized =
+        encode(values, nibbles, [&](float x) { return work.quantized_value(x, scale); });
     uint8_t* to =
         static_cast<uint8_t*>(work.to.q.elements.data) + row * work.to.q.pitch() + (at >> nibbles);
     if (!work.q_aligned) {
-      const uint64_t bytes = codes.x | uint64_t{codes.y} << 32;
+      const uint64_t bytes = quantized.x | uint64_t{quantized.y} << 32;
 #pragma unroll 1
       for (int i = 0; i < lesser<int64_t>(kRun, end - at) >> nibbles; ++i) to[i] = bytes >> 8 * i;
     } else if (nibbles) {
-      *reinterpret_cast<uint32_t*>(to) = codes.x;
+      *reinterpret_cast<uint32_t*>(to) = quantized.x;
     } else {
-      *reinterpret_cast<uint2*>(to) = codes;
+      *reinterpret_cast<uint2*>(to) = quantized;
     }
   }
 }
 
 /// Aligned rows that become int8 with one float32 scale, and round to even.
 bool is_usual(const Work& work) {
-  const Codes& to = work.to;
+  const Quantized& to = work.to;
   return work.x_aligned && work.q_aligned && work.x.size == to.size && to.size < INT32_MAX &&
          !to.nibbles() && to.scale.size == 1 && to.scale.dtype() == DType::float32 &&
          work.given_scale.even() && work.rounding == Rounding::even && !work.multiply &&
@@ -194,11 +197,11 @@ __global__ void __launch_bounds__(kMostThreads)
     const auto quotient = [&](float x) {
       return fmaf(fmaf(-x * inverse, scale, x), inverse, x * inverse);
     };
-    const auto write_kept = [&](const auto& code) {
+    const auto write_kept = [&](const auto& quantized_value) {
 #pragma unroll
       for (int i = 0; i < kKept; ++i, at += lanes) {
         kept[i].unpack(values);
-        if (at < runs) q[at] = encode(values, false, code);
+        if (at < runs) q[at] = encode(values, false, quantized_value);
       }
     };
     if (work.finds_scale()) {
@@ -210,7 +213,7 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll 1
   for (; at < runs; at += lanes) {
     x[at].unpack(values);
-    q[at] = encode(values, false, [&](float x) { return work.code(x, scale); });
+    q[at] = encode(values, false, [&](float x) { return work.quantized_value(x, scale); });
   }
 }
 

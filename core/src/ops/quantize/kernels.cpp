@@ -9,22 +9,22 @@ RowsView scale_rows(const TensorView& scale) {
 
 }  // namespace
 
-Codes::Codes(const RowsView& q, const RowsView& scale, int64_t group)
+Quantized::Quantized(const RowsView& q, const RowsView& scale, int64_t group)
     : q(q),
       scale(scale),
       size(q.size * (1 + nibbles())),
       group(group ? group : greater<int64_t>(size, 1)) {}
 
-Codes::Codes(const Dequantize& op)
-    : Codes(RowsView(op.q), op.by_column ? RowsView(op.scale) : RowsView::column(op.scale),
-            op.by_column) {}
+Quantized::Quantized(const Dequantize& op)
+    : Quantized(RowsView(op.q), op.by_column ? RowsView(op.scale) : RowsView::column(op.scale),
+                op.by_column) {}
 
-Codes::Codes(const QuantizedWeight& weight)
-    : Codes(RowsView(weight.qweight), scale_rows(weight.scale), 0) {
+Quantized::Quantized(const QuantizedWeight& weight)
+    : Quantized(RowsView(weight.qweight), scale_rows(weight.scale), 0) {
   if (scale.size > 1) group = size / scale.size;
 }
 
-Quantizing::Quantizing(const TensorView& x, const Codes& to, const TensorView& scale,
+Quantizing::Quantizing(const TensorView& x, const Quantized& to, const TensorView& scale,
                        std::optional<double> fixed_scale)
     : x(x),
       to(to),

@@ -1,8 +1,8 @@
 // The quantisers' kernels, and the arguments in the form that they read. The linears use them too.
 #pragma once
 
-#include "cpu/isa.h"
 #include "polykern/ops/quantize.h"
+#include "runtime/isa.h"
 #include "runtime/rows_view.h"
 #include "runtime/workspace.h"
 
@@ -12,15 +12,15 @@ namespace polykern::quantize {
 constexpr int kRun = 8;
 
 /// Integers with a scale for each group of a row. uint8 holds two of them.
-struct Codes {
+struct Quantized {
   RowsView q, scale;
   int64_t size = 0, group = 1;
 
-  Codes() = default;
+  Quantized() = default;
   /// `group` is 0 for whole rows.
-  Codes(const RowsView& q, const RowsView& scale, int64_t group);
-  explicit Codes(const Dequantize& op);
-  explicit Codes(const QuantizedWeight& weight);
+  Quantized(const RowsView& q, const RowsView& scale, int64_t group);
+  explicit Quantized(const Dequantize& op);
+  explicit Quantized(const QuantizedWeight& weight);
 
   POLYKERN_INLINE bool nibbles() const { return q.dtype() == DType::uint8; }
   bool has_whole_runs() const { return q.aligned(nibbles() ? kRun / 2 : kRun); }
@@ -28,7 +28,7 @@ struct Codes {
 
 struct Quantizing {
   RowsView x;
-  Codes to;  ///< Contiguous, apart from its pitch.
+  Quantized to;  ///< Contiguous, apart from its pitch.
   RowsView given_scale;
   bool has_fixed_scale = false;
   float fixed_scale = 0;
@@ -37,7 +37,7 @@ struct Quantizing {
   bool multiply = false, saturate = false;
   float least = -127, most = 127;
 
-  Quantizing(const TensorView& x, const Codes& to, const TensorView& scale,
+  Quantizing(const TensorView& x, const Quantized& to, const TensorView& scale,
              std::optional<double> fixed_scale);
   explicit Quantizing(const Quantize& op);
   explicit Quantizing(const QuantizeWeight& op);
@@ -46,7 +46,7 @@ struct Quantizing {
 
   /// The whole number for x, in x's type, which may be a vector of R.
   template <class V, class R>
-  POLYKERN_INLINE V code(V x, R scale) const {
+  POLYKERN_INLINE V quantized_value(V x, R scale) const {
     const V zero{}, low = zero + R(least), high = zero + R(most);
     if (scale == 0 && !multiply && !saturate) return zero;
     if (scale == 0 && to.nibbles()) return low;
@@ -62,10 +62,10 @@ struct Quantizing {
 };
 
 struct Dequantizing {
-  Codes from;
+  Quantized from;
   RowsView out;  ///< Contiguous, apart from its pitch.
 
-  Dequantizing(const Codes& from, const RowsView& out) : from(from), out(out) {}
+  Dequantizing(const Quantized& from, const RowsView& out) : from(from), out(out) {}
   explicit Dequantizing(const Dequantize& op) : from(op), out(op.out) {}
   explicit Dequantizing(const DequantizeWeight& op) : from(op), out(op.weight) {}
 };

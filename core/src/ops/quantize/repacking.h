@@ -44,7 +44,7 @@ struct Repacking {
   template <int Bits>
   static constexpr uint32_t kSigns = Bits == 8 ? 0x80808080 : 0;
 
-  /// A few channels take turns in runs of 64 weights, and each piece is shuffled within itself.
+  /// A few channels alternate in runs of 64 weights, and each piece is shuffled within itself.
   template <int Bits, bool Interleave>
   POLYKERN_INLINE void shuffle(int64_t piece) const {
     constexpr int kCount = 128 / Bits, kTogether = 16 / Bits, kPerWord = 32 / Bits;

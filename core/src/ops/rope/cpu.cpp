@@ -23,7 +23,7 @@ class Window {
     const double ratio = __builtin_pow(call.base, -1.0 / call.pairs);
     double rate = first ? __builtin_pow(call.base, -double(first) / call.pairs) : 1;
     for (int i = 0; i < ceil_div(pairs_, kLanes<double>) * kLanes<double>; ++i, rate *= ratio) {
-      turns_per_step_[i] = rate * (std::numbers::inv_pi / 2);
+      revolutions_per_step_[i] = rate * (std::numbers::inv_pi / 2);
     }
   }
 
@@ -103,7 +103,8 @@ class Window {
     using Narrowed = typename VectorOf<R, kLanes<double>>::type;
     for (int i = 0; i < pairs_; i += kLanes<double>) {
       Vec<double> wide_cos, wide_sin;
-      cos_sin_of_turns(load(turns_per_step_ + i) * double(position), wide_cos, wide_sin);
+      cos_sin_of_revolutions(load(revolutions_per_step_ + i) * double(position), wide_cos,
+                             wide_sin);
       const Narrowed narrow_cos = __builtin_convertvector(wide_cos, Narrowed);
       const Narrowed narrow_sin = __builtin_convertvector(wide_sin, Narrowed);
       std::memcpy(cos + i, &narrow_cos, sizeof narrow_cos);
@@ -114,7 +115,7 @@ class Window {
   const Call& call_;
   int64_t first_;
   int pairs_;
-  alignas(64) double turns_per_step_[kWindowPairs];
+  alignas(64) double revolutions_per_step_[kWindowPairs];
   alignas(64) R own_[2 * kWindowPairs], other_[2 * kWindowPairs];
 };
 

@@ -6,7 +6,7 @@
 
 #include "gpu/divisor.cuh"
 #include "gpu/elements.cuh"
-#include "gpu/launch.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "ops/rope/kernels.h"
 #include "polykern/error.h"
 #include "runtime/faults.h"
@@ -104,9 +104,9 @@ struct PairOfToken {
       return {NAN, NAN, NAN, NAN};
     }
     // In double, because float32 would keep only 3 bits of the angle at position 2^20.
-    const double turns = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
+    const double revolutions = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
     float sine, cosine;
-    sincospif(float(2 * (turns - rint(turns))), &sine, &cosine);
+    sincospif(float(2 * (revolutions - rint(revolutions))), &sine, &cosine);
     return Rotation<float>::of(cosine, sine, cosine, sine, call.transposed);
   }
 
@@ -258,9 +258,9 @@ void launch(const Call& call, const Context& context) {
   parameters.log2_rate = -std::log2(call.base) / greater<int64_t>(call.pairs, 1);
 
   const int64_t work = group_tokens * window_slots * runs;
-  const int64_t turns = ceil_div(work, kThreads);
+  const int64_t iterations = ceil_div(work, kThreads);
   const gpu::Grid grid{call.batch * ceil_div(call.length, group_tokens) * windows,
-                       uint32_t(ceil_div(work, turns * gpu::kWaveSize) * gpu::kWaveSize),
+                       uint32_t(ceil_div(work, iterations * gpu::kWaveSize) * gpu::kWaveSize),
                        group_tokens * window_slots * sizeof(Coefficients<Width>)};
   gpu::launch(context, rope_kernel<T, Width>, grid, parameters);
 }

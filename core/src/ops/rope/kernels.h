@@ -4,8 +4,8 @@
 // direction and the kind of table only change how a token's coefficients are filled in.
 #pragma once
 
-#include "cpu/isa.h"
 #include "polykern/ops/rope.h"
+#include "runtime/isa.h"
 #include "runtime/workspace.h"
 
 namespace polykern::rope {

@@ -1,5 +1,5 @@
-// RWKV-4's recurrence. A task takes one sequence and a strip of channels, and walks along time with
-// the strip's vectors side by side, which keeps reads contiguous and hides the recurrence's
+// RWKV-4's recurrence. A task takes one sequence and a slab of channels, and walks along time with
+// the slab's vectors side by side, which keeps reads contiguous and hides the recurrence's
 // latency. The backward walks from checkpoint to checkpoint in reverse, replaying the steps
 // between. Parameter gradients are kept apart by sequence and added in order, so threads change no
 // bits.
@@ -82,13 +82,13 @@ struct Column {
   }
 };
 
-/// One step of a strip of a [B,T,C] tensor.
+/// One step of a slab of a [B,T,C] tensor.
 template <class T>
-struct StripRow {
+struct SlabRow {
   T* first;
   int64_t stride, step_stride;
 
-  POLYKERN_INLINE StripRow(const Strided<3>& tensor, const Column<T>& column, int64_t step)
+  POLYKERN_INLINE SlabRow(const Strided<3>& tensor, const Column<T>& column, int64_t step)
       : first(tensor.at<T>(column.row, step, column.channel)),
         stride(tensor.inner_stride()),
         step_stride(tensor.strides[1]) {}
@@ -114,14 +114,14 @@ constexpr int kBackwardVectors = 256 / kVectorBytes;
 constexpr int kAhead = 4;
 
 template <class T>
-void forward_strip(const Forward& call, const Column<T>* columns, int count) {
+void forward_slab(const Forward& call, const Column<T>* columns, int count) {
   using Rule = typename Column<T>::Rule;
   const Span span = call.sequences.span(columns->sequence);
   State<Vec<T>> states[kForwardVectors];
   for (int i = 0; i < count; ++i) states[i] = Rule::open(columns[i].initial(call));
 
   for (int64_t step = span.begin; step < span.end; ++step) {
-    const StripRow<T> k(call.k, *columns, step), v(call.v, *columns, step),
+    const SlabRow<T> k(call.k, *columns, step), v(call.v, *columns, step),
         y(call.y, *columns, step);
     for (int i = 0; i < count; ++i) {
       const int lanes = columns[i].lanes;
@@ -159,8 +159,8 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
 
   constexpr int ahead = 2 * kAhead;
   for (int64_t step = block.begin; step < block.end; ++step) {
-    const StripRow<T> k(call.k, *columns, step), v(call.v, *columns, step);
-    const StripRow<T> grad_y(call.grad_y, *columns, step);
+    const SlabRow<T> k(call.k, *columns, step), v(call.v, *columns, step);
+    const SlabRow<T> grad_y(call.grad_y, *columns, step);
     for (int i = 0; i < count; ++i) {
       const int lanes = columns[i].lanes;
       steps[step - block.begin][i] =
@@ -182,7 +182,7 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
   }
 
   for (int64_t step = block.end - 1; step >= block.begin; --step) {
-    const StripRow<T> grad_k(call.grad_k, *columns, step), grad_v(call.grad_v, *columns, step);
+    const SlabRow<T> grad_k(call.grad_k, *columns, step), grad_v(call.grad_v, *columns, step);
     for (int i = 0; i < count; ++i) {
       V by_k, by_v;
       Rule::unwind(adjoints[i], steps[step - block.begin][i], by_k, by_v);
@@ -194,7 +194,7 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
 
 /// `partials` is [N,2,C].
 template <class T>
-void backward_strip(const Backward& call, const Column<T>* columns, int count, Real<T>* partials) {
+void backward_slab(const Backward& call, const Column<T>* columns, int count, Real<T>* partials) {
   const Span span = call.sequences.span(columns->sequence);
   Triple<Vec<T>> adjoints[kBackwardVectors];
   ParameterGrads<Vec<T>> totals[kBackwardVectors] = {};
@@ -221,21 +221,21 @@ void backward_strip(const Backward& call, const Column<T>* columns, int count, R
   }
 }
 
-/// Calls `body(columns, count)` for every strip of up to `MostVectors` of every sequence.
+/// Calls `body(columns, count)` for every slab of up to `MostVectors` of every sequence.
 template <class T, int MostVectors, class Body>
-void for_each_strip(const Context& context, const Inputs& in, const Body& body) {
+void for_each_slab(const Context& context, const Inputs& in, const Body& body) {
   const int64_t sequences = in.sequences.count, vectors = ceil_div(in.channels, kLanes<T>);
   if (sequences == 0 || vectors == 0) return;
   const int threads =
       threads_for(context, 4 * in.sequences.rows * in.sequences.length * in.channels);
   // Packed sequences may be uneven, so one of them alone must be able to occupy every thread.
   const int64_t wanted = ceil_div(2 * threads, in.sequences.rows);
-  const int64_t strips = clamped(wanted, ceil_div(vectors, MostVectors), vectors);
-  parallel_for(context, threads, sequences * strips, [&](int64_t task) {
-    const int64_t strip = task % strips, first = vectors * strip / strips;
-    const int count = vectors * (strip + 1) / strips - first;
+  const int64_t slabs = clamped(wanted, ceil_div(vectors, MostVectors), vectors);
+  parallel_for(context, threads, sequences * slabs, [&](int64_t task) {
+    const int64_t slab = task % slabs, first = vectors * slab / slabs;
+    const int count = vectors * (slab + 1) / slabs - first;
     Column<T> columns[MostVectors];
-    for (int i = 0; i < count; ++i) columns[i] = {in, task / strips, (first + i) * kLanes<T>};
+    for (int i = 0; i < count; ++i) columns[i] = {in, task / slabs, (first + i) * kLanes<T>};
     body(columns, count);
   });
 }
@@ -272,8 +272,8 @@ void forward_cpu(const Wkv& op, const Context& context, Workspace& workspace) {
       std::memset(call.checkpoints.data, 0, op.checkpoints.elements() * sizeof(Real<T>));
     }
     zero_padding<T>(context, call.sequences, call.y, call.channels);
-    for_each_strip<T, kForwardVectors>(context, call, [&](const Column<T>* columns, int count) {
-      forward_strip(call, columns, count);
+    for_each_slab<T, kForwardVectors>(context, call, [&](const Column<T>* columns, int count) {
+      forward_slab(call, columns, count);
     });
   });
 }
@@ -287,8 +287,8 @@ void backward_cpu(const WkvBackward& op, const Context& context, Workspace& work
     if (workspace.counting()) return;
     zero_padding<T>(context, call.sequences, call.grad_k, call.channels);
     zero_padding<T>(context, call.sequences, call.grad_v, call.channels);
-    for_each_strip<T, kBackwardVectors>(context, call, [&](const Column<T>* columns, int count) {
-      backward_strip(call, columns, count, partials);
+    for_each_slab<T, kBackwardVectors>(context, call, [&](const Column<T>* columns, int count) {
+      backward_slab(call, columns, count, partials);
     });
     sum_partials(context, ParameterOutputs(op), partials, call.sequences.count);
   });

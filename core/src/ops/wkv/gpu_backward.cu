@@ -181,15 +181,15 @@ constexpr int kSumSlices = 32;
 struct SumParameters : ParameterOutputs {
   const float* partials;
   int64_t terms;  // For each row of the output.
-  gpu::Divisor strips;
+  gpu::Divisor slabs;
 };
 
-/// A block takes one strip of one row of one gradient. Its slices share out the terms.
+/// A block takes one slab of one row of one gradient. Its slices share out the terms.
 __global__ __launch_bounds__(kTileChannels* kSumSlices) void sum_partials_kernel(
     const SumParameters call) {
   __shared__ float sums[kSumSlices][kTileChannels];
   uint32_t row = blockIdx.x;
-  const int64_t channel = int64_t{call.strips.split_off(row)} * kTileChannels + threadIdx.x;
+  const int64_t channel = int64_t{call.slabs.split_off(row)} * kTileChannels + threadIdx.x;
   const int which = row % 2;
   row /= 2;
 
@@ -228,7 +228,7 @@ void backward_gpu(const WkvBackward& op, const Context& context, Workspace& work
   const gpu::Grid grid{outputs.rows * 2 * ceil_div(channels, kTileChannels),
                        dim3(kTileChannels, kSumSlices)};
   gpu::launch(context, sum_partials_kernel, grid,
-              SumParameters{outputs, call.partials, terms, tiling.strips});
+              SumParameters{outputs, call.partials, terms, tiling.slabs});
 }
 
 }  // namespace polykern::wkv

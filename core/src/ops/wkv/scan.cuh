@@ -74,7 +74,7 @@ __device__ __forceinline__ Summary scan(const Tiling& tiling, const Chunk& chunk
   if (chunk.order == 0) return nearby;
 
   const int awaited = place + (chunk.order >= kGroupTiles);
-  const int64_t tile_stride = int64_t{tiling.strips.value} * tiling.rows.value * kTileChannels;
+  const int64_t tile_stride = int64_t{tiling.slabs.value} * tiling.rows.value * kTileChannels;
   for (int i = slot; i < awaited; i += kTileChunks) {
     tiles[i] = await_post<Summary>(own_post - (awaited - i) * tile_stride);
   }

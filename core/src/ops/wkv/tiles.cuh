@@ -7,7 +7,7 @@
 
 #include "gpu/divisor.cuh"
 #include "gpu/elements.cuh"
-#include "gpu/launch.cuh"
+#include "gpu/runtime/launch.cuh"
 #include "ops/wkv/kernels.h"
 #include "ops/wkv/recurrence.h"
 
@@ -35,16 +35,16 @@ using Rule = Recurrence<DeviceMath>;
 
 /// The tiles of a call, and the memory through which they talk.
 struct Tiling {
-  gpu::Divisor strips, rows;
+  gpu::Divisor slabs, rows;
   int64_t tiles;  // Along a row.
   int64_t blocks;
   int chunks;  // In a tile. Fewer than kTileChunks only if a row is one tile.
   uint32_t* tickets = nullptr;
-  uint4* posts = nullptr;  // [tiles - 1, rows, strips, kTileChannels]
+  uint4* posts = nullptr;  // [tiles - 1, rows, slabs, kTileChannels]
   Faults faults;
 
   Tiling(const Inputs& in, const Faults& faults, Workspace& workspace)
-      : strips(ceil_div(in.channels, kTileChannels)),
+      : slabs(ceil_div(in.channels, kTileChannels)),
         rows(in.sequences.rows),
         tiles(greater<int64_t>(1, ceil_div(in.sequences.length, kTileSteps))),
         blocks(tiles * in.sequences.rows * ceil_div(in.channels, kTileChannels)),
@@ -106,7 +106,7 @@ struct Chunk {
       ticket = drawn;
     }
     order = ticket;
-    channel = int64_t{tiling.strips.split_off(order)} * kTileChannels + threadIdx.x;
+    channel = int64_t{tiling.slabs.split_off(order)} * kTileChannels + threadIdx.x;
     row = tiling.rows.split_off(order);
     writes = channel < in.channels;
     if (!writes) channel = in.channels - 1;

@@ -41,12 +41,21 @@ def batch_norm(
 
     if is_set(_FLAG):
         return _frameworks_own(inputs, uses_batch, momentum, epsilon, data_format)
+    arguments = {
+        "x": x,
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+        "eps": epsilon,
+        "channel_axis": axis,
+    }
     if not uses_batch:
-        return call(EVALUATE, inputs, (epsilon, axis))[0]
+        return call(EVALUATE, **arguments)[0]
     shape = list(getattr(x, "shape", ()))
     if len(shape) >= 2 and all(size == 1 for i, size in enumerate(shape) if i != axis % len(shape)):
         return x * 1  # Paddle passes one value for each channel through, and updates nothing.
-    return call(TRAIN, inputs, (1 - momentum, epsilon, axis, False))[0]
+    return call(TRAIN, **arguments, momentum=1 - momentum, unbiased=False)[0]
 
 
 def _frameworks_own(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from polykern._arguments import check_numbers, check_scalars, wrong_shape
+from polykern._arguments import check_numbers, check_scalars, matrix_shape, wrong_shape
 from polykern._dispatch import call, find_shim
 from polykern._operator import Tensor
 from polykern.compat.paddle._flags import is_set
@@ -59,18 +59,14 @@ def quant_int8(
     if shift is None or smooth is None:
         shift = smooth = None
     rounding = "even" if round_type == 0 else "away"
-    return _quantized("quant_int8", (input, shift, smooth), scale, rounding, min_bound, max_bound)[
-        0
-    ]
+    q, _ = _quantized("quant_int8", input, scale, rounding, min_bound, max_bound, shift, smooth)
+    return q
 
 
 def dequant_int8(input: Tensor, out_scale: Tensor, dtype: Any) -> Tensor:
     """int32 `[M,N]` times `[N]`."""
-    return call(
-        quantize.DEQUANTIZE,
-        (input, out_scale),
-        (quantize.dtype_number("dequant_int8", dtype), True),
-    )[0]
+    number = quantize.dtype_number("dequant_int8", dtype)
+    return call(quantize.DEQUANTIZE, q=input, scale=out_scale, dtype=number, by_column=True)[0]
 
 
 def quant_linear(
@@ -93,7 +89,7 @@ def quant_linear(
     function = "quant_linear"
     shim = find_shim(function, "x", x)
     find_shim(function, "w", w)
-    size, channels = quantize.matrix_shape(function, "w", "[K,N]", w)
+    size, channels = matrix_shape(function, "w", "[K,N]", w)
     for name, value, allowed in (
         ("in_num_col_dims", in_num_col_dims, range(1, len(x.shape))),
         ("activation_type", activation_type, ("", "relu")),
@@ -118,17 +114,18 @@ def quant_linear(
 
     rounding = "outward" if quant_round_type else "even"
     tokens = shim.flatten(x, in_num_col_dims, len(x.shape) - 1)
-    inputs = (shim.flatten(tokens, 0, in_num_col_dims - 1), None, None)
-    q, factors = _quantized(function, inputs, scale_in, rounding, quant_min_bound, quant_max_bound)
+    tokens = shim.flatten(tokens, 0, in_num_col_dims - 1)
+    q, factors = _quantized(function, tokens, scale_in, rounding, quant_min_bound, quant_max_bound)
     scales = np.broadcast_to(1 / (quant_max_bound * np.array(scale_weights)), channels)
-    attrs = (
-        quantize.dtype_number(function, shim.dtype(x)),
-        linear.ACTIVATIONS.index(activation_type or None),
-    )
     (out,) = call(
         linear.SCALED_INT8,
-        (q, w.T, shim.from_host(scales.astype(np.float32), x), bias, 1 / factors),
-        attrs,
+        x=q,
+        qweight=w.T,
+        scale=shim.from_host(scales.astype(np.float32), x),
+        bias=bias,
+        x_scale=1 / factors,
+        dtype=quantize.dtype_number(function, shim.dtype(x)),
+        activation=linear.ACTIVATIONS.index(activation_type or None),
     )
     return out.reshape([*shim.sizes(x)[:in_num_col_dims], channels])
 
@@ -145,13 +142,23 @@ def llm_int8_linear(
     shim = find_shim(function, "x", x)
     check_numbers(function, threshold=threshold)
     scale = find_shim(function, "weight_scale", weight_scale).cast(weight_scale, "float32")
-    rows, dtype = quantize.rows_of(function, "x", x), shim.dtype(x)
-    tokens = shim.flatten(shim.cast(x, "float32")[None], 0, len(rows))
+    if len(x.shape) == 0:
+        raise wrong_shape(function, "x", "[...,K]", x)
+    dtype = shim.dtype(x)
+    tokens = shim.flatten(shim.cast(x, "float32")[None], 0, len(x.shape) - 1)
     large = shim.cast(abs(tokens) > float(threshold), "float32")
     outliers = shim.cast(large.sum(0) > 0, "float32")
     row_scales = quantize.quantize(tokens * (1 - large)).scale
     q, _ = quantize.quantize(tokens * (1 - outliers), scale=row_scales, rounding="away")
-    (out,) = call(linear.SCALED_INT8, (q, weight, scale, bias, row_scales), (0, 0))
+    (out,) = call(
+        linear.SCALED_INT8,
+        x=q,
+        qweight=weight,
+        scale=scale,
+        bias=bias,
+        x_scale=row_scales,
+        dtype=quantize.dtype_number(function, "float32"),
+    )
     rest = linear.weight_only_linear(shim.cast(tokens * outliers, dtype), weight, scale)
     out = shim.cast(out + shim.cast(rest, "float32"), dtype)
     return out.reshape([*shim.sizes(x)[:-1], out.shape[1]])
@@ -159,11 +166,13 @@ def llm_int8_linear(
 
 def _quantized(
     function: str,
-    inputs: tuple[Tensor, ...],
+    x: Tensor,
     scale: float,
     rounding: str,
     least: float,
     most: float,
+    shift: Tensor | None = None,
+    smooth: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """q, and what each row was multiplied by."""
     check_scalars(function, min_bound=least, max_bound=most)
@@ -174,5 +183,13 @@ def _quantized(
             )
     check_numbers(function, scale=scale)
     factor = float(np.float32(most) * np.float32(scale))
-    attrs = (factor, quantize.ROUNDINGS.index(rounding), int(least), int(most))
-    return call(quantize.QUANTIZE_BY_FACTOR, inputs, attrs)
+    return call(
+        quantize.QUANTIZE_BY_FACTOR,
+        x=x,
+        shift=shift,
+        smooth=smooth,
+        fixed_scale=factor,
+        rounding=quantize.ROUNDINGS.index(rounding),
+        least=int(least),
+        most=int(most),
+    )

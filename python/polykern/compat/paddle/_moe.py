@@ -21,7 +21,15 @@ def moe_gate_dispatch(
     weight above 0 pass gradients.
     """
     check_scalars("moe_gate_dispatch", use_pad=use_pad)
-    outputs = call(moe.GATE_DISPATCH, (x, gate_logits, corr_bias), (k, capacity, use_pad))
+    outputs = call(
+        moe.GATE_DISPATCH,
+        x=x,
+        gates=gate_logits,
+        bias=corr_bias,
+        k=k,
+        capacity=capacity,
+        padded=use_pad,
+    )
     y, weights, _, _, experts, rows_by_choice, choice_ends = outputs
     return y, weights, rows_by_choice, choice_ends, experts
 
@@ -55,4 +63,4 @@ def moe_combine(
     x: Tensor, combine_weights: Tensor, scatter_index: Tensor, name: str | None = None
 ) -> Tensor:
     """`scatter_index` is `[S,k]`: the transpose of what `moe_gate_dispatch` returns."""
-    return call(moe.COMBINE_NONZERO, (x, combine_weights, scatter_index))[0]
+    return call(moe.COMBINE_NONZERO, y=x, weights=combine_weights, rows=scatter_index)[0]

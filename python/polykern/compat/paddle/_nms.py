@@ -55,17 +55,19 @@ def multiclass_nms3(
         background = background_label if 0 <= background_label < classes else None
         # Paddle's attributes are float32, even beside float64 tensors.
         score, iou, eta = np.array([score_threshold, nms_threshold, nms_eta], np.float32).tolist()
-        attrs = (
-            score,
-            iou,
-            max(candidates, 0),
-            max(limit, 0),
-            background,
-            normalized,
-            eta,
-            by_class,
+        detections, index, counts = call(
+            NMS_EXACT,
+            boxes=bboxes,
+            scores=scores,
+            score_threshold=score,
+            iou_threshold=iou,
+            pre_top_k=max(candidates, 0),
+            max_detections=max(limit, 0),
+            background=background,
+            normalized=normalized,
+            eta=eta,
+            boxes_by_class=by_class,
         )
-        detections, index, counts = call(NMS_EXACT, (bboxes, scores), attrs)
 
         lengths = shim.to_host(counts)
         longest = int(lengths.max(initial=0))

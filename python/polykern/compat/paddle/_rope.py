@@ -52,5 +52,16 @@ def fused_rotary_position_embedding(
         sin, cos = _rope_table("sin", sin), _rope_table("cos", cos)
         # Under to_static, a width of -1 is not known yet, and is then taken to be the head's.
         rotary_dim = cos.shape[1] if cos.shape[1] >= 0 else None
-    attrs = (use_neox_rotary_style, rotary_emb_base, rotary_dim, time_major)
-    return call(rope.ROPE, (q, k, v, cos, sin, position_ids), attrs)
+    return call(
+        rope.ROPE,
+        q=q,
+        k=k,
+        v=v,
+        cos=cos,
+        sin=sin,
+        positions=position_ids,
+        interleaved=use_neox_rotary_style,
+        base=rotary_emb_base,
+        rotary_dim=rotary_dim,
+        time_major=time_major,
+    )

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+
+#include "polykern/visibility.h"
+
+namespace POLYKERN_PUBLIC polykern {
+
+enum class Activation : int64_t { none, relu, gelu, silu };
+
+}  // namespace POLYKERN_PUBLIC polykern

@@ -1,0 +1,68 @@
+// The GEMM micro-kernel, for small matrices that are already in the cache.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace polykern::cpu {
+namespace {
+
+/// As many vectors across as leave registers for six rows of accumulators.
+constexpr int kGemmVectors = kIsa == Isa::avx512 ? 4 : 2;
+
+/// c (+)= a b. The rows of b and c are whole vectors, and a has any strides.
+template <class R>
+struct MicroGemm {
+  const R* a;
+  int64_t a_row_pitch, a_pitch;
+  const R* b;
+  int64_t b_pitch;
+  R* c;
+  int64_t c_pitch;
+  int depth;
+  bool add;
+
+  void run(int rows, int vectors) const {
+    int vector = 0;
+    for (; vector + kGemmVectors <= vectors; vector += kGemmVectors)
+      column_block<kGemmVectors>(rows, vector);
+    for (; vector + 2 <= vectors; vector += 2) column_block<2>(rows, vector);
+    if (vector < vectors) column_block<1>(rows, vector);
+  }
+
+ private:
+  template <int Vectors>
+  POLYKERN_INLINE void column_block(int rows, int vector) const {
+    constexpr int kMost = Vectors == 1 ? 8 : 6;
+    int row = 0;
+    for (; row + kMost <= rows; row += kMost) block<kMost, Vectors>(row, vector * kLanes<R>);
+    for (; row + 4 <= rows; row += 4) block<4, Vectors>(row, vector * kLanes<R>);
+    for (; row + 2 <= rows; row += 2) block<2, Vectors>(row, vector * kLanes<R>);
+    if (row < rows) block<1, Vectors>(row, vector * kLanes<R>);
+  }
+
+  template <int Rows, int Vectors>
+  __attribute__((noinline)) void block(int row, int column) const {
+    Vec<R> acc[Rows][Vectors] = {};
+    const R *left = a + row * a_row_pitch, *right = b + column;
+    for (int step = 0; step < depth; ++step, left += a_pitch, right += b_pitch) {
+      Vec<R> b_row[Vectors];
+#pragma GCC unroll 4
+      for (int i = 0; i < Vectors; ++i) b_row[i] = load(right + i * kLanes<R>);
+#pragma GCC unroll 32
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        acc[i / Vectors][i % Vectors] += b_row[i % Vectors] * left[i / Vectors * a_row_pitch];
+      }
+    }
+    R* const corner = c + row * c_pitch + column;
+    const int64_t pitch = c_pitch;
+    const bool adding = add;
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      R* to = corner + i / Vectors * pitch + i % Vectors * kLanes<R>;
+      store(to, adding ? acc[i / Vectors][i % Vectors] + load(to) : acc[i / Vectors][i % Vectors]);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace polykern::cpu

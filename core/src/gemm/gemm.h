@@ -1,0 +1,58 @@
+// The GEMMs that operators share. Each finds out[m,n], the sum over k of left[m,k] right[n,k], and
+// is called twice, as kernels are.
+#pragma once
+
+#include "polykern/activation.h"
+#include "polykern/context.h"
+#include "runtime/isa.h"
+#include "runtime/rows_view.h"
+#include "runtime/workspace.h"
+
+namespace polykern::gemm {
+
+/// out = activation(accumulator * row_scale * column_scale + bias), with whichever are there.
+struct Epilogue {
+  RowsView out;  ///< Contiguous. If it is int32, it takes the accumulators as they are.
+  Strided<1> row_scale = {}, column_scale = {}, bias = {};
+  Activation activation = Activation::none;
+};
+
+/// K runs along its rows, or down its columns if it is MN-major.
+struct Operand {
+  RowsView rows;
+  bool mn_major = false;
+
+  int64_t size_mn() const { return mn_major ? rows.size : rows.count; }
+  int64_t size_k() const { return mn_major ? rows.count : rows.size; }
+
+  /// The same numbers, seen along the axis that is contiguous if there is one.
+  Operand natural() const {
+    const bool flips = rows.even() && rows.stride() != 1 && (rows.pitch() == 1 || rows.count == 1);
+    if (!flips) return *this;
+    RowsView flipped = rows.transposed();
+    flipped.elements.strides[0] = 1;
+    return {flipped, !mn_major};
+  }
+};
+
+/// Both operands are int8, or both have one floating dtype.
+struct Gemm {
+  Operand left, right;
+  Epilogue epilogue;
+  bool float16_accumulators = false;
+};
+
+template <Isa>
+void multiply_int8_cpu(const Gemm& pass, const Context& context, Workspace& workspace);
+/// For AVX-512 alone.
+template <Isa>
+void multiply_int8_vnni(const Gemm& pass, const Context& context, Workspace& workspace);
+template <Isa>
+void multiply_floats_cpu(const Gemm& pass, const Context& context, Workspace& workspace);
+
+void multiply_int8_hopper(const Gemm& pass, const Context& context, Workspace& workspace);
+void multiply_int8_ampere(const Gemm& pass, const Context& context, Workspace& workspace);
+void multiply_floats_hopper(const Gemm& pass, const Context& context, Workspace& workspace);
+void multiply_floats_portable(const Gemm& pass, const Context& context, Workspace& workspace);
+
+}  // namespace polykern::gemm

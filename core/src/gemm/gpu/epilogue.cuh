@@ -1,0 +1,100 @@
+// The epilogue on a GPU.
+#pragma once
+
+#include "gemm/gemm.h"
+#include "gpu/tile/rows.cuh"
+
+namespace polykern::gemm {
+
+__device__ __forceinline__ float gelu(float x) { return x * 0.5f * (1 + erff(x * 0.70710678f)); }
+__device__ __forceinline__ float silu(float x) {
+  return x * gpu::fast_reciprocal(1 + gpu::fast_exp2(x * -1.44269504f));
+}
+/// It keeps NaN.
+__device__ __forceinline__ float relu(float x) { return x < 0 ? 0 : x; }
+
+/// What an absent tensor counts as is `otherwise`.
+__device__ __forceinline__ float element_or(const Strided<1>& tensor, int64_t index,
+                                            float otherwise) {
+  return tensor ? gpu::load_any(tensor, tensor.offset(index)) : otherwise;
+}
+
+/// A column's scale and bias.
+__device__ __forceinline__ float2 scale_and_bias(const Epilogue& last, int column) {
+  const int64_t own = lesser<int64_t>(column, last.out.size - 1);
+  return {element_or(last.column_scale, own, 1), element_or(last.bias, own, 0)};
+}
+
+template <class Acc>
+__device__ __forceinline__ void finish_one(const Epilogue& last, int row, int column, Acc sum) {
+  const int64_t offset = row * last.out.size + column;
+  if (last.out.dtype() == DType::int32) {
+    static_cast<int32_t*>(last.out.elements.data)[offset] = sum;
+    return;
+  }
+  const float2 affine = scale_and_bias(last, column);
+  const float x = fmaf(sum * element_or(last.row_scale, row, 1), affine.x, affine.y);
+  const Activation kind = last.activation;
+  gpu::store_any(last.out.elements, offset,
+                 kind == Activation::none   ? x
+                 : kind == Activation::relu ? relu(x)
+                 : kind == Activation::gelu ? gelu(x)
+                                            : silu(x));
+}
+
+/// Writes a team's tiles that lie side by side, from the given corner on.
+template <class T, int Count>
+__device__ __forceinline__ void write_tiles(const RowsView& out, int row, int column,
+                                            const gpu::Accumulator (&acc)[Count]) {
+  const auto row_of = [&](int i) {
+    const int own = row + gpu::tile_row(i);
+    return own < out.count ? static_cast<T*>(out.elements.data) + own * out.size : nullptr;
+  };
+  T* const rows[] = {row_of(0), row_of(2)};
+  const int size = out.size;
+  if ((reinterpret_cast<uintptr_t>(out.elements.data) | size * sizeof(T)) % 16 == 0)
+    return gpu::write_rows(rows, column, gpu::RowLayout::whole_pieces(size), acc);
+#pragma unroll
+  for (int j = 0; j < 8 * Count; ++j) {
+    const int own = column + j / 8 * gpu::kTile + gpu::tile_column(j % 8);
+    if (rows[j / 2 % 2] && own < size) gpu::round_into(rows[j / 2 % 2][own], acc[j / 8].x[j % 8]);
+  }
+}
+
+/// The whole epilogue for tiles that hold the bits of int32 accumulators. `affine` has
+/// their columns' scales and biases.
+template <int Count>
+__device__ __forceinline__ void finish_int32_tiles(const Epilogue& last, int row, int column,
+                                                   const float (&row_scales)[2],
+                                                   const float2* affine,
+                                                   gpu::Accumulator (&acc)[Count]) {
+  const DType dtype = last.out.dtype();
+  const auto update = [&](const auto& body) {
+#pragma unroll
+    for (int j = 0; j < 8 * Count; ++j) acc[j / 8].x[j % 8] = body(acc[j / 8].x[j % 8]);
+  };
+  if (dtype != DType::int32) {
+#pragma unroll
+    for (int j = 0; j < 8 * Count; j += 4) {
+      const float4 two = *reinterpret_cast<const float4*>(affine + 2 * j + gpu::tile_column(0));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& x = acc[j / 8].x[j % 8 + i];
+        x = fmaf(__float_as_int(x) * row_scales[i / 2], i % 2 ? two.z : two.x,
+                 i % 2 ? two.w : two.y);
+      }
+    }
+    if (last.activation == Activation::relu) update([](float x) { return relu(x); });
+    if (last.activation == Activation::gelu) update([](float x) { return gelu(x); });
+    if (last.activation == Activation::silu) update([](float x) { return silu(x); });
+  }
+  if (dtype == DType::bfloat16) return write_tiles<gpu::BFloat16>(last.out, row, column, acc);
+  if (dtype == DType::float16) return write_tiles<gpu::Float16>(last.out, row, column, acc);
+  write_tiles<float>(last.out, row, column, acc);
+}
+
+__device__ __forceinline__ float row_scale_of(const Epilogue& last, int row) {
+  return element_or(last.row_scale, lesser<int64_t>(row, last.out.count - 1), 1);
+}
+
+}  // namespace polykern::gemm

@@ -1,0 +1,92 @@
+// The portable GEMM of floats. A block takes a square of the result and each of its four teams a
+// quarter, while the next tiles along K arrive in shared memory.
+#include "gemm/gpu/epilogue.cuh"
+#include "gemm/gpu/staging.cuh"
+#include "gemm/gpu/tile_order.cuh"
+#include "gpu/tile/gemm.cuh"
+
+namespace polykern::gemm {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 128, kTileK = 32, kStages = kTightShared ? 3 : 4;
+template <class T>
+constexpr int kSide = 256 / sizeof(T);
+
+struct Work {
+  RowsView left, right, out;
+  TileOrder order;
+};
+
+template <class T, bool MnMajorRight>
+struct Stage {
+  Padded<T, kSide<T>, kTileK> left;
+  Padded<T, MnMajorRight ? kTileK : kSide<T>, MnMajorRight ? kSide<T> : kTileK> right;
+};
+
+template <class T, class Acc, bool MnMajorRight>
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply_squares(const POLYKERN_GRID_CONSTANT Work work) {
+  constexpr int kHalf = kSide<T> / 2, kTiles = kHalf / kTile;
+  auto* stages = dynamic_shared<Stage<T, MnMajorRight>>();
+  const TileOrder::Place place = work.order.place(blockIdx.x);
+  const int top = place.row * kSide<T>, left = place.column * kSide<T>, size_k = work.left.size;
+
+  const auto start = [&](int k0) {
+    const auto start_side = [](auto& to, const RowsView& from, int row, int column) {
+      start_rows<kThreads>(to, 0, from.count - row, RowLayout::whole_pieces(from.size - column),
+                           static_cast<const T*>(from.elements.data) + row * from.pitch() + column,
+                           from.pitch());
+    };
+    if (k0 < size_k) {
+      auto& stage = stages[k0 / kTileK % kStages];
+      start_side(stage.left, work.left, top, k0);
+      start_side(stage.right, work.right, MnMajorRight ? k0 : left, MnMajorRight ? left : k0);
+    }
+    group_copies();
+  };
+#pragma unroll 1
+  for (int i = 0; i < kStages - 1; ++i) start(i * kTileK);
+
+  const int row = tile_team() % 2 * kHalf, column = tile_team() / 2 * kHalf;
+  Tile<Acc> acc[kTiles][kTiles] = {};
+  for (int k0 = 0; k0 < size_k; k0 += kTileK) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    start(k0 + (kStages - 1) * kTileK);
+    auto& stage = stages[k0 / kTileK % kStages];
+    add_matrix_product<Read::plain, MnMajorRight ? Read::plain : Read::transposed, kTileK>(
+        acc, stage.left, stage.right, row, column);
+  }
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+    Accumulator results[kTiles];
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) results[j] = acc[i][j].as_accumulator();
+    write_tiles<T>(work.out, top + row + i * kTile, left + column, results);
+  }
+}
+
+template <class T, class Acc, bool MnMajorRight>
+void run(const RowsView& left, const RowsView& right, const RowsView& out, const Context& context) {
+  const Work work{left, right, out, {out.count, kSide<T>, out.size, kSide<T>}};
+  launch(context, multiply_squares<T, Acc, MnMajorRight>,
+         {work.order.count(), kThreads, kStages * sizeof(Stage<T, MnMajorRight>)}, work);
+}
+
+}  // namespace
+
+void multiply_floats_portable(const Gemm& pass, const Context& context, Workspace& workspace) {
+  const bool down = pass.right.natural().mn_major;
+  const RowsView left = stage(pass.left, false, true, context, workspace);
+  const RowsView right = stage(pass.right, down, true, context, workspace);
+  if (workspace.counting()) return;
+  const auto run_as = [&]<class T, class Acc>(T, Acc) {
+    (down ? run<T, Acc, true> : run<T, Acc, false>)(left, right, pass.epilogue.out, context);
+  };
+  if (pass.float16_accumulators) return run_as(Float16{}, Float16{});
+  with_float_type(left.dtype(), [&](auto element) { run_as(element, float{}); });
+}
+
+}  // namespace polykern::gemm

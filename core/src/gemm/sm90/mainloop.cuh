@@ -1,0 +1,130 @@
+// CUTLASS's persistent Hopper GEMM, with our epilogue. Two consumer warpgroups share a tile of
+// 128 x 256, and clusters of two blocks multicast the right operand.
+#pragma once
+
+// The GEMM then waits for the kernel before it, as programmatic dependent launch needs.
+#define CUTLASS_ENABLE_GDC_FOR_SM90
+
+#include <cutlass/cutlass.h>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+#include "gemm/gpu/epilogue.cuh"
+#include "gemm/gpu/staging.cuh"
+#include "gpu/arch/cuda/tensor_map.cuh"
+#include "polykern/error.h"
+#include "runtime/text.h"
+
+namespace polykern::gemm {
+
+constexpr int kGemmRows = 128, kGemmColumns = 256;
+
+using Unused = cutlass::epilogue::collective::DefaultEpilogue<
+    float, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<int64_t, cute::_1, int64_t>,
+    cutlass::epilogue::thread::LinearCombination<float, 1, float, float>,
+    cutlass::epilogue::NoSmemWarpSpecialized>;
+
+/// It takes the type names that CUTLASS asks of an epilogue from a plain one. `Out` is the results'
+/// type, or void to scale int32 accumulators and choose that at run time.
+template <class Out>
+class HopperEpilogue : public Unused {
+ public:
+  using Arguments = Epilogue;
+  using Params = Epilogue;
+  struct SharedStorage {
+    alignas(16) float2 affine[2][kGemmColumns];
+  };
+
+  template <class Shape>
+  static Params to_underlying_arguments(const Shape&, const Arguments& arguments, void*) {
+    return arguments;
+  }
+  template <class Shape>
+  static size_t get_workspace_size(const Shape&, const Arguments&) {
+    return 0;
+  }
+  template <class Shape, class... Rest>
+  static cutlass::Status initialize_workspace(const Shape&, const Arguments&, Rest...) {
+    return cutlass::Status::kSuccess;
+  }
+
+  __host__ __device__ explicit HopperEpilogue(const Params& last) : Unused({}), last_(last) {}
+
+  template <class Shape, class TileShape, class Place, class Accumulators, class Mma, class Residue>
+  __device__ __forceinline__ void operator()(Shape, TileShape, Place place,
+                                             const Accumulators& accumulators, Mma, Residue,
+                                             int thread, char* shared) const {
+    constexpr int kTiles = kGemmColumns / gpu::kTile, kGroup = 128;
+    const int row = cute::get<0>(place) * kGemmRows + thread / gpu::kTileLanes * gpu::kTile;
+    const int column = cute::get<1>(place) * kGemmColumns;
+    gpu::Accumulator acc[kTiles];
+    if constexpr (std::is_void_v<Out>) {
+      float2* affine = reinterpret_cast<SharedStorage*>(shared)->affine[thread / kGroup];
+      const int own = thread % kGroup;
+      const float2 loaded[] = {scale_and_bias(last_, column + own),
+                               scale_and_bias(last_, column + kGroup + own)};
+      const float row_scales[] = {row_scale_of(last_, row + gpu::tile_row(0)),
+                                  row_scale_of(last_, row + gpu::tile_row(2))};
+      cutlass::arch::NamedBarrier::sync(kGroup, thread / kGroup);
+      affine[own] = loaded[0], affine[kGroup + own] = loaded[1];
+      cutlass::arch::NamedBarrier::sync(kGroup, thread / kGroup);
+#pragma unroll
+      for (int j = 0; j < 8 * kTiles; ++j) acc[j / 8].x[j % 8] = __int_as_float(accumulators(j));
+      finish_int32_tiles(last_, row, column, row_scales, affine, acc);
+    } else {
+#pragma unroll
+      for (int j = 0; j < 8 * kTiles; ++j) acc[j / 8].x[j % 8] = float(accumulators(j));
+      write_tiles<Out>(last_.out, row, column, acc);
+    }
+  }
+
+ private:
+  const Epilogue& last_;
+};
+
+/// The operands are `stage`d. The left one is K-major.
+template <class Element, class Acc, class Out, bool MnMajorRight>
+void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue& last,
+                     const Context& context) {
+  namespace gemm = cutlass::gemm;
+  using Last =
+      cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<HopperEpilogue<Out>>;
+  constexpr int kAlignment = 16 / sizeof(Element);
+  using Loop = typename gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor,
+      kAlignment, Element,
+      std::conditional_t<MnMajorRight, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>,
+      kAlignment, Acc,
+      cute::Shape<cute::Int<kGemmRows>, cute::Int<kGemmColumns>, cute::Int<8 * kAlignment>>,
+      cute::Shape<cute::_2, cute::_1, cute::_1>, gemm::collective::StageCount<4>,
+      gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+  using Kernel = gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Loop, Last>;
+
+  typename Kernel::Arguments arguments{
+      gemm::GemmUniversalMode::kGemm, {int(last.out.count), int(last.out.size), int(left.size), 1}};
+  arguments.mainloop.ptr_A = left.at<Element>(0);
+  arguments.mainloop.ptr_B = right.at<Element>(0);
+  cute::get<0>(arguments.mainloop.dA) = left.pitch();
+  cute::get<MnMajorRight>(arguments.mainloop.dB) = right.pitch();
+  arguments.epilogue = last;
+  arguments.hw_info.device_id = context.device.device_id;
+  arguments.hw_info.sm_count = gpu::multiprocessor_count();
+  // The scheduler rounds both sides up to a multiple of this many tiles.
+  arguments.scheduler.max_swizzle_size = 8;
+  const int64_t down = ceil_div(last.out.count, 2 * kGemmRows),
+                across = ceil_div(last.out.size, kGemmColumns);
+  while ((down | across) % arguments.scheduler.max_swizzle_size &&
+         lesser(down, across) < 8 * arguments.scheduler.max_swizzle_size)
+    arguments.scheduler.max_swizzle_size /= 2;
+
+  gpu::hopper::bind_context();
+  const cutlass::Status status = gemm::device::GemmUniversalAdapter<Kernel>().run(
+      arguments, nullptr, gpu::stream_of(context), nullptr, /*launch_with_pdl=*/true);
+  if (status != cutlass::Status::kSuccess)
+    throw DeviceError(concat("GPU error while launching a GEMM: ", cutlassGetStatusString(status)));
+}
+
+}  // namespace polykern::gemm

@@ -1,0 +1,110 @@
+// FlashAttention's forward pass. A task takes one band of queries through the blocks of keys that
+// it sees. It keeps each row's largest score so far, and rescales the row's accumulators when that
+// grows.
+#include "ops/attention/cpu/bands.h"
+
+namespace polykern::attention {
+namespace {
+
+template <class R>
+struct alignas(64) Scratch {
+  KeyBlock<R> block;
+  PerRow<R> weights[kKeyBlock];
+};
+
+template <class R>
+struct alignas(64) TileState : RunningSoftmax<R> {
+  PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize];
+};
+
+template <class R>
+void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<R>& state) {
+  PerRow<R> factors;
+  for (int r = 0; r < tile.rows; ++r) {
+    tile.write_lse(pass, r, state.largest[r], state.total[r]);
+    factors[r] = state.total[r] == 0 ? 0 : 1 / state.total[r];
+  }
+  tile.write(pass.out, pass.value_size, state.out, factors);
+}
+
+template <class R>
+void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>& scratch,
+            TileState<R>* states) {
+  for (int i = 0; i < band.size; ++i) {
+    TileState<R>& state = states[i];
+    band[i].read(pass.q, pass.size, state.q);
+    std::memset(state.out, 0, pass.value_size * sizeof(PerRow<R>));
+    state.reset();
+  }
+  band.sweep(all_keys, scratch.block, [&](int i, const Keys<R>& keys) {
+    const QueryTile<R>& tile = band[i];
+    TileState<R>& state = states[i];
+    tile.multiply(keys.k, keys.count, pass.size, state.q, scratch.weights);
+    tile.make_scores(keys, scratch.weights);
+    for (int r = 0; r < tile.rows; r += kLanes<R>) {
+      const Vec<R> rescale = state.update(tile, keys, r, scratch.weights);
+      if (!lane_mask(rescale != 1)) continue;
+      for (int c = 0, size = pass.value_size; c < size; ++c)
+        store(state.out[c] + r, load(state.out[c] + r) * rescale);
+    }
+    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, state.out);
+  });
+  for (int i = 0; i < band.size; ++i) finish(pass, band[i], states[i]);
+}
+
+void append(const Forward& pass, const Strided<4>& cache, const Strided<4>& added, int size) {
+  if (!added) return;
+  with_float_type(cache.dtype, [&]<class T>(T) {
+    for (int64_t row = 0; row < pass.query_sequences.rows; ++row) {
+      const Place at = pass.place(row);
+      for (int64_t i = 0; i < pass.appended * pass.key_heads; ++i) {
+        const int64_t step = i / pass.key_heads, head = i % pass.key_heads;
+        T* to = static_cast<T*>(cache.data) +
+                pass.key_offset(cache, at, at.keys - pass.appended + step, head);
+        copy(added.at<T>(row, step, head, 0), added.inner_stride(), to, cache.inner_stride(), size);
+      }
+    }
+  });
+}
+
+template <class R>
+void zero_statistics(const Forward& pass, const Strided<3>& tensor) {
+  const Sequences& sequences = pass.query_sequences;
+  if (!sequences.packed() || !tensor) return;
+  for (int64_t step = sequences.offsets.integer(sequences.count); step < sequences.length; ++step) {
+    for (int64_t head = 0; head < pass.heads; ++head) *tensor.at<R>(0, head, step) = 0;
+  }
+}
+
+}  // namespace
+
+template <Isa>
+void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+  if (!workspace.counting()) {
+    append(pass, pass.k, pass.new_k, pass.size);
+    append(pass, pass.v, pass.new_v, pass.value_size);
+  }
+  if (has_few_gqa_rows(pass)) return forward_split_cpu<kIsa>(pass, context, workspace);
+  with_real_type(pass.q.dtype, [&]<class R>(R) {
+    const int workers = threads_for_pass(context, pass),
+              height = Band<R>::height_for(pass, workers);
+    const Tasks tasks(pass, workspace);
+    auto* scratch = workspace.take<Scratch<R>>(workers);
+    auto* states = workspace.take<TileState<R>>(workers * height);
+    if (workspace.counting()) return;
+
+    zero_tail(pass.query_sequences, pass.out, pass.heads, pass.value_size);
+    zero_statistics<R>(pass, pass.lse);
+    zero_statistics<R>(pass, pass.lse_rest);
+    tasks.run(
+        context, workers, [&](const Place& at) { return Band<R>::count(pass, at, height); },
+        [&](int64_t worker, const Tasks::Task& task) {
+          const Band<R> band(pass, task.at, task.key_head, height, task.part);
+          attend(pass, band, {0, task.at.keys}, scratch[worker], states + worker * height);
+        });
+  });
+}
+
+template void forward_cpu<kIsa>(const Forward&, const Context&, Workspace&);
+
+}  // namespace polykern::attention

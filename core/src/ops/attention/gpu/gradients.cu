@@ -1,0 +1,213 @@
+// The kernels before and after the backward pass's GEMMs. A team takes one strip.
+#include "gpu/runtime/launch.cuh"
+#include "gpu/wave.cuh"
+#include "ops/attention/gpu/edges.cuh"
+#include "ops/attention/gpu/gradients.cuh"
+
+namespace polykern::attention {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 128, kTeams = kThreads / kTileLanes;
+
+/// Numbers the strips with the heads innermost, as they lie in most tensors.
+struct Strips {
+  Slots slots;
+  int64_t heads;
+  WideDivisor per_step, per_row;
+
+  struct Strip {
+    int64_t sequence, row, head, slot, within;
+    int64_t first, count;  ///< Its steps in the row. There may be none, or more than it holds.
+  };
+
+  Strips(const Slots& slots, int64_t heads)
+      : slots(slots), heads(heads), per_step(heads), per_row(slots.per_row) {}
+
+  Grid grid() const { return {ceil_div(slots.strip(heads, 0), kTeams), kThreads}; }
+
+  __device__ __forceinline__ bool find_own(Strip& strip) const {
+    int64_t number = thread_index() / kTileLanes;
+    if (number >= slots.strip(heads, 0)) return false;
+    strip.head = per_step.split_off(number);
+    strip.within = number & ((1 << slots.shift) / kTile - 1);
+    strip.slot = strip.row = number >> (slots.shift - 4);
+    const int64_t in_row = per_row.split_off(strip.row);
+    strip.sequence = slots.owner(strip.row, in_row);
+    const int64_t tile = slots.tile_in(strip.sequence, in_row);
+    const Span span = slots.sequences.span(strip.sequence);
+    strip.first = span.begin + (tile << slots.shift) + strip.within * kTile;
+    strip.count = tile < 0 ? 0 : span.end - strip.first;
+    return true;
+  }
+};
+
+struct Survey : Gradients {
+  Strips strips;
+  RowLayout out_rows;
+  Strided<4> grad_out_copy;
+};
+
+/// Finds the facts, zeroes the accumulators, and copies grad_out if its own layout is slow to read.
+template <class T>
+__global__ void __launch_bounds__(kThreads) survey(const POLYKERN_GRID_CONSTANT Survey pass) {
+  if (thread_index() == 0) *pass.drawn = 0;
+  Strips::Strip own;
+  if (!pass.strips.find_own(own)) return;
+  const int64_t strip = pass.query_slots.strip(own.head, own.slot) + own.within;
+
+  // Eight lanes share a query, and take four queries in turn.
+  constexpr int kWidth = kPieceWidth<T>;
+  float dots[4] = {};
+  for (int column = tile_lane() % 8 * kWidth; column < pass.value_size; column += 8 * kWidth) {
+    Pack<T, kWidth> out[4], grad[4];
+    const auto row_of = [&](const Strided<4>& tensor, int i) {
+      const int query = tile_lane() / 8 * 4 + i;
+      return tensor && query < own.count ? tensor.at<T>(own.row, own.first + query, own.head, 0)
+                                         : nullptr;
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      out[i].word = read_piece(row_of(pass.out, i), column, pass.out_rows);
+      grad[i].word = read_piece(row_of(pass.grad_out, i), column, pass.grad_out_rows);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (T* to = row_of(pass.grad_out_copy, i)) grad[i].store(to + column);
+      float a[kWidth], b[kWidth];
+      out[i].unpack(a), grad[i].unpack(b);
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) dots[i] += a[j] * b[j];
+    }
+  }
+  const int width = pass.tiles.size / kTile;
+  for (int j = 0; j < width && own.count > 0; ++j) pass.grad_q_acc[strip * width + j].store({});
+  float pull = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float dot = wave_sum(dots[i], 8);
+    if (tile_lane() % 8 == i) pull = dot;
+  }
+  if (tile_lane() % 8 >= 4) return;
+
+  const int query = tile_lane() / 8 * 4 + tile_lane() % 8;
+  const auto statistic = [&](const Strided<3>& tensor) {
+    return *tensor.at<float>(own.row, own.head, own.first + query);
+  };
+  const bool live = query < own.count && statistic(pass.lse) != -INFINITY;
+  const float lse = live ? statistic(pass.lse) : INFINITY,
+              rest = live ? statistic(pass.lse_rest) : 0;
+  QueryFacts& facts = pass.facts[strip];
+  facts.exponent[query] =
+      !live || fabsf(lse) * kLog2E <= kOrdinaryExponent ? (lse + rest) * kLog2E : NAN;
+  facts.pull[query] = live ? pull - (pass.grad_lse ? statistic(pass.grad_lse) : 0) : 0;
+  facts.lse[query] = lse;
+  facts.lse_rest[query] = rest;
+  const int64_t position = own.first + query - pass.query_sequences.span(own.sequence).begin;
+  facts.secret[query] =
+      pass.scoring.drops ? row_secret(pass.dropout_seed(), own.sequence, own.head, position) : 0;
+  if (query == 0) pass.semaphores[strip] = 0;
+}
+
+struct Rounding {
+  Strips strips;
+  const StoredAccumulator* acc;
+  int width, parts;
+  float factor;
+  Strided<4> tensor;
+  RowLayout layout;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    round_accumulators(const POLYKERN_GRID_CONSTANT Rounding in) {
+  Strips::Strip own;
+  if (!in.strips.find_own(own) || own.count <= 0) return;
+  const auto row_of = [&](int step) {
+    return step < own.count ? in.tensor.at<T>(own.row, own.first + step, own.head, 0) : nullptr;
+  };
+  for (int first = 0; first * kTile < in.layout.size; first += 4) {
+    Accumulator acc[4] = {};
+    for (int part = 0; part < in.parts; ++part) {
+      const int64_t strip =
+          in.strips.slots.strip(own.head * in.parts + part, own.slot) + own.within;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) acc[j] += in.acc[strip * in.width + first + j].load();
+    }
+    scale_rows(acc, {in.factor, in.factor});
+    write_rows<T>({row_of(tile_row(0)), row_of(tile_row(2))}, first * kTile, in.layout, acc);
+  }
+}
+
+/// The fewest that give each multiprocessor two jobs. More cost a trip through memory.
+int choose_parts(const Backward& pass, const Slots& key_slots) {
+  const int64_t jobs = key_slots.count() * pass.key_heads, wanted = 2 * multiprocessor_count();
+  int parts = 1;
+  while (parts < pass.group && (jobs * parts < wanted || pass.group % parts)) ++parts;
+  return parts;
+}
+
+Schedule schedule_keys(const Backward& pass, const Slots& slots, int parts) {
+  const int64_t step_bytes = pass.size * 4 + (pass.size + pass.value_size) * size_of(pass.q.dtype);
+  const int64_t cached = heads_in_cache(pass.query_sequences, step_bytes * pass.group / parts);
+  return {slots, pass.key_heads * parts, cached, multiprocessor_count(), false};
+}
+
+}  // namespace
+
+Gradients::Gradients(const Backward& pass, const GradientTiles& tiles, const Context& context,
+                     Workspace& workspace)
+    : Backward(pass),
+      scoring(pass),
+      tiles(tiles),
+      query_slots(query_sequences, tiles.queries),
+      parts(choose_parts(pass, {key_sequences, tiles.keys})),
+      schedule(schedule_keys(pass, {key_sequences, tiles.keys}, parts)),
+      q_rows(q, size),
+      k_rows(k, size),
+      v_rows(v, value_size),
+      grad_out_rows(grad_out, value_size),
+      grad_k_rows(grad_k, size),
+      grad_v_rows(grad_v, value_size) {
+  const int64_t query_strips = query_slots.strip(heads, 0);
+  const int64_t key_strips = parts > 1 ? schedule.slots.strip(key_heads * parts, 0) : 0;
+  facts = workspace.take<QueryFacts>(query_strips);
+  grad_q_acc = workspace.take<StoredAccumulator>(query_strips * tiles.size / kTile);
+  semaphores = workspace.take<int>(query_strips);
+  grad_k_acc = workspace.take<StoredAccumulator>(key_strips * tiles.size / kTile);
+  grad_v_acc = workspace.take<StoredAccumulator>(key_strips * tiles.value_size / kTile);
+  drawn = workspace.take<uint32_t>(1);
+
+  Survey before{*this, {query_slots, heads}, {out, value_size}};
+  if (grad_out && !can_be_mapped(grad_out, value_size)) {
+    const int64_t rows = query_sequences.rows, length = query_sequences.length,
+                  pitch = ceil_div(value_size, 8) * 8;
+    void* copy = workspace.take<char>(rows * length * heads * pitch * size_of(q.dtype));
+    grad_out = before.grad_out_copy = TensorView(copy, q.dtype, {rows, length, heads, pitch});
+    grad_out_rows = RowLayout::whole_pieces(pitch);
+  }
+  if (workspace.counting()) return;
+  Grid grid = before.strips.grid();
+  grid.blocks = greater<int64_t>(grid.blocks, 1);
+  with_float_type(q.dtype, [&]<class T>(T) { launch(context, survey<T>, grid, before); });
+}
+
+void Gradients::finish(const Context& context) const {
+  const auto round = [&](const Rounding& in) {
+    with_float_type(
+        q.dtype, [&]<class T>(T) { launch(context, round_accumulators<T>, in.strips.grid(), in); });
+  };
+  const int width = tiles.size / kTile;
+  round({{query_slots, heads}, grad_q_acc, width, 1, scoring.scale, grad_q, {grad_q, size}});
+  if (parts > 1) {
+    const Strips strips(schedule.slots, key_heads);
+    round({strips, grad_k_acc, width, parts, scoring.scale, grad_k, grad_k_rows});
+    round({strips, grad_v_acc, tiles.value_size / kTile, parts, 1, grad_v, grad_v_rows});
+  }
+  zero_padding(*this, query_sequences, grad_q, heads, size, context);
+  zero_padding(*this, key_sequences, grad_k, key_heads, size, context);
+  zero_padding(*this, key_sequences, grad_v, key_heads, value_size, context);
+}
+
+}  // namespace polykern::attention

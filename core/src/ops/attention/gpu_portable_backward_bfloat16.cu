@@ -1,7 +1,0 @@
-#include "ops/attention/portable_backward.cuh"
-
-namespace polykern::attention {
-
-template void backward_in_tiles<gpu::BFloat16>(const Backward&, const Context&, Workspace&);
-
-}  // namespace polykern::attention

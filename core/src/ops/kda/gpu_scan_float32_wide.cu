@@ -1,7 +1,0 @@
-#include "ops/kda/scan.cuh"
-
-namespace polykern::kda {
-
-template void start_scan<float, 256, false>(const Context&, const Round&, bool);
-
-}  // namespace polykern::kda

@@ -1,0 +1,15 @@
+from pathlib import Path
+
+import polykern as pk
+
+
+def is_hopper():
+    return pk._native.info().gpus[0].architecture == "sm_90"
+
+
+def is_nvidia():
+    return "cuda" in pk._native.info().back_ends
+
+
+def has_vnni():
+    return "avx512" in pk._native.info().isas and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
