@@ -55,9 +55,9 @@ def _weight_only(sizes: _Sizes, bits: int, device: str) -> Setup:
 
 
 def _int8(sizes: _Sizes, as_weight: bool, device: str) -> Setup:
-    rows, columns, terms = sizes
+    rows, columns, size_k = sizes
     a, b = (
-        torch.randint(-128, 128, (count, terms), device=device, dtype=torch.int8)
+        torch.randint(-128, 128, (count, size_k), device=device, dtype=torch.int8)
         for count in (rows, columns)
     )
     b = b.T if as_weight else b.T.contiguous()
@@ -75,17 +75,19 @@ def _int8(sizes: _Sizes, as_weight: bool, device: str) -> Setup:
     )
 
 
-def _matmul(sizes: _Sizes, sums: str, device: str) -> Setup:
-    rows, columns, terms = sizes
-    a, b = (torch.randn(shape, device=device).half() for shape in ((rows, terms), (terms, columns)))
-    ours = partial(pk.matmul, a, b, accumulate=sums)
+def _matmul(sizes: _Sizes, accumulate: str, device: str) -> Setup:
+    rows, columns, size_k = sizes
+    a, b = (
+        torch.randn(shape, device=device).half() for shape in ((rows, size_k), (size_k, columns))
+    )
+    ours = partial(pk.matmul, a, b, accumulate=accumulate)
 
     def check() -> None:
-        """Each 16 terms round the sum by up to 2^-11 of its size, and those errors are random."""
+        """Each 16 steps along K add a random error of up to 2^-11 of the accumulator."""
         expected = array(a[-_CHECKED:]) @ array(b[:, -_CHECKED:])
         error = relative_error(array(ours()[-_CHECKED:, -_CHECKED:]), expected)
-        print(f"The relative error with {sums} sums is {error:.1e}.")
-        if error > 2**-11 * (terms / 16 if sums == "float16" else 1) ** 0.5:
+        print(f"The relative error with {accumulate} accumulators is {error:.1e}.")
+        if error > 2**-11 * (size_k / 16 if accumulate == "float16" else 1) ** 0.5:
             raise AssertionError(f"out is {error:.1e} away from the float64 reference")
 
     peers: dict[str, Callable[[], Run]] = (
@@ -129,14 +131,16 @@ WORKLOADS = [
     ),
     *_weight_only_rows((7, 4096, 11008), "cuda"),
     *(
-        _row(f"matmul {{}}, {sums} sums", _SQUARE, "cuda", _matmul, sums)
-        for sums in ("float32", "float16")
+        _row(f"matmul {{}}, {accumulate} accumulators", _SQUARE, "cuda", _matmul, accumulate)
+        for accumulate in ("float32", "float16")
     ),
     *(row for rows in (512, 1) for row in _int8_rows((rows, 4096, 4096), "cpu")),
     _row("a8w8_linear {}", (512, 4096, 4096), "cpu", _a8w8),
     *(row for rows in (1, 512) for row in _weight_only_rows((rows, 4096, 4096), "cpu")),
     *(
-        _row(f"matmul {{}}, {sums} sums", (512, 1024, 4096), "cpu", _matmul, sums)
-        for sums in ("float32", "float16")
+        _row(
+            f"matmul {{}}, {accumulate} accumulators", (512, 1024, 4096), "cpu", _matmul, accumulate
+        )
+        for accumulate in ("float32", "float16")
     ),
 ]

@@ -66,3 +66,9 @@ def check_scalars(function: str, **values: Any) -> None:
                 f"{function}: {name} must be a single value, "
                 f"got a tensor of shape {list(value.shape)}"
             )
+
+
+def type_name(value: object) -> str:
+    if value is None:
+        return "None"
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")

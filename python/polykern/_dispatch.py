@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from polykern._operator import Operator, Tensors
-from polykern._shim import Shim, type_name
+from polykern._arguments import type_name
+
+if TYPE_CHECKING:
+    from polykern._operator import Operator, Tensors
+    from polykern._shim import Shim
 
 _SHIM_MODULES = {
     "torch": "polykern.torch._shim",
@@ -18,10 +22,18 @@ _SHIM_MODULES = {
 _shims: dict[type, Shim] = {}
 
 
-def call(op: Operator, /, **arguments: Any) -> Tensors:
-    """Returns the outputs. An input left out is None, and an attr has the core's default."""
-    values, count = op.Arguments(**arguments), len(op.inputs)
-    return shim_for(op, values[op.lead]).call(op, values[:count], values[count:])
+def compile_call(op: Operator) -> Callable[..., Tensors]:
+    """Makes `op.call`. It is written out, since passing `**arguments` on costs a microsecond."""
+    inputs, attrs = ("".join(f"{spec.name}, " for spec in specs) for specs in (op.inputs, op.attrs))
+    source = (
+        f"def call(*, {inputs}{attrs}):\n"
+        f"    return shim_for(op, {op.inputs[op.lead].name}).call(op, ({inputs}), ({attrs}))"
+    )
+    scope: dict[str, Any] = {"op": op, "shim_for": shim_for}
+    exec(compile(source, f"<call of {op.name}>", "exec"), scope)
+    call: Callable[..., Tensors] = scope["call"]
+    call.__kwdefaults__ = op.Arguments()._asdict()
+    return call
 
 
 def shim_for(op: Operator, lead: object) -> Shim:

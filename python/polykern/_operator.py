@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from polykern import _native
 from polykern._allocation import compile_allocation
+from polykern._dispatch import compile_call
 
 Array: TypeAlias = NDArray[Any]
 Tensor: TypeAlias = Any
@@ -64,7 +65,8 @@ class Operator:
     """One operator of the core, as the frameworks see it.
 
     It names the core's fields that it takes and returns, in their order and with spaces between
-    them. Their types, defaults, shapes and dtypes come from the core's declaration.
+    them. Their types, defaults, shapes and dtypes come from the core's declaration. `call` takes
+    the inputs and attrs by name, and returns the outputs. An input that is left out is None.
 
     Args:
         name: Its name in each framework.
@@ -156,6 +158,7 @@ class Operator:
         # Takes inputs + outputs + attrs + constants, whose last is the None for absent fields.
         places = [given.index(source) if source in given else -1 for source in sources.values()]
         self.core_values = itemgetter(*places)
+        self.call = compile_call(self)
         self.allocate = self._compile_allocation(fields, sources, constants, dtype)
 
     def _compile_allocation(

@@ -8,6 +8,7 @@ from typing import Any
 
 from polykern import _kernel_choice
 from polykern._allocation import Allocator
+from polykern._arguments import type_name
 from polykern._autocast import HALVES, target_dtype
 from polykern._operator import Array, Attrs, Operator, Tensor, Tensors
 
@@ -129,9 +130,3 @@ class Shim(Allocator, ABC):
                     tensor = self.cast(tensor, target)
             cast.append(tensor)
         return tuple(cast)
-
-
-def type_name(value: object) -> str:
-    if value is None:
-        return "None"
-    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")

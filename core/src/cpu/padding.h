@@ -1,3 +1,4 @@
+// Zeroing the results at steps that belong to no sequence.
 #pragma once
 
 #include "cpu/vector.h"
@@ -7,22 +8,35 @@
 namespace polykern::cpu {
 namespace {
 
-/// Zeroes the steps of a [rows, length, width] tensor that belong to no sequence.
-template <class T>
-void zero_padding(const Context& context, const Sequences& sequences, const Strided<3>& tensor,
-                  int64_t width) {
-  if (!sequences.packed() && !sequences.valid) return;
-  const int64_t length = sequences.length, stride = tensor.inner_stride();
-  parallel_ranges(context, sequences.rows * length, width / 4, [&](int64_t begin, int64_t end) {
+/// Of a [rows, length, heads, size] tensor, wherever `is_padding(row, step)`.
+template <class IsPadding>
+void zero_padding(const Context& context, const Sequences& sequences, const Strided<4>& tensor,
+                  int64_t heads, int64_t size, const IsPadding& is_padding) {
+  if (!tensor) return;
+  const int64_t length = sequences.length;
+  const auto zero = [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
       const int64_t row = token / length, step = token % length;
-      const Span used = sequences.packed() ? Span{0, sequences.offsets.integer(sequences.count)}
-                                           : sequences.span(row);
-      if (used.begin <= step && step < used.end) continue;
-      for (int64_t column = 0; column < width; column += kLanes<T>) {
-        store(tensor.at<T>(row, step, column), stride, lanes_for<T>(width - column), Vec<T>{});
-      }
+      if (!is_padding(row, step)) continue;
+      with_float_type(tensor.dtype, [&]<class T>(T) {
+        for (int64_t head = 0; head < heads; ++head) {
+          for (int64_t i = 0; i < size; i += kLanes<T>)
+            store(tensor.at<T>(row, step, head, i), tensor.inner_stride(), lanes_for<T>(size - i),
+                  Vec<T>{});
+        }
+      });
     }
+  };
+  parallel_ranges(context, sequences.rows * length, ceil_div(heads * size, 64), zero);
+}
+
+/// Outside `valid`, or after the last packed sequence.
+[[maybe_unused]] void zero_padding(const Context& context, const Sequences& sequences,
+                                   const Strided<4>& tensor, int64_t heads, int64_t size) {
+  if (!sequences.packed() && !sequences.valid) return;
+  zero_padding(context, sequences, tensor, heads, size, [&](int64_t row, int64_t step) {
+    const Span used = sequences.used(row);
+    return step < used.begin || step >= used.end;
   });
 }
 

@@ -48,12 +48,5 @@ void write_row(const Strided<Rank>& tensor, int64_t offset, int size, const R* f
   }
 }
 
-template <class R>
-POLYKERN_INLINE R dot(const R* a, const R* b, int size) {
-  Vec<R> sum{};
-  for (int i = 0; i < size; i += kLanes<R>) sum += load(a + i) * load(b + i);
-  return sum_of_lanes(sum);
-}
-
 }  // namespace
 }  // namespace polykern::cpu

@@ -198,8 +198,10 @@ POLYKERN_INLINE auto with_float_type(DType dtype, const Body& body) {
       return body(BFloat16{});
     case DType::float64:
       return body(double{});
-    default:
+    case DType::float32:
       return body(float{});
+    default:
+      unexpected_dtype(dtype);
   }
 }
 

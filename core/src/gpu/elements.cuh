@@ -6,44 +6,28 @@
 
 namespace polykern::gpu {
 
-/// Calls `body` with a value of the type that stores the floating `dtype`.
+/// Calls `body` with a value of the type that stores the 16-bit floating `dtype`.
 template <class Body>
-void with_float_type(DType dtype, const Body& body) {
+void with_half_type(DType dtype, const Body& body) {
   if (dtype == DType::float16) return body(Float16{});
   if (dtype == DType::bfloat16) return body(BFloat16{});
-  body(float{});
+  unexpected_dtype(dtype);
 }
 
-/// An element of a small tensor whose dtype is not worth a kernel of its own. Nothing waits for
-/// the load until `value` is called, so several can be in flight.
+/// Likewise, with float32 too.
+template <class Body>
+void with_float_type(DType dtype, const Body& body) {
+  dtype == DType::float32 ? body(float{}) : with_half_type(dtype, body);
+}
+
+/// An element of a small tensor whose dtype is not worth a kernel of its own. It is read as two
+/// halves with no branch, so nothing waits for the loads until `value` is called.
 struct AnyFloat {
-  uint32_t single = 0;
-  uint16_t half = 0;
+  uint32_t low = 0, high = 0;
 
   AnyFloat() = default;
   template <int Rank>
   __device__ __forceinline__ AnyFloat(const Strided<Rank>& tensor, int64_t offset) {
-    if (tensor.dtype == DType::float32) {
-      single = static_cast<const uint32_t*>(tensor.data)[offset];
-    } else {
-      half = static_cast<const uint16_t*>(tensor.data)[offset];
-    }
-  }
-
-  __device__ __forceinline__ float value(DType dtype) const {
-    if (dtype == DType::float16) return to_float(float16_of_bits(half));
-    return __uint_as_float(single | uint32_t{half} << 16);
-  }
-};
-
-/// Like AnyFloat, at the price of a second load. It has no branch, so that even loads of several
-/// tensors with other code between them never wait for each other.
-struct SplitFloat {
-  uint32_t low = 0, high = 0;
-
-  SplitFloat() = default;
-  template <int Rank>
-  __device__ __forceinline__ SplitFloat(const Strided<Rank>& tensor, int64_t offset) {
     const int wide = tensor.dtype == DType::float32;
     const uint16_t* halves = static_cast<const uint16_t*>(tensor.data) + offset * (1 + wide);
     low = halves[0], high = halves[wide];

@@ -7,12 +7,15 @@
 // POLYKERN_PLAN stands for the last two in the usual case.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "declaration/declaration.h"
 #include "polykern/plan.h"
 #include "runtime/checks.h"
+#include "runtime/denormals.h"
 #include "runtime/device.h"
+#include "runtime/faults.h"
 #include "runtime/isa.h"
 #include "runtime/workspace.h"
 
@@ -36,8 +39,44 @@ void check(const Op& op, Checks& checks);
 template <class Op>
 Kernels<Op> kernels();
 
-#define POLYKERN_CPU_KERNEL(isa, function) \
-  {"cpu_" #isa, false, [](const auto&) { return why_unavailable(Isa::isa); }, function<Isa::isa>},
+/// What an operator's kernels take: the struct itself, or a more compact form that is made from it.
+template <class Op>
+struct PassOf {
+  using type = Op;
+};
+
+#define POLYKERN_PASS(Op, Pass) \
+  template <>                   \
+  struct PassOf<Op> {           \
+    using type = Pass;          \
+  }
+
+/// Calls a kernel with its pass. A pass gets `faults` on a GPU if it has that member, and the CPU
+/// flushes denormals if it has `kFlushesDenormals`. A kernel may leave the workspace out.
+template <bool OnGpu, class Op, class Function>
+void run_pass(const Op& op, const Context& context, Workspace& workspace,
+              const Function& function) {
+  typename PassOf<Op>::type pass(op);
+  if constexpr (OnGpu && requires { pass.faults; }) pass.faults = Faults::of<Op>(context);
+  std::optional<FlushDenormals> flushing;
+  if constexpr (!OnGpu && requires { pass.kFlushesDenormals; }) flushing.emplace();
+  if constexpr (requires { function(pass, context, workspace); }) {
+    function(pass, context, workspace);
+  } else if (!workspace.counting()) {
+    function(pass, context);
+  }
+}
+
+/// `function` may be overloaded for several passes.
+#define POLYKERN_RUN(on_gpu, function)                                                      \
+  [](const auto& op, const Context& context, Workspace& workspace) {                        \
+    run_pass<on_gpu>(op, context, workspace,                                                \
+                     [](auto&... all) -> decltype(function(all...)) { function(all...); }); \
+  }
+
+#define POLYKERN_CPU_KERNEL(isa, function)                                    \
+  {"cpu_" #isa, false, [](const auto&) { return why_unavailable(Isa::isa); }, \
+   POLYKERN_RUN(false, function<Isa::isa>)},
 
 /// Table entries for `function`, a template over the instruction set.
 #if defined(__x86_64__)
@@ -51,7 +90,8 @@ Kernels<Op> kernels();
 
 /// A table entry, in builds with a GPU back end.
 #if POLYKERN_GPU
-#define POLYKERN_GPU_KERNEL(name, decline, function) {name, true, decline, function},
+#define POLYKERN_GPU_KERNEL(name, decline, function) \
+  {name, true, decline, POLYKERN_RUN(true, function)},
 #else
 #define POLYKERN_GPU_KERNEL(name, decline, function)
 #endif
@@ -62,6 +102,14 @@ Kernels<Op> kernels();
 #else
 #define POLYKERN_CUDA_KERNEL(name, decline, function)
 #endif
+
+/// Finishes an operator. `table` is a function template that returns its kernels.
+#define POLYKERN_PLAN_WITH(Op, table) \
+  template <>                         \
+  Kernels<Op> kernels() {             \
+    return table<Op>();               \
+  }                                   \
+  template class Plan<Op>
 
 /// Finishes an operator that has one GPU kernel and one CPU kernel, both of which take everything.
 #define POLYKERN_PLAN(Op, gpu_name, gpu_function, cpu_function)                                 \

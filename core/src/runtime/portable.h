@@ -33,6 +33,9 @@ POLYKERN_INLINE constexpr T clamped(T value, T low, T high) {
 
 POLYKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/// Ends a switch on a dtype that the declarations should have refused.
+[[noreturn]] void unexpected_dtype(DType dtype);
+
 /// The last `Rank` axes of a tensor, small enough to pass to a kernel. Absent or empty if null.
 template <int Rank>
 struct Strided {
@@ -47,6 +50,14 @@ struct Strided {
       // Axes of size 1 broadcast.
       strides[axis] = view.size(axis - Rank) == 1 ? 0 : view.stride(axis - Rank);
     }
+  }
+
+  /// With an axis of size 1 before axis `place`.
+  POLYKERN_INLINE Strided<Rank + 1> unsqueezed(int place) const {
+    Strided<Rank + 1> wider;
+    wider.data = data, wider.dtype = dtype, wider.strides[place] = 0;
+    for (int axis = 0; axis < Rank; ++axis) wider.strides[axis + (axis >= place)] = strides[axis];
+    return wider;
   }
 
   POLYKERN_INLINE explicit operator bool() const { return data != nullptr; }

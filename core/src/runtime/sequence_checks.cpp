@@ -55,6 +55,11 @@ void declare_padding(Declaration& declare, const OptionalInput& valid, const Siz
   declare.tensor(valid, kIndex, {B, 2});
 }
 
+void limit_head_size(Declaration& declare, const TensorView& heads, const Size& size,
+                     int64_t most) {
+  declare.require(heads, size <= most, "must have a head size of at most {}, got {}", {most, size});
+}
+
 void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
                      const TensorView& valid) {
   check_offsets(checks, cu_seqlens, length);

@@ -1,4 +1,4 @@
-// What every operator on packed or padded sequences asks of `cu_seqlens` and `valid`.
+// What every operator on packed or padded sequences asks of its arguments.
 #pragma once
 
 #include "declaration/declaration.h"
@@ -15,7 +15,9 @@ Size declare_packing(Declaration& declare, const OptionalInput& cu_seqlens,
 void declare_padding(Declaration& declare, const OptionalInput& valid, const Size& B,
                      const Expression& packed);
 
-/// Checks their values, for rows of `length` tokens.
+void limit_head_size(Declaration& declare, const TensorView& heads, const Size& size, int64_t most);
+
+/// Checks the values of `cu_seqlens` and `valid`, for rows of `length` tokens.
 void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
                      const TensorView& valid);
 

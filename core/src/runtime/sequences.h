@@ -37,6 +37,11 @@ struct Sequences {
     return {first, clamped(end, first, length)};
   }
 
+  /// From the row's first sequence to its last.
+  POLYKERN_INLINE Span used(int64_t row) const {
+    return packed() ? Span{0, clamped<int64_t>(offsets.integer(count), 0, length)} : span(row);
+  }
+
   /// Reports bad bounds as `Fault::valid`, and bad offsets as `of_offsets`.
   POLYKERN_INLINE void check(int64_t sequence, const Faults& faults,
                              Fault of_offsets = Fault::cu_seqlens) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "polykern/error.h"
+#include "runtime/portable.h"
 #include "runtime/text.h"
 
 namespace polykern {
@@ -68,5 +69,7 @@ TensorView::TensorView(void* data, DType dtype, std::initializer_list<int64_t> s
     : data(data), device(device_from(device)), dtype(dtype) {
   set_layout(*this, static_cast<int>(shape.size()), shape.begin(), nullptr);
 }
+
+void unexpected_dtype(DType dtype) { throw TypeError(concat("no kernel takes ", dtype, " here")); }
 
 }  // namespace polykern

@@ -7,7 +7,6 @@ from typing import Any
 
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
-from polykern._dispatch import call as _call
 from polykern._dispatch import find_shim as _find_shim
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
@@ -233,8 +232,7 @@ def flash_attn_with_kvcache(
     }
     op = _attention.DECODE_WITHOUT_APPEND if k is None else _attention.DECODE
     left, right = window
-    out, lse = _call(
-        op,
+    out, lse = op.call(
         **detached,
         scale=softmax_scale,
         window_left=left,

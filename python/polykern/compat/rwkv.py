@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from polykern._dispatch import call as _call
 from polykern._operator import Tensor
 from polykern.ops import wkv as _wkv
 
@@ -20,7 +19,7 @@ class wkv_cuda:
     ) -> None:
         """Fills `y`."""
         _wkv.check_sizes(B, T, C, k)
-        _call(_wkv.WKV_INTO, time_decay=w, time_first=u, k=k, v=v, y=y)
+        _wkv.WKV_INTO.call(time_decay=w, time_first=u, k=k, v=v, y=y)
 
     @staticmethod
     def backward(
@@ -39,9 +38,8 @@ class wkv_cuda:
         _wkv.check_sizes(B, T, C, k)
         grad_y, grad_w, grad_u, grad_k, grad_v = tensors[-5:]
         inputs = {"time_decay": w, "time_first": u, "k": k, "v": v}
-        *_, checkpoints = _call(_wkv.WKV_CHECKPOINTS, **inputs)
-        _call(
-            _wkv.WKV_GRADS_INTO,
+        *_, checkpoints = _wkv.WKV_CHECKPOINTS.call(**inputs)
+        _wkv.WKV_GRADS_INTO.call(
             **inputs,
             checkpoints=checkpoints,
             grad_y=grad_y,

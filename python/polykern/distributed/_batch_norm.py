@@ -9,7 +9,6 @@ from torch.autograd.function import once_differentiable
 
 import polykern as pk
 from polykern._arguments import check_scalars
-from polykern._dispatch import call
 from polykern._operator import Tensor, Tensors
 from polykern.distributed._ranks import Ranks
 from polykern.ops.batch_norm import GRAD_SUMS, GRAD_X, MOMENTS, NORMALISE, TRAIN
@@ -66,9 +65,8 @@ class _Synchronised(torch.autograd.Function):
         bias: Tensor | None,
     ) -> Tensor:
         ctx.ranks, ctx.attrs = ranks, {"eps": eps, "channel_axis": channel_axis}
-        (own,) = call(MOMENTS, x=x, channel_axis=channel_axis)
-        y, moments = call(
-            NORMALISE,
+        (own,) = MOMENTS.call(x=x, channel_axis=channel_axis)
+        y, moments = NORMALISE.call(
             x=x,
             given_moments=_merged(ranks.gather(own)),
             running_mean=running_mean,
@@ -86,6 +84,6 @@ class _Synchronised(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Tensors:
         x, weight, bias, moments = ctx.saved_tensors
         arguments = {"x": x, "weight": weight, "bias": bias, "moments": moments, "grad_y": grad_y}
-        sums, grad_weight, grad_bias = call(GRAD_SUMS, **arguments, **ctx.attrs)
-        (grad_x,) = call(GRAD_X, **arguments, given_sums=ctx.ranks.sum(sums), **ctx.attrs)
+        sums, grad_weight, grad_bias = GRAD_SUMS.call(**arguments, **ctx.attrs)
+        (grad_x,) = GRAD_X.call(**arguments, given_sums=ctx.ranks.sum(sums), **ctx.attrs)
         return None, None, None, None, grad_x, None, None, grad_weight, grad_bias

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from polykern._arguments import type_name
 from polykern._operator import Tensor
-from polykern._shim import type_name
 
 
 class Ranks:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from polykern._shim import type_name
+from polykern._arguments import type_name
 from polykern.models._batch_norm import swap_batch_norms
 from polykern.models._report import Report
 

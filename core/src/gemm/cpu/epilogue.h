@@ -1,30 +1,14 @@
 // The epilogue on the CPU.
 #pragma once
 
-#include "cpu/math.h"
 #include "cpu/rows.h"
 #include "gemm/gemm.h"
+#include "math/vector_math.h"
 
 namespace polykern::gemm {
 namespace {
 
 using namespace cpu;
-
-template <class V>
-POLYKERN_INLINE V activate(V x, Activation activation) {
-  using R = LaneOf<V>;
-  if (activation == Activation::none) return x;
-  if (activation == Activation::relu) return x < 0 ? V{} : x;
-  const V size = x < 0 ? -x : x;
-  V tail;  // The gate's value at -|x|.
-  if (activation == Activation::silu) {
-    const V small = cpu::exp(-size);
-    tail = small / (1 + small);
-  } else {
-    tail = cpu::erfc(size * R(std::numbers::sqrt2 / 2)) * R(0.5);
-  }
-  return x * (x < 0 ? tail : 1 - tail);
-}
 
 template <class R, class Acc>
 void finish_as(const Epilogue& last, int64_t row, int64_t column, int count, const Acc* acc) {
@@ -39,7 +23,7 @@ void finish_as(const Epilogue& last, int64_t row, int64_t column, int count, con
       value *= load_any<R>(last.column_scale, last.column_scale.offset(column + i), lanes);
     if (last.bias) value += load_any<R>(last.bias, last.bias.offset(column + i), lanes);
     store_any(last.out.elements, last.out.offset(row, column + i), lanes,
-              activate(value, last.activation));
+              math::VectorActivations<R>::activate(value, last.activation));
   }
 }
 

@@ -3,15 +3,11 @@
 
 #include "gemm/gemm.h"
 #include "gpu/tile/rows.cuh"
+#include "math/scalar_math.cuh"
 
 namespace polykern::gemm {
 
-__device__ __forceinline__ float gelu(float x) { return x * 0.5f * (1 + erff(x * 0.70710678f)); }
-__device__ __forceinline__ float silu(float x) {
-  return x * gpu::fast_reciprocal(1 + gpu::fast_exp2(x * -1.44269504f));
-}
-/// It keeps NaN.
-__device__ __forceinline__ float relu(float x) { return x < 0 ? 0 : x; }
+using Activations = math::ScalarActivations;
 
 /// What an absent tensor counts as is `otherwise`.
 __device__ __forceinline__ float element_or(const Strided<1>& tensor, int64_t index,
@@ -34,12 +30,7 @@ __device__ __forceinline__ void finish_one(const Epilogue& last, int row, int co
   }
   const float2 affine = scale_and_bias(last, column);
   const float x = fmaf(sum * element_or(last.row_scale, row, 1), affine.x, affine.y);
-  const Activation kind = last.activation;
-  gpu::store_any(last.out.elements, offset,
-                 kind == Activation::none   ? x
-                 : kind == Activation::relu ? relu(x)
-                 : kind == Activation::gelu ? gelu(x)
-                                            : silu(x));
+  gpu::store_any(last.out.elements, offset, Activations::activate(x, last.activation));
 }
 
 /// Writes a team's tiles that lie side by side, from the given corner on.
@@ -84,9 +75,9 @@ __device__ __forceinline__ void finish_int32_tiles(const Epilogue& last, int row
                  i % 2 ? two.w : two.y);
       }
     }
-    if (last.activation == Activation::relu) update([](float x) { return relu(x); });
-    if (last.activation == Activation::gelu) update([](float x) { return gelu(x); });
-    if (last.activation == Activation::silu) update([](float x) { return silu(x); });
+    if (last.activation == Activation::relu) update([](float x) { return Activations::relu(x); });
+    if (last.activation == Activation::gelu) update([](float x) { return Activations::gelu(x); });
+    if (last.activation == Activation::silu) update([](float x) { return Activations::silu(x); });
   }
   if (dtype == DType::bfloat16) return write_tiles<gpu::BFloat16>(last.out, row, column, acc);
   if (dtype == DType::float16) return write_tiles<gpu::Float16>(last.out, row, column, acc);

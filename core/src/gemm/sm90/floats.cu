@@ -12,6 +12,7 @@ void multiply_floats_hopper(const Gemm& pass, const Context& context, Workspace&
           : run_hopper_gemm<Element, Acc, Out, false>)(left, right, pass.epilogue, context);
   };
   if (left.dtype() == DType::bfloat16) return run(cutlass::bfloat16_t{}, float{}, gpu::BFloat16{});
+  if (left.dtype() != DType::float16) unexpected_dtype(left.dtype());
   if (pass.float16_accumulators) return run(cutlass::half_t{}, cutlass::half_t{}, gpu::Float16{});
   run(cutlass::half_t{}, float{}, gpu::Float16{});
 }

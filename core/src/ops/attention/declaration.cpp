@@ -18,9 +18,8 @@ Results declare_scoring(const AttentionScoring& op, const TensorView& k, const T
   const auto& [B, Sq, H, D, Sk, Hk, Dv] = sizes;
   declare.require(k, Hk <= H && H % Hk == 0,
                   "must have a number of heads that divides q's {}, got {}", {H, Hk});
-  const char* too_wide = "must have a head size of at most {}, got {}";
-  declare.require(op.q, D <= kAttentionMaxHeadSize, too_wide, {kAttentionMaxHeadSize, D});
-  declare.require(v, Dv <= kAttentionMaxHeadSize, too_wide, {kAttentionMaxHeadSize, Dv});
+  limit_head_size(declare, op.q, D, kAttentionMaxHeadSize);
+  limit_head_size(declare, v, Dv, kAttentionMaxHeadSize);
   declare.tensor(op.alibi_slopes, kFloat, {when(rank_of(op.alibi_slopes) == 2, N), H});
   return {{rows, Sq, H, Dv}, {rows, H, Sq}};
 }

@@ -17,6 +17,8 @@ struct Place {
 
 /// Tokens are indexed [row, step, head, channel], and `lse` [row, head, step].
 struct Inputs {
+  static constexpr bool kFlushesDenormals = true;
+
   /// Wider than any sequence, yet safe to add to a position.
   static constexpr int64_t kUnbounded = int64_t{1} << 61;
 
@@ -120,17 +122,17 @@ struct Backward : Inputs {
 int64_t cache_capacity(const AttentionDecode& op);
 
 template <Isa>
-void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);
+void run_cpu(const Forward& pass, const Context& context, Workspace& workspace);
 template <Isa>
 void forward_split_cpu(const Forward& pass, const Context& context, Workspace& workspace);
 template <Isa>
-void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace);
+void run_cpu(const Backward& pass, const Context& context, Workspace& workspace);
 
 void forward_split(const Forward& pass, const Context& context, Workspace& workspace);
-void forward_hopper(const Forward& pass, const Context& context, Workspace& workspace);
-void forward_portable(const Forward& pass, const Context& context, Workspace& workspace);
-void backward_hopper(const Backward& pass, const Context& context, Workspace& workspace);
-void backward_portable(const Backward& pass, const Context& context, Workspace& workspace);
+void run_hopper(const Forward& pass, const Context& context, Workspace& workspace);
+void run_portable(const Forward& pass, const Context& context, Workspace& workspace);
+void run_hopper(const Backward& pass, const Context& context, Workspace& workspace);
+void run_portable(const Backward& pass, const Context& context, Workspace& workspace);
 
 /// Why these kernels won't take the arguments, or null if they will.
 const char* why_not_split(const Inputs& in);

@@ -3,11 +3,15 @@
 #include <cmath>
 
 #include "ops/attention/kernels.h"
-#include "runtime/denormals.h"
 #include "runtime/kernel.h"
 #include "runtime/sequence_checks.h"
 
 namespace polykern {
+
+POLYKERN_PASS(Attention, attention::Forward);
+POLYKERN_PASS(AttentionDecode, attention::Forward);
+POLYKERN_PASS(AttentionBackward, attention::Backward);
+
 namespace {
 
 /// GPU kernels count positions in 32 bits.
@@ -90,46 +94,33 @@ void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
 }
 
 template <class Op>
-struct Entries {
-  using Pass = std::conditional_t<std::is_same_v<Op, AttentionBackward>, attention::Backward,
-                                  attention::Forward>;
+const char* decline_split(const Op& op) {
+  return attention::why_not_split(attention::Forward(op));
+}
 
-  template <Isa isa>
-  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
-    const FlushDenormals flushing;
-    if constexpr (std::is_same_v<Op, AttentionBackward>) {
-      attention::backward_cpu<isa>(Pass(op), context, workspace);
-    } else {
-      attention::forward_cpu<isa>(Pass(op), context, workspace);
-    }
-  }
+template <class Op>
+const char* decline_hopper(const Op& op) {
+  return attention::why_not_hopper(typename PassOf<Op>::type(op), op.q.device.device_id);
+}
 
-  template <auto kernel>
-  static void gpu(const Op& op, const Context& context, Workspace& workspace) {
-    Pass pass(op);
-    pass.faults = Faults::of<Op>(context);
-    kernel(pass, context, workspace);
-  }
-
-  static const char* decline_split(const Op& op) { return attention::why_not_split(Pass(op)); }
-  static const char* decline_hopper(const Op& op) {
-    return attention::why_not_hopper(Pass(op), op.q.device.device_id);
-  }
-};
-
-#define POLYKERN_TILED_AND_CPU_KERNELS(Op, hopper, portable)                        \
-  POLYKERN_CUDA_KERNEL("gpu_hopper", Entries<Op>::decline_hopper,                   \
-                       Entries<Op>::template gpu<hopper>)                           \
-  POLYKERN_GPU_KERNEL("gpu_portable", nullptr, Entries<Op>::template gpu<portable>) \
-  POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)
+// clang-format off
+#define POLYKERN_TILED_AND_CPU_KERNELS                                          \
+  POLYKERN_CUDA_KERNEL("gpu_hopper", decline_hopper<Op>, attention::run_hopper) \
+  POLYKERN_GPU_KERNEL("gpu_portable", nullptr, attention::run_portable)         \
+  POLYKERN_CPU_KERNELS(attention::run_cpu)
 
 template <class Op>
 Kernels<Op> forward_kernels() {
   static constexpr Kernel<Op> table[] = {
-      POLYKERN_GPU_KERNEL("gpu_split", Entries<Op>::decline_split,
-                          Entries<Op>::template gpu<attention::forward_split>)
-          POLYKERN_TILED_AND_CPU_KERNELS(Op, attention::forward_hopper,
-                                         attention::forward_portable)};
+      POLYKERN_GPU_KERNEL("gpu_split", decline_split<Op>, attention::forward_split)
+      POLYKERN_TILED_AND_CPU_KERNELS};
+  return table;
+}
+// clang-format on
+
+template <class Op>
+Kernels<Op> backward_kernels() {
+  static constexpr Kernel<Op> table[] = {POLYKERN_TILED_AND_CPU_KERNELS};
   return table;
 }
 
@@ -159,25 +150,8 @@ void check(const AttentionDecode& op, Checks& checks) {
   check_cache_indices(op, checks);
 }
 
-template <>
-Kernels<Attention> kernels() {
-  return forward_kernels<Attention>();
-}
-
-template <>
-Kernels<AttentionBackward> kernels() {
-  static constexpr Kernel<AttentionBackward> table[] = {POLYKERN_TILED_AND_CPU_KERNELS(
-      AttentionBackward, attention::backward_hopper, attention::backward_portable)};
-  return table;
-}
-
-template <>
-Kernels<AttentionDecode> kernels() {
-  return forward_kernels<AttentionDecode>();
-}
-
-template class Plan<Attention>;
-template class Plan<AttentionBackward>;
-template class Plan<AttentionDecode>;
+POLYKERN_PLAN_WITH(Attention, forward_kernels);
+POLYKERN_PLAN_WITH(AttentionDecode, forward_kernels);
+POLYKERN_PLAN_WITH(AttentionBackward, backward_kernels);
 
 }  // namespace polykern

@@ -12,17 +12,16 @@ struct Shapes {
 Shapes declare_inputs(const KdaInputs& op, Declaration& declare) {
   const Size B("B"), T("T"), H("H"), K("K"), HV("HV"), V("V");
   const Axis rows = batch_axis(B, op.q, 4, op.cu_seqlens);
-  const char* too_wide = "must have a head size of at most {}, got {}";
   declare.tensor(op.q, kFloat, {rows, T, H, K})
       .spelled("[B,T,H,K], or [total,H,K] with cu_seqlens");
-  declare.require(op.q, K <= kKdaMaxHeadSize, too_wide, {kKdaMaxHeadSize, K});
+  limit_head_size(declare, op.q, K, kKdaMaxHeadSize);
   declare.like(op.k, op.q);
   declare.tensor(op.v, same_as(op.q), {rows, T, HV, V})
       .spelled("[B,T,HV,V], with as many axes as q");
   declare.require(op.v, H <= HV && HV % H == 0, "must have a multiple of q's {} heads, got {}",
                   {H, HV});
   declare.require(op.v, HV <= 1 << 20, "must have at most 2^20 heads, got {}", {HV});
-  declare.require(op.v, V <= kKdaMaxHeadSize, too_wide, {kKdaMaxHeadSize, V});
+  limit_head_size(declare, op.v, V, kKdaMaxHeadSize);
   declare.tensor(op.beta, kFloat, {rows, T, HV});
 
   const Expression by_channel = rank_of(op.q) <= rank_of(op.g);
@@ -37,12 +36,18 @@ Shapes declare_inputs(const KdaInputs& op, Declaration& declare) {
   return {B, N, {N, HV, either(v_first, V, K), either(v_first, K, V)}};
 }
 
-}  // namespace
-
-POLYKERN_DECLARE(Kda) {
+template <class Op>
+Shapes declare_whole_sequences(const Op& op, Declaration& declare) {
   const Shapes shapes = declare_inputs(op, declare);
   declare_padding(declare, op.valid, shapes.B, given(op.cu_seqlens));
   declare.tensor(op.initial_state, accumulator_of(op.q), shapes.state);
+  return shapes;
+}
+
+}  // namespace
+
+POLYKERN_DECLARE(Kda) {
+  const Shapes shapes = declare_whole_sequences(op, declare);
   declare.like(op.out, op.v);
   declare.tensor(op.final_state, accumulator_of(op.q), shapes.state);
 }
@@ -57,9 +62,7 @@ POLYKERN_DECLARE(KdaDecode) {
 }
 
 POLYKERN_DECLARE(KdaBackward) {
-  const Shapes shapes = declare_inputs(op, declare);
-  declare_padding(declare, op.valid, shapes.B, given(op.cu_seqlens));
-  declare.tensor(op.initial_state, accumulator_of(op.q), shapes.state);
+  const Shapes shapes = declare_whole_sequences(op, declare);
   declare.like(op.grad_out, op.v);
   declare.tensor(op.grad_final_state, accumulator_of(op.q), shapes.state);
   declare.like(op.grad_q, op.q);

@@ -1,12 +1,11 @@
-// The gates and norms of KDA, once for every back end. `Math` supplies the value type V (a float on
-// the GPU, a vector on the CPU), its scalar type R, and `exp` and `reciprocal`.
+// The gates and norms of KDA, once for every back end, over a `Math` as in math/activations.h.
 #pragma once
 
 #include <limits>
 #include <type_traits>
 
+#include "math/activations.h"
 #include "polykern/ops/kda.h"
-#include "runtime/portable.h"
 
 namespace polykern::kda {
 
@@ -22,24 +21,16 @@ POLYKERN_KERNEL_INLINE void with_gate(KdaGate gate, const Body& body) {
 }
 
 template <class Math>
-struct Formulas {
+struct Formulas : math::Activations<Math> {
   using V = typename Math::V;
   using R = typename Math::R;
-
-  struct Sigmoid {
-    V value, slope;
-  };
+  using Sigmoid = typename math::Activations<Math>::WithSlope;
+  using math::Activations<Math>::sigmoid, math::Activations<Math>::softplus;
 
   /// A log decay, and its derivatives by z and by A_log.
   struct Gated {
     V log_decay, by_input, by_log_rate;
   };
-
-  POLYKERN_KERNEL_INLINE static Sigmoid sigmoid(V x) {
-    const V small = Math::exp(-Math::abs(x)), upper = Math::reciprocal(R(1) + small);
-    const V lower = small * upper;
-    return {x < R(0) ? lower : upper, lower * upper};
-  }
 
   template <KdaGate Gate>
   POLYKERN_KERNEL_INLINE static Gated gate(V z, R rate, R lower_bound) {
@@ -67,22 +58,6 @@ struct Formulas {
       const R dither = static_cast<int32_t>(step * 0x9e3779b9u) * 0x1p-56f;
       const V series = R(1) + g * (R(1) / 2 + g * (R(1) / 6 + g * (R(1) / 24)));
       return Math::abs(g) < R(1) / 32 ? R(1) + (g * series + dither) : Math::exp(g);
-    }
-  }
-
- private:
-  /// log(1 + e) is 2 atanh(e / (2 + e)), which keeps the precision of a tiny e.
-  POLYKERN_KERNEL_INLINE static V softplus(V z) {
-    const V small = Math::exp(-Math::abs(z)), ratio = small * Math::reciprocal(R(2) + small);
-    return (z > R(0) ? z : V{}) + ratio * atanh_series<1>(ratio * ratio);
-  }
-
-  template <int Power>
-  POLYKERN_KERNEL_INLINE static V atanh_series(V square) {
-    if constexpr (Power == (sizeof(R) == 8 ? 31 : 11)) {
-      return V{} + R(2) / Power;
-    } else {
-      return atanh_series<Power + 2>(square) * square + R(2) / Power;
     }
   }
 };

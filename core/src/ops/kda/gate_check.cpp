@@ -46,6 +46,7 @@ double greatest_gate(const Inputs& in, const Context& context) {
     return std::bit_cast<float>(int32_t(greatest_bits<int32_t>(in, context, 0x7f800000)));
   if (in.g.dtype == DType::bfloat16)
     return std::bit_cast<float>(int32_t(greatest_bits<int16_t>(in, context, 0x7f80) << 16));
+  if (in.g.dtype != DType::float16) unexpected_dtype(in.g.dtype);
   const int bits = greatest_bits<int16_t>(in, context, 0x7c00), exponent = bits >> 10;
   if (exponent == 31) return INFINITY;
   return exponent ? std::ldexp(1024 + bits % 1024, exponent - 25) : std::ldexp(bits, -24);

@@ -10,6 +10,8 @@ namespace polykern::kda {
 
 /// Tokens are indexed [row, step, head, channel], and states [row, head, key, value].
 struct Inputs {
+  static constexpr bool kFlushesDenormals = true;
+
   Sequences sequences;
   int heads, value_heads;
   int group;  // Value heads for each query and key head.
@@ -80,9 +82,9 @@ struct Backward : Inputs {
 double greatest_gate(const Inputs& in, const Context& context);
 
 template <Isa>
-void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace);
+void run_cpu(const Forward& pass, const Context& context, Workspace& workspace);
 template <Isa>
-void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace);
+void run_cpu(const Backward& pass, const Context& context, Workspace& workspace);
 
 void forward_recurrent(const Forward& pass, const Context& context, Workspace& workspace);
 

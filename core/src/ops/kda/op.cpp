@@ -2,11 +2,15 @@
 #include <unordered_set>
 
 #include "ops/kda/kernels.h"
-#include "runtime/denormals.h"
 #include "runtime/kernel.h"
 #include "runtime/sequence_checks.h"
 
 namespace polykern {
+
+POLYKERN_PASS(Kda, kda::Forward);
+POLYKERN_PASS(KdaDecode, kda::Forward);
+POLYKERN_PASS(KdaBackward, kda::Backward);
+
 namespace {
 
 void check_inputs(const KdaInputs& op, const TensorView& valid, const Checks& checks) {
@@ -44,9 +48,6 @@ void check_state_indices(const KdaDecode& op, const Checks& checks) {
   }
 }
 
-template <class Op>
-using PassOf = std::conditional_t<std::is_same_v<Op, KdaBackward>, kda::Backward, kda::Forward>;
-
 /// Such a gate would make the state grow. GPU kernels look for one as they go.
 template <class Op>
 void check_log_gates(const Op& op, const Checks& checks) {
@@ -66,73 +67,60 @@ void check_log_gates(const Op& op, const Checks& checks) {
   }();
   const auto host_padding = checks.indices(padding);
   if (host_padding) padding = host_padding->view;
-  if (const double gate = kda::greatest_gate(PassOf<Op>(copy), checks.context()); gate > 0) {
+  if (const double gate = kda::greatest_gate(typename PassOf<Op>::type(copy), checks.context());
+      gate > 0) {
     checks.fail(&op.g, "must be at most 0 when gate is 'log', got ", gate,
                 ". For raw gates, pass gate='softplus' or 'sigmoid'.");
   }
 }
 
 template <class Op>
-struct Entries {
-  static PassOf<Op> on_gpu(const Op& op, const Context& context) {
-    PassOf<Op> pass(op);
-    pass.faults = Faults::of<Op>(context);
-    return pass;
-  }
+const char* decline_recurrent(const Op& op) {
+  const Sequences batch(op.q.size(-4), op.q.size(-3), op.cu_seqlens, {});
+  return batch.rows * batch.length > 16 * batch.count ? "sequences average over 16 tokens"
+                                                      : nullptr;
+}
 
-  template <Isa isa>
-  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
-    const FlushDenormals flushing;
-    if constexpr (std::is_same_v<Op, KdaBackward>) {
-      kda::backward_cpu<isa>(kda::Backward(op), context, workspace);
-    } else {
-      kda::forward_cpu<isa>(kda::Forward(op), context, workspace);
-    }
+template <class Op>
+const char* decline_tensor_cores(const Op& op) {
+  if (size_of(op.q.dtype) != 2) return "q is not float16 or bfloat16";
+  const int64_t keys = op.q.size(-1), values = op.v.size(-1);
+  if (keys % 8 || values % 8 || keys * values == 0) return "K or V is not a multiple of 8";
+  bool aligned;
+  if constexpr (std::is_same_v<Op, KdaBackward>) {
+    aligned = kda::has_aligned_rows(op.grad_q) && kda::has_aligned_rows(op.grad_k) &&
+              kda::has_aligned_rows(op.grad_v) &&
+              (op.g.rank < op.q.rank || kda::has_aligned_rows(op.grad_g));
+  } else {
+    aligned = kda::has_aligned_rows(op.out);
   }
+  return aligned ? nullptr : "a result's rows are not aligned to 16 bytes";
+}
 
-  template <kda::Products products>
-  static void chunked(const Op& op, const Context& context, Workspace& workspace) {
-    kda::run_chunked(products, on_gpu(op, context), context, workspace);
-  }
+template <kda::Products products, class Pass>
+void run_chunked(const Pass& pass, const Context& context, Workspace& workspace) {
+  kda::run_chunked(products, pass, context, workspace);
+}
 
-  static void recurrent(const Op& op, const Context& context, Workspace& workspace) {
-    kda::forward_recurrent(on_gpu(op, context), context, workspace);
-  }
-
-  static const char* decline_recurrent(const Op& op) {
-    const Sequences batch(op.q.size(-4), op.q.size(-3), op.cu_seqlens, {});
-    return batch.rows * batch.length > 16 * batch.count ? "sequences average over 16 tokens"
-                                                        : nullptr;
-  }
-
-  static const char* decline_tensor_cores(const Op& op) {
-    if (size_of(op.q.dtype) != 2) return "q is not float16 or bfloat16";
-    const int64_t keys = op.q.size(-1), values = op.v.size(-1);
-    if (keys % 8 || values % 8 || keys * values == 0) return "K or V is not a multiple of 8";
-    bool aligned;
-    if constexpr (std::is_same_v<Op, KdaBackward>) {
-      aligned = kda::has_aligned_rows(op.grad_q) && kda::has_aligned_rows(op.grad_k) &&
-                kda::has_aligned_rows(op.grad_v) &&
-                (op.g.rank < op.q.rank || kda::has_aligned_rows(op.grad_g));
-    } else {
-      aligned = kda::has_aligned_rows(op.out);
-    }
-    return aligned ? nullptr : "a result's rows are not aligned to 16 bytes";
-  }
-};
-
-#define POLYKERN_KDA_CHUNKED_AND_CPU_KERNELS(Op)                                  \
-  POLYKERN_GPU_KERNEL("gpu_tensor_cores", Entries<Op>::decline_tensor_cores,      \
-                      Entries<Op>::template chunked<kda::Products::tensor_cores>) \
-  POLYKERN_GPU_KERNEL("gpu_portable", nullptr,                                    \
-                      Entries<Op>::template chunked<kda::Products::float32>)      \
-  POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)
+// clang-format off
+#define POLYKERN_CHUNKED_AND_CPU_KERNELS                                            \
+  POLYKERN_GPU_KERNEL("gpu_tensor_cores", decline_tensor_cores<Op>,                 \
+                      run_chunked<kda::Products::tensor_cores>)                     \
+  POLYKERN_GPU_KERNEL("gpu_portable", nullptr, run_chunked<kda::Products::float32>) \
+  POLYKERN_CPU_KERNELS(kda::run_cpu)
 
 template <class Op>
 Kernels<Op> forward_kernels() {
   static constexpr Kernel<Op> table[] = {
-      POLYKERN_GPU_KERNEL("gpu_recurrent", Entries<Op>::decline_recurrent, Entries<Op>::recurrent)
-          POLYKERN_KDA_CHUNKED_AND_CPU_KERNELS(Op)};
+      POLYKERN_GPU_KERNEL("gpu_recurrent", decline_recurrent<Op>, kda::forward_recurrent)
+      POLYKERN_CHUNKED_AND_CPU_KERNELS};
+  return table;
+}
+// clang-format on
+
+template <class Op>
+Kernels<Op> backward_kernels() {
+  static constexpr Kernel<Op> table[] = {POLYKERN_CHUNKED_AND_CPU_KERNELS};
   return table;
 }
 
@@ -157,25 +145,8 @@ void check(const KdaBackward& op, Checks& checks) {
   check_log_gates(op, checks);
 }
 
-template <>
-Kernels<Kda> kernels() {
-  return forward_kernels<Kda>();
-}
-
-template <>
-Kernels<KdaDecode> kernels() {
-  return forward_kernels<KdaDecode>();
-}
-
-template <>
-Kernels<KdaBackward> kernels() {
-  static constexpr Kernel<KdaBackward> table[] = {
-      POLYKERN_KDA_CHUNKED_AND_CPU_KERNELS(KdaBackward)};
-  return table;
-}
-
-template class Plan<Kda>;
-template class Plan<KdaDecode>;
-template class Plan<KdaBackward>;
+POLYKERN_PLAN_WITH(Kda, forward_kernels);
+POLYKERN_PLAN_WITH(KdaDecode, forward_kernels);
+POLYKERN_PLAN_WITH(KdaBackward, backward_kernels);
 
 }  // namespace polykern

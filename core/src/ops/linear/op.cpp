@@ -149,13 +149,10 @@ const char* decline_hopper(const Op& op) {
 }
 #endif
 
-template <class Op>
-struct Entries {
-  template <Isa isa>
-  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
-    run_steps(kOnCpu<isa>, op, context, workspace);
-  }
-};
+template <Isa isa, class Op>
+void run_on_cpu(const Op& op, const Context& context, Workspace& workspace) {
+  run_steps(kOnCpu<isa>, op, context, workspace);
+}
 
 // clang-format off
 template <class Op>
@@ -169,13 +166,13 @@ Kernels<Op> linear_kernels() {
         {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
          run_with<Op, kOnCpu<Isa::avx512, gemm::multiply_int8_vnni<Isa::avx512>>>},
 #endif
-        POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
+        POLYKERN_CPU_KERNELS(run_on_cpu)};
     return table;
   } else {
     static constexpr Kernel<Op> table[] = {
         POLYKERN_CUDA_KERNEL("gpu_hopper", decline_hopper<Op>, (run_with<Op, kHopper>))
         POLYKERN_GPU_KERNEL("gpu_portable", nullptr, (run_with<Op, kPortable>))
-        POLYKERN_CPU_KERNELS(Entries<Op>::template cpu)};
+        POLYKERN_CPU_KERNELS(run_on_cpu)};
     return table;
   }
 }
@@ -230,18 +227,11 @@ void check(const MatmulBackward& op, Checks& checks) {
   check_sides(op.a, op.grad_out, checks);
 }
 
-#define POLYKERN_LINEAR(Op)      \
-  template <>                    \
-  Kernels<Op> kernels() {        \
-    return linear_kernels<Op>(); \
-  }                              \
-  template class Plan<Op>
-
-POLYKERN_LINEAR(Int8Matmul);
-POLYKERN_LINEAR(A8w8Linear);
-POLYKERN_LINEAR(WeightOnlyLinear);
-POLYKERN_LINEAR(WeightOnlyLinearBackward);
-POLYKERN_LINEAR(Matmul);
-POLYKERN_LINEAR(MatmulBackward);
+POLYKERN_PLAN_WITH(Int8Matmul, linear_kernels);
+POLYKERN_PLAN_WITH(A8w8Linear, linear_kernels);
+POLYKERN_PLAN_WITH(WeightOnlyLinear, linear_kernels);
+POLYKERN_PLAN_WITH(WeightOnlyLinearBackward, linear_kernels);
+POLYKERN_PLAN_WITH(Matmul, linear_kernels);
+POLYKERN_PLAN_WITH(MatmulBackward, linear_kernels);
 
 }  // namespace polykern

@@ -2,6 +2,7 @@
 // with several loads in flight. Backward, a group of lanes takes one choice: it owns that row of
 // the gradient, and sums the weight's gradient by shuffles. Neither adds to memory.
 #include "gpu/divisor.cuh"
+#include "math/reductions.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/zero_rows.cuh"
 

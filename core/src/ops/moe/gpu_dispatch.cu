@@ -4,6 +4,7 @@
 //   place   a block adds the counts of the chunks before its own, which gives the rows
 //   copy    a thread reads one pack of a token, and writes it to each of the token's rows
 #include "gpu/divisor.cuh"
+#include "math/reductions.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/zero_rows.cuh"
 

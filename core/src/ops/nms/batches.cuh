@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gpu/elements.cuh"
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 
 namespace polykern::nms {
 

@@ -5,7 +5,7 @@
 #include "gpu/pairs.cuh"
 #include "gpu/runtime/launch.cuh"
 #include "gpu/tile/rows.cuh"
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/quantize/kernels.h"
 
 namespace polykern::quantize {
@@ -45,16 +45,7 @@ __device__ __forceinline__ uint32_t largest_size(const float (&values)[kRun], ui
 
 /// Every thread of the block calls this.
 __device__ __forceinline__ float found_scale(const Work& work, uint32_t most) {
-  if (work.lanes() <= kWaveSize) {
-    for (int bit = 1; bit < work.lanes(); bit *= 2) most = greater(most, shuffle_xor(most, bit));
-  } else {
-    __shared__ uint32_t of_waves[kMostThreads / kWaveSize];
-    of_waves[wave_index()] = wave_max(most);
-    __syncthreads();
-    const int waves = work.lanes() / kWaveSize;
-    most = wave_max(of_waves[(wave_index() & -waves) + (lane_index() & (waves - 1))]);
-  }
-  return __uint_as_float(most) / work.most;
+  return __uint_as_float(row_max(most, work.lanes())) / work.most;
 }
 
 /// The bytes of a run's quantised values, which `quantized_value` gives before rounding.

@@ -12,24 +12,6 @@ bool leads_alike(const TensorView& view, const TensorView& model) {
   return std::equal(model.shape, model.shape + model.rank - 1, view.shape);
 }
 
-template <class Op, class Pass>
-struct Entries {
-  template <Isa isa>
-  static void cpu(const Op& op, const Context& context, Workspace& workspace) {
-    if (!workspace.counting()) quantize::run_cpu<isa>(Pass(op), context);
-  }
-
-  static void gpu(const Op& op, const Context& context, Workspace& workspace) {
-    if (!workspace.counting()) quantize::run_gpu(Pass(op), context);
-  }
-
-  static Kernels<Op> all() {
-    static constexpr Kernel<Op> table[] = {POLYKERN_GPU_KERNEL("gpu_rows", nullptr, gpu)
-                                               POLYKERN_CPU_KERNELS(cpu)};
-    return table;
-  }
-};
-
 }  // namespace
 
 void quantize::check_row_scale(const TensorView& scale, const std::optional<double>& fixed,
@@ -78,12 +60,9 @@ void check(const DequantizeWeight& op, Checks& checks) {
 template <>
 void check(const RepackWeight&, Checks&) {}
 
-#define POLYKERN_QUANTIZER(Op, Pass)           \
-  template <>                                  \
-  Kernels<Op> kernels() {                      \
-    return Entries<Op, quantize::Pass>::all(); \
-  }                                            \
-  template class Plan<Op>
+#define POLYKERN_QUANTIZER(Op, Pass) \
+  POLYKERN_PASS(Op, quantize::Pass); \
+  POLYKERN_PLAN(Op, "gpu_rows", quantize::run_gpu, quantize::run_cpu)
 
 POLYKERN_QUANTIZER(Quantize, Quantizing);
 POLYKERN_QUANTIZER(QuantizeWeight, Quantizing);

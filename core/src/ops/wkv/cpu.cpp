@@ -271,7 +271,7 @@ void forward_cpu(const Wkv& op, const Context& context, Workspace& workspace) {
     if (call.checkpoints && (op.cu_seqlens || op.valid)) {
       std::memset(call.checkpoints.data, 0, op.checkpoints.elements() * sizeof(Real<T>));
     }
-    zero_padding<T>(context, call.sequences, call.y, call.channels);
+    zero_padding(context, call.sequences, call.y.unsqueezed(2), 1, call.channels);
     for_each_slab<T, kForwardVectors>(context, call, [&](const Column<T>* columns, int count) {
       forward_slab(call, columns, count);
     });
@@ -285,8 +285,8 @@ void backward_cpu(const WkvBackward& op, const Context& context, Workspace& work
   with_float_type(op.k.dtype, [&]<class T>(T) {
     auto* partials = workspace.take<Real<T>>(call.sequences.count * 2 * call.channels);
     if (workspace.counting()) return;
-    zero_padding<T>(context, call.sequences, call.grad_k, call.channels);
-    zero_padding<T>(context, call.sequences, call.grad_v, call.channels);
+    zero_padding(context, call.sequences, call.grad_k.unsqueezed(2), 1, call.channels);
+    zero_padding(context, call.sequences, call.grad_v.unsqueezed(2), 1, call.channels);
     for_each_slab<T, kBackwardVectors>(context, call, [&](const Column<T>* columns, int count) {
       backward_slab(call, columns, count, partials);
     });

@@ -3,10 +3,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from polykern._arguments import check_numbers, check_scalars
-from polykern._dispatch import call
+from polykern._arguments import check_numbers, check_scalars, type_name
 from polykern._operator import Tensor, Tensors
-from polykern._shim import type_name
 from polykern.compat.paddle._flags import is_set
 from polykern.ops.batch_norm import EVALUATE, TRAIN
 
@@ -51,11 +49,11 @@ def batch_norm(
         "channel_axis": axis,
     }
     if not uses_batch:
-        return call(EVALUATE, **arguments)[0]
+        return EVALUATE.call(**arguments)[0]
     shape = list(getattr(x, "shape", ()))
     if len(shape) >= 2 and all(size == 1 for i, size in enumerate(shape) if i != axis % len(shape)):
         return x * 1  # Paddle passes one value for each channel through, and updates nothing.
-    return call(TRAIN, **arguments, momentum=1 - momentum, unbiased=False)[0]
+    return TRAIN.call(**arguments, momentum=1 - momentum, unbiased=False)[0]
 
 
 def _frameworks_own(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polykern._arguments import check_numbers, check_scalars, matrix_shape, wrong_shape
-from polykern._dispatch import call, find_shim
+from polykern._dispatch import find_shim
 from polykern._operator import Tensor
 from polykern.compat.paddle._flags import is_set
 from polykern.ops import linear, quantize
@@ -66,7 +66,7 @@ def quant_int8(
 def dequant_int8(input: Tensor, out_scale: Tensor, dtype: Any) -> Tensor:
     """int32 `[M,N]` times `[N]`."""
     number = quantize.dtype_number("dequant_int8", dtype)
-    return call(quantize.DEQUANTIZE, q=input, scale=out_scale, dtype=number, by_column=True)[0]
+    return quantize.DEQUANTIZE.call(q=input, scale=out_scale, dtype=number, by_column=True)[0]
 
 
 def quant_linear(
@@ -117,8 +117,7 @@ def quant_linear(
     tokens = shim.flatten(tokens, 0, in_num_col_dims - 1)
     q, factors = _quantized(function, tokens, scale_in, rounding, quant_min_bound, quant_max_bound)
     scales = np.broadcast_to(1 / (quant_max_bound * np.array(scale_weights)), channels)
-    (out,) = call(
-        linear.SCALED_INT8,
+    (out,) = linear.SCALED_INT8.call(
         x=q,
         qweight=w.T,
         scale=shim.from_host(scales.astype(np.float32), x),
@@ -150,8 +149,7 @@ def llm_int8_linear(
     outliers = shim.cast(large.sum(0) > 0, "float32")
     row_scales = quantize.quantize(tokens * (1 - large)).scale
     q, _ = quantize.quantize(tokens * (1 - outliers), scale=row_scales, rounding="away")
-    (out,) = call(
-        linear.SCALED_INT8,
+    (out,) = linear.SCALED_INT8.call(
         x=q,
         qweight=weight,
         scale=scale,
@@ -183,8 +181,7 @@ def _quantized(
             )
     check_numbers(function, scale=scale)
     factor = float(np.float32(most) * np.float32(scale))
-    return call(
-        quantize.QUANTIZE_BY_FACTOR,
+    return quantize.QUANTIZE_BY_FACTOR.call(
         x=x,
         shift=shift,
         smooth=smooth,

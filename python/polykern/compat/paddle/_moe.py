@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from polykern._arguments import check_scalars, check_size
-from polykern._dispatch import call, find_shim
+from polykern._dispatch import find_shim
 from polykern._operator import Tensor, Tensors
 from polykern.ops import moe
 
@@ -21,8 +21,7 @@ def moe_gate_dispatch(
     weight above 0 pass gradients.
     """
     check_scalars("moe_gate_dispatch", use_pad=use_pad)
-    outputs = call(
-        moe.GATE_DISPATCH,
+    outputs = moe.GATE_DISPATCH.call(
         x=x,
         gates=gate_logits,
         bias=corr_bias,
@@ -63,4 +62,4 @@ def moe_combine(
     x: Tensor, combine_weights: Tensor, scatter_index: Tensor, name: str | None = None
 ) -> Tensor:
     """`scatter_index` is `[S,k]`: the transpose of what `moe_gate_dispatch` returns."""
-    return call(moe.COMBINE_NONZERO, y=x, weights=combine_weights, rows=scatter_index)[0]
+    return moe.COMBINE_NONZERO.call(y=x, weights=combine_weights, rows=scatter_index)[0]

@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from polykern._arguments import check_numbers, wrong_shape
-from polykern._dispatch import call, find_shim
+from polykern._arguments import check_numbers, type_name, wrong_shape
+from polykern._dispatch import find_shim
 from polykern._operator import Array, Tensor, Tensors
-from polykern._shim import Shim, type_name
+from polykern._shim import Shim
 from polykern.ops.nms import NMS_EXACT
 
 _NAME = "multiclass_nms3"
@@ -55,8 +55,7 @@ def multiclass_nms3(
         background = background_label if 0 <= background_label < classes else None
         # Paddle's attributes are float32, even beside float64 tensors.
         score, iou, eta = np.array([score_threshold, nms_threshold, nms_eta], np.float32).tolist()
-        detections, index, counts = call(
-            NMS_EXACT,
+        detections, index, counts = NMS_EXACT.call(
             boxes=bboxes,
             scores=scores,
             score_threshold=score,

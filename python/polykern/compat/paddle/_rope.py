@@ -1,9 +1,7 @@
 from __future__ import annotations
 
-from polykern._arguments import wrong_shape
-from polykern._dispatch import call
+from polykern._arguments import type_name, wrong_shape
 from polykern._operator import Tensor, Tensors
-from polykern._shim import type_name
 from polykern.ops import rope
 
 
@@ -52,8 +50,7 @@ def fused_rotary_position_embedding(
         sin, cos = _rope_table("sin", sin), _rope_table("cos", cos)
         # Under to_static, a width of -1 is not known yet, and is then taken to be the head's.
         rotary_dim = cos.shape[1] if cos.shape[1] >= 0 else None
-    return call(
-        rope.ROPE,
+    return rope.ROPE.call(
         q=q,
         k=k,
         v=v,

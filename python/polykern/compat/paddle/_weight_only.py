@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from polykern._arguments import check_scalars, matrix_shape, wrong_shape
-from polykern._dispatch import call, find_shim
+from polykern._dispatch import find_shim
 from polykern._operator import Tensor
 from polykern.ops import linear, quantize
 
@@ -24,12 +24,12 @@ def weight_quantize(
     plain, sm_70 = algo == "llm.int8", _is_sm_70(function, arch)
     bits, group = 8 if plain else _bits(function, algo), _group(function, group_size)
     dtype = quantize.dtype_number(function, "float32" if plain else shim.dtype(x))
-    weight, scale = call(
-        quantize.QUANTIZE_WEIGHT_LENIENTLY, weight=x.T, bits=bits, group_size=group, dtype=dtype
+    weight, scale = quantize.QUANTIZE_WEIGHT_LENIENTLY.call(
+        weight=x.T, bits=bits, group_size=group, dtype=dtype
     )
     if not plain:
-        (weight,) = call(
-            quantize.REPACK_WEIGHT, weight=weight, bits=bits, sm_70=sm_70, interleave=True
+        (weight,) = quantize.REPACK_WEIGHT.call(
+            weight=weight, bits=bits, sm_70=sm_70, interleave=True
         )
     return weight, scale if group is None else _transposed(scale)
 
@@ -87,8 +87,7 @@ def _convert(
     size = matrix_shape(function, "weight", "[N,K], or [N/2,K] for 4 bits", weight)[1]
     group = _group(function, group_size)
     if algo != "llm.int8":
-        (weight,) = call(
-            quantize.REPACK_WEIGHT,
+        (weight,) = quantize.REPACK_WEIGHT.call(
             weight=weight,
             bits=_bits(function, algo),
             sm_70=_is_sm_70(function, arch),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call, shim_for
+from polykern._dispatch import shim_for
 from polykern._operator import Call, Operator, Settings, Tensor
 
 _ALIGNMENTS = ("bottom_right", "top_left")
@@ -79,8 +79,7 @@ def attention(
     elif isinstance(seed, shim_for(ATTENTION, q).tensor_types):
         seed, seed_tensor = 0, seed
     left, right = window_sides("attention", window)
-    out, lse, _ = call(
-        ATTENTION,
+    out, lse, _ = ATTENTION.call(
         q=q,
         k=k,
         v=v,
@@ -134,8 +133,7 @@ def attention_decode(
     """
     check_scalars("attention_decode", return_lse=return_lse)
     left, right = window_sides("attention_decode", window)
-    out, lse = call(
-        DECODE_WITHOUT_APPEND if k is None else DECODE,
+    out, lse = (DECODE_WITHOUT_APPEND if k is None else DECODE).call(
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,

@@ -6,7 +6,6 @@ from functools import partial
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Operator, Tensor
 
 
@@ -45,7 +44,7 @@ def batch_norm(
         "eps": eps,
         "channel_axis": channel_axis,
     }
-    y, _ = call(TRAIN, **arguments, momentum=momentum) if training else call(EVALUATE, **arguments)
+    y, _ = TRAIN.call(**arguments, momentum=momentum) if training else EVALUATE.call(**arguments)
     return y
 
 

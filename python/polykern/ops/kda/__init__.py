@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Call, Operator, Tensor
 
 GATES = ("log", "softplus", "sigmoid")
@@ -116,8 +115,7 @@ def kda_decode(
 
     The other arguments are those of `kda`, and T may be any length. Returns `out`, like `v`.
     """
-    (out,) = call(
-        DECODE,
+    (out,) = DECODE.call(
         q=q,
         k=k,
         v=v,
@@ -139,9 +137,9 @@ def kda_decode(
 
 def run(output_final_state: bool, **arguments: Any) -> KdaResult:
     if output_final_state:
-        out, final_state = call(KDA, **arguments)
+        out, final_state = KDA.call(**arguments)
     else:
-        (out,), final_state = call(KDA_WITHOUT_STATE, **arguments), None
+        (out,), final_state = KDA_WITHOUT_STATE.call(**arguments), None
     for observer in observers:
         observer(KDA.Arguments(**arguments))
     return KdaResult(out, final_state)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Operator, Tensor
 from polykern.ops.quantize import tensor_or_number
 
@@ -13,7 +12,7 @@ _ACCUMULATORS = ("float32", "float16")
 
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     """The exact int32 product of int8 `[...,K]` and `[K,N]`. K is at most 131,071."""
-    return call(INT8_MATMUL, a=a, b=b)[0]
+    return INT8_MATMUL.call(a=a, b=b)[0]
 
 
 def a8w8_linear(
@@ -40,8 +39,7 @@ def a8w8_linear(
             f"a8w8_linear: activation must be one of {ACTIVATIONS}, got {activation!r}"
         )
     tensor, number = tensor_or_number(A8W8, x, x_scale)
-    return call(
-        A8W8,
+    return A8W8.call(
         x=x,
         qweight=qweight,
         scale=scale,
@@ -56,14 +54,14 @@ def weight_only_linear(
     x: Tensor, qweight: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """`x @ weight.T + bias` for the results of `quantize_weight`. x and bias have gradients."""
-    return call(WEIGHT_ONLY, x=x, qweight=qweight, scale=scale, bias=bias)[0]
+    return WEIGHT_ONLY.call(x=x, qweight=qweight, scale=scale, bias=bias)[0]
 
 
 def matmul(a: Tensor, b: Tensor, *, accumulate: str = "float32") -> Tensor:
-    """`[...,K] @ [K,N]`, with sums in "float32" or, for float16 inputs, in "float16"."""
+    """`[...,K] @ [K,N]`, accumulated in "float32" or, for float16 inputs, in "float16"."""
     if not isinstance(accumulate, str) or accumulate not in _ACCUMULATORS:
         raise ValueError(f"matmul: accumulate must be one of {_ACCUMULATORS}, got {accumulate!r}")
-    return call(MATMUL, a=a, b=b, float16_sums=accumulate == "float16")[0]
+    return MATMUL.call(a=a, b=b, float16_sums=accumulate == "float16")[0]
 
 
 def _rows_are_batched(name: str, tensor: Tensor) -> list[str]:

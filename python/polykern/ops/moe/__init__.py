@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Operator, Tensor
 
 
@@ -41,7 +40,7 @@ def moe_dispatch(
         and expert; a dropped choice has weight 0 and row -1. `offsets`: `[E+1]`, the running count
         of kept rows.
     """
-    return DispatchResult(*call(DISPATCH, x=x, gates=gates, bias=bias, k=k, capacity=capacity))
+    return DispatchResult(*DISPATCH.call(x=x, gates=gates, bias=bias, k=k, capacity=capacity))
 
 
 def moe_permute(
@@ -49,7 +48,7 @@ def moe_permute(
 ) -> PermuteResult:
     """`moe_dispatch` for the `[S,k]` choices of your own router, in which -1 means none."""
     return PermuteResult(
-        *call(PERMUTE, x=x, experts=experts, num_experts=num_experts, capacity=capacity)
+        *PERMUTE.call(x=x, experts=experts, num_experts=num_experts, capacity=capacity)
     )
 
 
@@ -58,7 +57,7 @@ def moe_combine(y: Tensor, weights: Tensor | None, rows: Tensor) -> Tensor:
 
     A row of -1 is skipped, and the others must be distinct. `weights=None` means ones.
     """
-    return call(COMBINE, y=y, weights=weights, rows=rows)[0]
+    return COMBINE.call(y=y, weights=weights, rows=rows)[0]
 
 
 def _dispatch(name: str, attrs: str, outputs: str, positive_only: bool) -> Operator:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Operator, Tensor
 
 
@@ -50,8 +49,7 @@ def multiclass_nms(
     if score_threshold is None or iou_threshold is None:
         name = "score_threshold" if score_threshold is None else "iou_threshold"
         raise TypeError(f"multiclass_nms: {name} must be a number, got None")
-    outputs = call(
-        NMS,
+    outputs = NMS.call(
         boxes=boxes,
         scores=scores,
         score_threshold=score_threshold,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from polykern._allocation import DTYPES
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call, shim_for
+from polykern._dispatch import shim_for
 from polykern._operator import Operator, Tensor
 
 ROUNDINGS = ("even", "away", "outward")
@@ -41,7 +41,7 @@ def quantize(
         raise ValueError(f"quantize: rounding must be one of {ROUNDINGS[:2]}, got {rounding!r}")
     tensor, number = tensor_or_number(QUANTIZE, x, scale)
     return Quantized(
-        *call(QUANTIZE, x=x, scale=tensor, fixed_scale=number, rounding=ROUNDINGS.index(rounding))
+        *QUANTIZE.call(x=x, scale=tensor, fixed_scale=number, rounding=ROUNDINGS.index(rounding))
     )
 
 
@@ -56,7 +56,7 @@ def dequantize(q: Tensor, scale: float | Tensor, dtype: Any) -> Tensor:
     if number is not None:
         tensor = shim_for(DEQUANTIZE, q).empty((1,), "float32", q)
         tensor[:] = float(number)
-    return call(DEQUANTIZE, q=q, scale=tensor, dtype=dtype_number("dequantize", dtype))[0]
+    return DEQUANTIZE.call(q=q, scale=tensor, dtype=dtype_number("dequantize", dtype))[0]
 
 
 def quantize_weight(
@@ -69,13 +69,12 @@ def quantize_weight(
         float32 `[N]` or `[N,K/group_size]`. Both are the same on every device, and can be stored.
     """
     check_scalars("quantize_weight", bits=bits, group_size=group_size)
-    return QuantizedWeight(*call(QUANTIZE_WEIGHT, weight=weight, bits=bits, group_size=group_size))
+    return QuantizedWeight(*QUANTIZE_WEIGHT.call(weight=weight, bits=bits, group_size=group_size))
 
 
 def dequantize_weight(qweight: Tensor, scale: Tensor, dtype: Any) -> Tensor:
     """The `[N,K]` weight that the results of `quantize_weight` stand for, in `dtype`."""
-    return call(
-        DEQUANTIZE_WEIGHT,
+    return DEQUANTIZE_WEIGHT.call(
         qweight=qweight,
         scale=scale,
         dtype=dtype_number("dequantize_weight", dtype),

@@ -6,7 +6,6 @@ from typing import Any
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Call, Operator, Tensor
 
 
@@ -44,8 +43,7 @@ def rope(
     if xs[-1] is None or (count == 3 and xs[1] is None):
         raise TypeError("rope: xs must all be tensors, got None")
     q, k, v = xs + (None,) * (3 - count)
-    outputs = call(
-        ROPE_IN_PLACE if inplace else ROPE,
+    outputs = (ROPE_IN_PLACE if inplace else ROPE).call(
         q=q,
         k=k,
         v=v,

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from polykern._arguments import wrong_shape
 from polykern._autocast import declare_autocast
-from polykern._dispatch import call
 from polykern._operator import Call, Operator, Tensor
 
 
@@ -41,8 +40,7 @@ def wkv(
         `y`, like `k` and zero outside the sequences, and the `state` after each one's last step.
         Both carry gradients.
     """
-    y, state, _ = call(
-        WKV,
+    y, state, _ = WKV.call(
         time_decay=time_decay,
         time_first=time_first,
         k=k,

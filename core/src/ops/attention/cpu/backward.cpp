@@ -2,6 +2,7 @@
 // With enough heads, a task takes all of one key head's pairs. Otherwise one set of tasks takes a
 // band each for dq, and another a range of keys each for dk and dv. Both ways add in the same
 // order, so threads change no bits.
+#include "math/reductions.h"
 #include "ops/attention/cpu/bands.h"
 #include "runtime/no_memory.h"
 
@@ -150,7 +151,7 @@ class HeadBackward {
 }  // namespace
 
 template <Isa>
-void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
+void run_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
   with_real_type(pass.q.dtype, [&]<class R>(R) {
     using Head = HeadBackward<R>;
     const int workers = threads_for_pass(context, pass),
@@ -173,9 +174,9 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
     R* acc = workspace.take<R>(workers * sums_size);
     if (workspace.counting()) return;
 
-    zero_tail(pass.query_sequences, pass.grad_q, pass.heads, pass.size);
-    zero_tail(pass.key_sequences, pass.grad_k, pass.key_heads, pass.size);
-    zero_tail(pass.key_sequences, pass.grad_v, pass.key_heads, pass.value_size);
+    zero_padding(context, pass.query_sequences, pass.grad_q, pass.heads, pass.size);
+    zero_padding(context, pass.key_sequences, pass.grad_k, pass.key_heads, pass.size);
+    zero_padding(context, pass.key_sequences, pass.grad_v, pass.key_heads, pass.value_size);
     const auto ranges = [](const Place& at) { return ceil_div(at.keys, kKeyRange); };
     const auto parts = [&](const Place& at) {
       return whole_heads ? 1 : ranges(at) + Band<R>::count(pass, at, height);
@@ -193,6 +194,6 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
   });
 }
 
-template void backward_cpu<kIsa>(const Backward&, const Context&, Workspace&);
+template void run_cpu<kIsa>(const Backward&, const Context&, Workspace&);
 
 }  // namespace polykern::attention

@@ -79,7 +79,7 @@ void zero_statistics(const Forward& pass, const Strided<3>& tensor) {
 }  // namespace
 
 template <Isa>
-void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
   if (!workspace.counting()) {
     append(pass, pass.k, pass.new_k, pass.size);
     append(pass, pass.v, pass.new_v, pass.value_size);
@@ -93,7 +93,7 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
     auto* states = workspace.take<TileState<R>>(workers * height);
     if (workspace.counting()) return;
 
-    zero_tail(pass.query_sequences, pass.out, pass.heads, pass.value_size);
+    zero_padding(context, pass.query_sequences, pass.out, pass.heads, pass.value_size);
     zero_statistics<R>(pass, pass.lse);
     zero_statistics<R>(pass, pass.lse_rest);
     tasks.run(
@@ -105,6 +105,6 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
   });
 }
 
-template void forward_cpu<kIsa>(const Forward&, const Context&, Workspace&);
+template void run_cpu<kIsa>(const Forward&, const Context&, Workspace&);
 
 }  // namespace polykern::attention

@@ -5,7 +5,9 @@
 
 #include "cpu/math.h"
 #include "cpu/micro_gemm.h"
+#include "cpu/padding.h"
 #include "cpu/rows.h"
+#include "math/reductions.h"
 #include "ops/attention/dropout.h"
 #include "ops/attention/kernels.h"
 
@@ -258,17 +260,6 @@ POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
   const double pairs =
       1.0 * in.query_sequences.rows * in.query_sequences.length * in.key_sequences.length;
   return threads_for(context, lesser(pairs * in.heads * (in.size + in.value_size) / 16, 1e15));
-}
-
-/// Zeroes the steps of a packed [1, length, heads, size] tensor that follow its last sequence.
-inline void zero_tail(const Sequences& sequences, const Strided<4>& tensor, int64_t heads,
-                      int size) {
-  if (!sequences.packed()) return;
-  const float zeros[kMostPitch] = {};
-  for (int64_t step = sequences.offsets.integer(sequences.count); step < sequences.length; ++step) {
-    for (int64_t head = 0; head < heads; ++head)
-      write_row(tensor, tensor.offset(0, step, head, 0), size, zeros);
-  }
 }
 
 }  // namespace

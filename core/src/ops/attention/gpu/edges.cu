@@ -31,10 +31,7 @@ __global__ void zero_steps(const POLYKERN_GRID_CONSTANT Padding in) {
   }
   const Sequences& batch = in.sequences;
   const int64_t row = blockIdx.x / in.blocks_per_row;
-  const Span used =
-      batch.packed()
-          ? Span{0, clamped<int64_t>(batch.offsets.integer(batch.count), 0, batch.length)}
-          : batch.span(row);
+  const Span used = batch.used(row);
   const int64_t unused = batch.length - (used.end - used.begin);
   for (int64_t i = blockIdx.x % in.blocks_per_row * kWaves + wave_index(); i < unused * in.heads;
        i += in.blocks_per_row * kWaves) {

@@ -1,6 +1,6 @@
 // The kernels before and after the backward pass's GEMMs. A team takes one strip.
 #include "gpu/runtime/launch.cuh"
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/attention/gpu/edges.cuh"
 #include "ops/attention/gpu/gradients.cuh"
 

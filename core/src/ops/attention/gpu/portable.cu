@@ -3,14 +3,14 @@
 
 namespace polykern::attention {
 
-void forward_portable(const Forward& pass, const Context& context, Workspace& workspace) {
+void run_portable(const Forward& pass, const Context& context, Workspace& workspace) {
   if (workspace.counting()) return;
   prepare_forward(pass, context);
   check_rows(pass, context);
   gpu::with_float_type(pass.q.dtype, [&]<class T>(T) { forward_in_tiles<T>(pass, context); });
 }
 
-void backward_portable(const Backward& pass, const Context& context, Workspace& workspace) {
+void run_portable(const Backward& pass, const Context& context, Workspace& workspace) {
   gpu::with_float_type(pass.q.dtype,
                        [&]<class T>(T) { backward_in_tiles<T>(pass, context, workspace); });
 }

@@ -47,8 +47,7 @@ struct Scoring {
       const int diagonal = in.diagonal(at, 0);
       update([&](float score, int j) {
         const Pair pair = pair_of(j);
-        const gpu::SplitFloat slope(in.alibi_slopes,
-                                    in.alibi_slopes.offset(at.sequence, pair.head));
+        const gpu::AnyFloat slope(in.alibi_slopes, in.alibi_slopes.offset(at.sequence, pair.head));
         return fmaf(-slope.value(in.alibi_slopes.dtype), abs(pair.query + diagonal - pair.key),
                     score);
       });
@@ -64,7 +63,7 @@ struct Scoring {
       update([&](float score, int j) { return keeps[offset_of(j)] ? score : -INFINITY; });
     } else {
       update([&](float score, int j) {
-        return score + gpu::SplitFloat(in.mask, offset_of(j)).value(in.mask.dtype);
+        return score + gpu::AnyFloat(in.mask, offset_of(j)).value(in.mask.dtype);
       });
     }
   }

@@ -1,7 +1,7 @@
 // How the split kernels share out a batch's keys.
 #pragma once
 
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/attention/gpu/gqa_rows.cuh"
 
 namespace polykern::attention::split {

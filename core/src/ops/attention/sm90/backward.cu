@@ -261,7 +261,7 @@ void run(const Backward& backward, const Context& context, Workspace& workspace)
 
 }  // namespace
 
-void backward_hopper(const Backward& pass, const Context& context, Workspace& workspace) {
+void run_hopper(const Backward& pass, const Context& context, Workspace& workspace) {
   with_hopper_sizes(pass, [&]<class T, int Size>() { run<T, Size>(pass, context, workspace); });
 }
 

@@ -261,7 +261,7 @@ void run(const Work& work, const Context& context) {
 
 }  // namespace
 
-void forward_hopper(const Forward& pass, const Context& context, Workspace& workspace) {
+void run_hopper(const Forward& pass, const Context& context, Workspace& workspace) {
   uint32_t* drawn = workspace.take<uint32_t>(1);
   if (workspace.counting()) return;
   const int64_t section =

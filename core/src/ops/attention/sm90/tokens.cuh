@@ -30,7 +30,7 @@ void with_hopper_sizes(const Inputs& in, const Body& body) {
     if (greater(in.size, in.value_size) <= 64) return body.template operator()<T, 64>();
     body.template operator()<T, 128>();
   };
-  in.q.dtype == DType::float16 ? with_type(gpu::Float16{}) : with_type(gpu::BFloat16{});
+  gpu::with_half_type(in.q.dtype, with_type);
 }
 
 /// The first `count` steps of a tile, from `step` on.

@@ -1,6 +1,7 @@
 // Token by token, with vectors along the keys. A task takes one query head of one sequence, and its
 // value heads in turn. A first sweep keeps the state before every segment of tokens. The sweep back
 // replays each segment, a few value columns at a time, and then walks it in reverse.
+#include "math/reductions.h"
 #include "ops/kda/cpu/tokens.h"
 #include "runtime/no_memory.h"
 
@@ -298,7 +299,7 @@ void write_parameter_grads(const Backward& pass, const ParameterSums* sums) {
 }  // namespace
 
 template <Isa>
-void backward_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
+void run_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
   const Gradients& to = pass.grads;
   const int64_t tasks = pass.sequences.count * pass.heads;
   const int workers = clamped<int64_t>(tasks, 1, threads_for_pass(context, pass));
@@ -335,6 +336,6 @@ void backward_cpu(const Backward& pass, const Context& context, Workspace& works
   });
 }
 
-template void backward_cpu<kIsa>(const Backward&, const Context&, Workspace&);
+template void run_cpu<kIsa>(const Backward&, const Context&, Workspace&);
 
 }  // namespace polykern::kda

@@ -121,7 +121,7 @@ class HeadForward {
 }  // namespace
 
 template <Isa>
-void forward_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
   with_real_type(pass.q.dtype, [&]<class R>(R) {
     using Head = HeadForward<R>;
     const int64_t heads = pass.sequences.count * pass.value_heads;
@@ -144,6 +144,6 @@ void forward_cpu(const Forward& pass, const Context& context, Workspace& workspa
   });
 }
 
-template void forward_cpu<kIsa>(const Forward&, const Context&, Workspace&);
+template void run_cpu<kIsa>(const Forward&, const Context&, Workspace&);
 
 }  // namespace polykern::kda

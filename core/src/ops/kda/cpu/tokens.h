@@ -1,8 +1,10 @@
 // Reads a few tokens of one head for the CPU kernels, with the norms and gates applied.
 #pragma once
 
-#include "cpu/math.h"
+#include "cpu/padding.h"
 #include "cpu/rows.h"
+#include "math/reductions.h"
+#include "math/vector_math.h"
 #include "ops/kda/formulas.h"
 #include "ops/kda/kernels.h"
 
@@ -11,37 +13,17 @@ namespace {
 
 using namespace cpu;
 
-template <class Real>
-struct VectorMath {
-  using R = Real;
-  using V = Vec<R>;
-  POLYKERN_INLINE static V exp(V x) { return cpu::exp(x); }
-  POLYKERN_INLINE static V abs(V x) { return x < 0 ? -x : x; }
-  POLYKERN_INLINE static V reciprocal(V x) { return R(1) / x; }
-};
-
 POLYKERN_INLINE int threads_for_pass(const Context& context, const Inputs& in) {
   const int64_t steps = in.sequences.rows * in.sequences.length + in.sequences.count;
   return threads_for(context, steps * in.value_heads * in.key_size * in.value_size / 4);
 }
 
-/// Zeroes the heads of a [rows, length, heads, size] tensor at the steps that are padding.
+/// Here a sequence with no row in the pool of states is padding too.
 [[maybe_unused]] void zero_padding(const Context& context, const Inputs& in,
                                    const Strided<4>& tensor, int heads, int size) {
-  if (!in.may_have_padding() || !tensor) return;
-  const int64_t length = in.sequences.length;
-  parallel_ranges(context, in.sequences.rows * length, heads, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin; token < end; ++token) {
-      if (!in.is_padding(token / length, token % length)) continue;
-      for (int head = 0; head < heads; ++head) {
-        const int64_t offset = tensor.offset(token / length, token % length, head, 0);
-        for (int i = 0; i < size; i += kLanes<float>) {
-          store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<float>(size - i),
-                    Vec<float>{});
-        }
-      }
-    }
-  });
+  if (!in.may_have_padding()) return;
+  cpu::zero_padding(context, in.sequences, tensor, heads, size,
+                    [&](int64_t row, int64_t step) { return in.is_padding(row, step); });
 }
 
 /// Rows are a little over the largest head, so that they don't all share a few cache sets.
@@ -58,7 +40,7 @@ struct alignas(64) Token {
 template <class R>
 class TokenReader {
   using V = Vec<R>;
-  using Math = Formulas<VectorMath<R>>;
+  using Math = Formulas<math::VectorMath<R>>;
 
  public:
   TokenReader(const Inputs& in, int64_t sequence, int head)

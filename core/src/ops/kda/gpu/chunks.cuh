@@ -151,11 +151,11 @@ __device__ __forceinline__ void start_token_copy(Padded<T, Rows, Columns>& to,
     if (kScaled<T> || aligned) {
       start_copy(to.at(token, column), first + (token * from.strides[1] + column), present);
     } else if constexpr (!kScaled<T>) {
-      SplitFloat values[4];
+      AnyFloat values[4];
 #pragma unroll
       for (int c = 0; present && c < 4; ++c) {
         const int64_t offset = from.offset(0, token, 0, lesser(column + c, columns - 1));
-        values[c] = SplitFloat(from, corner + offset);
+        values[c] = AnyFloat(from, corner + offset);
       }
 #pragma unroll
       for (int c = 0; c < 4; ++c) {

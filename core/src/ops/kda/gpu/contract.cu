@@ -5,7 +5,7 @@
 // With R and U known, key channels are independent. A block takes a slab of them for one stretch,
 // and each team 16 channels. For each 16 values in turn, the team replays S forward and G backward
 // from their checkpoints. Each team also fetches one chunk's share, and sums its dM or dL.
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/kda/gpu/chunks.cuh"
 
 namespace polykern::kda {

@@ -2,7 +2,7 @@
 // one query head, chunk by chunk and value head by value head, with a thread for each channel.
 //
 // Fetching instructions limits this kernel, so the gates are in loops that are not unrolled.
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/kda/gpu/decay_gradients.cuh"
 
 namespace polykern::kda {

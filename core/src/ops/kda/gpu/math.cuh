@@ -1,24 +1,14 @@
 // formulas.h for one float on the GPU.
 #pragma once
 
-#include <numbers>
-
 #include "gpu/elements.cuh"
+#include "math/scalar_math.cuh"
 #include "ops/kda/formulas.h"
 #include "ops/kda/kernels.h"
 
 namespace polykern::kda {
 
-struct ScalarMath {
-  using R = float;
-  using V = float;
-  __device__ __forceinline__ static float exp(float x) {
-    return gpu::fast_exp2(x * std::numbers::log2e_v<float>);
-  }
-  __device__ __forceinline__ static float abs(float x) { return fabsf(x); }
-  __device__ __forceinline__ static float reciprocal(float x) { return gpu::fast_reciprocal(x); }
-};
-
+using math::ScalarMath;
 using Math = Formulas<ScalarMath>;
 
 __device__ __forceinline__ float norm_factor(const Inputs& in, float sum_of_squares) {
@@ -42,12 +32,12 @@ class GateParameters {
  public:
   /// The channels are `pitch` apart.
   __device__ __forceinline__ GateParameters(const Inputs& in, int head, int first, int pitch = 1) {
-    if (in.log_rate) log_rate_ = gpu::SplitFloat(in.log_rate, in.log_rate.offset(head));
+    if (in.log_rate) log_rate_ = gpu::AnyFloat(in.log_rate, in.log_rate.offset(head));
     if (!in.gate_bias || in.key_size == 0) return;
 #pragma unroll
     for (int i = 0; i < Channels; ++i) {
       const int channel = lesser(first + i * pitch, in.key_size - 1);
-      bias_[i] = gpu::SplitFloat(in.gate_bias, in.gate_bias.offset(head, channel));
+      bias_[i] = gpu::AnyFloat(in.gate_bias, in.gate_bias.offset(head, channel));
     }
   }
 
@@ -59,7 +49,7 @@ class GateParameters {
   }
 
  private:
-  gpu::SplitFloat log_rate_, bias_[Channels];
+  gpu::AnyFloat log_rate_, bias_[Channels];
 };
 
 }  // namespace polykern::kda

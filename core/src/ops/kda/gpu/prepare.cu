@@ -4,7 +4,7 @@
 // (I + L)^-1 by substitution. All of it is float32.
 //
 // Tokens go in a loop of four at a time, since unrolled code outgrows the instruction cache.
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/kda/gpu/staged_tokens.cuh"
 
 namespace polykern::kda {
@@ -53,7 +53,7 @@ class Preparation {
 
   __device__ __forceinline__ void run() const {
     const int64_t step = chunk_.begin + lesser(tile_lane() / 2, chunk_.tokens - 1);
-    const SplitFloat beta(job_.beta, job_.beta.offset(chunk_.row, step, head_));
+    const AnyFloat beta(job_.beta, job_.beta.offset(chunk_.row, step, head_));
     const Survey survey = kScaled<T> ? job_.survey(chunk_.sequence, head_) : Survey{};
     GateParameters<Width> gate(job_, head_, tile_lane() * Width);
 #pragma unroll
@@ -345,7 +345,7 @@ void prepare<Float16>(const Context& context, const Round& round) {
     if (round.padded_keys == kSlab) return launch_prepare<Float16, In, 2>(context, round);
     launch_prepare<Float16, In, kTightShared ? 2 : 4>(context, round);
   };
-  round.q.dtype == DType::bfloat16 ? from(BFloat16{}) : from(Float16{});
+  with_half_type(round.q.dtype, from);
 }
 
 template <>

@@ -3,7 +3,7 @@
 // of an eighth of the keys in registers, placed so that neighbouring threads move neighbouring
 // bytes. The block gates each token into shared memory while the next one is on its way.
 #include "gpu/runtime/launch.cuh"
-#include "gpu/wave.cuh"
+#include "math/reductions.cuh"
 #include "ops/kda/gpu/copies.cuh"
 #include "ops/kda/gpu/math.cuh"
 
@@ -45,7 +45,7 @@ class Recurrence {
   using Block = float[4][4];  // [key, column]
 
   struct RawToken {
-    SplitFloat q[kChannels], k[kChannels], g[kChannels], v, beta;
+    AnyFloat q[kChannels], k[kChannels], g[kChannels], v, beta;
   };
 
  public:
@@ -119,7 +119,7 @@ class Recurrence {
     RawToken raw;
     if (step >= steps_.end) return raw;
     const auto start = [&](const Strided<4>& tensor, int head, int channel) {
-      return SplitFloat(tensor, tensor.offset(row_, step, head, channel));
+      return AnyFloat(tensor, tensor.offset(row_, step, head, channel));
     };
     const int query_head = pass_.group == 1 ? head_ : head_ / pass_.group;
 #pragma unroll
@@ -132,7 +132,7 @@ class Recurrence {
     if (threadIdx.x < lesser(kColumns, pass_.value_size - first_column_)) {
       raw.v = start(pass_.v, head_, first_column_ + threadIdx.x);
     }
-    raw.beta = SplitFloat(pass_.beta, pass_.beta.offset(row_, step, head_));
+    raw.beta = AnyFloat(pass_.beta, pass_.beta.offset(row_, step, head_));
     return raw;
   }
 

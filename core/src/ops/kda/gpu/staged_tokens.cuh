@@ -29,7 +29,7 @@ class alignas(16) StagedTokens {
       return for_each_piece(
           from, [&](void* here, void* there, bool present) { start_copy(here, there, present); });
     }
-    SplitFloat values[kChunk];
+    AnyFloat values[kChunk];
 #pragma unroll 1
     for (int c = 0; c < Width; ++c) {
       const bool inside = own_channel() + c < from.channels;
@@ -37,7 +37,7 @@ class alignas(16) StagedTokens {
         const int64_t first = from.corner + (own_channel() + c) * tensor.inner_stride();
 #pragma unroll
         for (int t = 0; t < kChunk; ++t) {
-          values[t] = SplitFloat(tensor, first + lesser(t, from.tokens - 1) * tensor.strides[1]);
+          values[t] = AnyFloat(tensor, first + lesser(t, from.tokens - 1) * tensor.strides[1]);
         }
       }
 #pragma unroll

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTeams* kTileLanes)
   Survey& survey = job.survey(chunk.sequence, head);
 
   const int64_t step = chunk.begin + lesser(tile_lane(), chunk.tokens - 1);
-  const SplitFloat beta(job.beta, job.beta.offset(chunk.row, step, head));
+  const AnyFloat beta(job.beta, job.beta.offset(chunk.row, step, head));
   const uint32_t value = largest_in(job.v, chunk, head, job.value_size);
   if (job.backward)
     raise_to(survey.grad_out, largest_in(job.grads.out, chunk, head, job.value_size));

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kSumColumns* kSumRows)
   double sum = 0;
 #pragma unroll 8
   for (int64_t row = threadIdx.y; row < (column < rows.size ? rows.count : 0); row += kSumRows)
-    sum += SplitFloat(rows.elements, rows.offset(row, column)).value(rows.dtype());
+    sum += AnyFloat(rows.elements, rows.offset(row, column)).value(rows.dtype());
   parts[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || column >= rows.size) return;

@@ -250,9 +250,9 @@ void multiply_weight_portable(const WeightOnly& pass, const Context& context,
   const StagedGemm work{x, stage({weight.q}, false, true, context, workspace), weight.scale,
                         pass.epilogue,
                         weight.scale.size > 1 ? __builtin_ctz(weight.group / kSubgroup) : 30};
-  if (x.dtype() == DType::float16)
-    return (weight.nibbles() ? run<Float16, 4> : run<Float16, 8>)(work, context, workspace);
-  (weight.nibbles() ? run<BFloat16, 4> : run<BFloat16, 8>)(work, context, workspace);
+  with_half_type(x.dtype(), [&]<class X>(X) {
+    (weight.nibbles() ? run<X, 4> : run<X, 8>)(work, context, workspace);
+  });
 }
 
 }  // namespace polykern::linear

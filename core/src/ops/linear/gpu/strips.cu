@@ -251,9 +251,8 @@ bool suits_strips(const StagedGemm& work) {
 void multiply_in_strips(const StagedGemm& work, const Context& context) {
   const DType dtype = work.x.dtype();
   if (dtype == DType::int8) return run<int8_t, 8>(work, context);
-  if (dtype == DType::float16)
-    return (has_nibbles(work) ? run<Float16, 4> : run<Float16, 8>)(work, context);
-  (has_nibbles(work) ? run<BFloat16, 4> : run<BFloat16, 8>)(work, context);
+  with_half_type(dtype,
+                 [&]<class X>(X) { (has_nibbles(work) ? run<X, 4> : run<X, 8>)(work, context); });
 }
 
 }  // namespace polykern::linear

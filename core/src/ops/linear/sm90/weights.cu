@@ -402,10 +402,9 @@ void multiply_weight_hopper(const WeightOnly& pass, const Context& context, Work
                     map_rows(x, own.tokens / 2),
                     map_rows(weight, kChannels),
                     out_aligned ? map_rows(out, own.tokens) : TensorMap{}};
-    const bool half = x.dtype() == DType::float16;
-    (quantized.nibbles()
-         ? (half ? run<Float16, 4> : run<BFloat16, 4>)
-         : (half ? run<Float16, 8> : run<BFloat16, 8>))(work, own.tokens, pairs, context);
+    with_half_type(x.dtype(), [&]<class T>(T) {
+      (quantized.nibbles() ? run<T, 4> : run<T, 8>)(work, own.tokens, pairs, context);
+    });
   }
   if (parts > 1) add_partials(partials, parts, pass.epilogue, context);
 }
