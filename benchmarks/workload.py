@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -50,6 +51,10 @@ def kimi_linear_without_fla() -> Any:
     finally:
         del sys.modules["fla"]
         sys.modules.update({"fla": fla} if fla else {})
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Run:
+    return partial(torch.compile(function, dynamic=False), *arguments)
 
 
 def array(tensor: Tensor) -> Array:

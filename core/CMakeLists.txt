@@ -1,7 +1,7 @@
-# A source's place picks its target. In ops/ and gemm/, cpu/ and cpu*.cpp are compiled once for each
+# A source's place picks its target. In ops/, gemm/ and math/, cpu/ and cpu*.cpp are compiled once for each
 # instruction set. Any .cu is for every GPU, but those in cuda/ are for NVIDIA's, and sm90/ for Hopper.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
-file(GLOB cpu_kernels CONFIGURE_DEPENDS src/ops/*/cpu*.cpp src/ops/*/cpu/*.cpp src/gemm/cpu/*.cpp)
+file(GLOB cpu_kernels CONFIGURE_DEPENDS src/ops/*/cpu*.cpp src/ops/*/cpu/*.cpp src/*/cpu/*.cpp)
 list(REMOVE_ITEM host_sources ${cpu_kernels})
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS src/*.cu)

@@ -13,10 +13,14 @@ from polykern._gpu_errors import raise_gpu_errors
 from polykern._kernel_choice import explain, use_kernel
 from polykern.ops.attention import attention, attention_decode
 from polykern.ops.batch_norm import batch_norm
+from polykern.ops.causal_conv1d import causal_conv1d, causal_conv1d_decode
+from polykern.ops.cross_entropy import cross_entropy, linear_cross_entropy
+from polykern.ops.glu import glu
 from polykern.ops.kda import kda, kda_decode
 from polykern.ops.linear import a8w8_linear, int8_matmul, matmul, weight_only_linear
 from polykern.ops.moe import moe_combine, moe_dispatch, moe_permute
 from polykern.ops.nms import multiclass_nms
+from polykern.ops.norm import layer_norm, rms_norm
 from polykern.ops.quantize import dequantize, dequantize_weight, quantize, quantize_weight
 from polykern.ops.rope import rope
 from polykern.ops.wkv import wkv
@@ -29,13 +33,19 @@ __all__ = [
     "attention",
     "attention_decode",
     "batch_norm",
+    "causal_conv1d",
+    "causal_conv1d_decode",
+    "cross_entropy",
     "dequantize",
     "dequantize_weight",
     "explain",
+    "glu",
     "int8_matmul",
     "kda",
     "kda_decode",
     "kda_gate_report",
+    "layer_norm",
+    "linear_cross_entropy",
     "matmul",
     "moe_combine",
     "moe_dispatch",
@@ -45,6 +55,7 @@ __all__ = [
     "quantize_weight",
     "raise_gpu_errors",
     "record_kda_gates",
+    "rms_norm",
     "rope",
     "use_kernel",
     "weight_only_linear",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
@@ -48,6 +49,20 @@ def check_choice(function: str, name: str, value: Any, choices: tuple[int, ...])
     check_size(function, name, value, -(2**63), 2**63 - 1)
     if value not in choices:
         raise ValueError(f"{function}: {name} must be one of {choices}, got {value}")
+
+
+def number_of(function: str, name: str, value: Any, numbers: Mapping[Any, int]) -> int:
+    """The core's number for an option that is given by name."""
+    if not isinstance(value, str | None) or value not in numbers:
+        raise ValueError(f"{function}: {name} must be one of {tuple(numbers)}, got {value!r}")
+    return numbers[value]
+
+
+def activations(*names: str | None) -> dict[str | None, int]:
+    """These of the core's activations, with their numbers."""
+    return {
+        name: (None, "relu", "gelu", "silu", "gelu_tanh", "sigmoid").index(name) for name in names
+    }
 
 
 def check_numbers(function: str, **values: Any) -> None:

@@ -76,6 +76,7 @@ class Operator:
         lead: The input whose library and device decide where it runs, if not the first.
         backward: Its gradient, matched by name. That operator reads any of this one's inputs,
             outputs and attrs, and `grad_<output>`. It returns `grad_<input>`.
+        shared_grads: For an input, another whose gradient it takes where its own is None.
         autocast: The inputs that follow `amp.policy`.
         float32: The inputs that autocast turns to float32.
         required: Inputs and attrs that it needs, though the core does not.
@@ -100,6 +101,7 @@ class Operator:
         core: str | None = None,
         lead: str | None = None,
         backward: Operator | None = None,
+        shared_grads: Mapping[str, str] | None = None,
         autocast: str = "",
         float32: str = "",
         required: str = "",
@@ -152,7 +154,9 @@ class Operator:
         )
         self.lead = inputs.split().index(lead) if lead else 0
         self.written = tuple(i for i, spec in enumerate(self.inputs) if spec.written)
-        self.gradient: Gradient | None = Gradient(self, backward) if backward else None
+        self.gradient: Gradient | None = (
+            Gradient(self, backward, shared_grads or {}) if backward else None
+        )
 
         self.constants = (*constants.values(), None)
         # Takes inputs + outputs + attrs + constants, whose last is the None for absent fields.
@@ -215,7 +219,7 @@ def _names(specs: Sequence[Input | Output | Attr]) -> list[str]:
 class Gradient:
     """How the values of a forward call become the arguments of its backward operator."""
 
-    def __init__(self, forward: Operator, backward: Operator) -> None:
+    def __init__(self, forward: Operator, backward: Operator, shared: Mapping[str, str]) -> None:
         self.operator = backward
         values = _names(forward.inputs) + _names(forward.outputs)
         grads = [f"grad_{name}" for name in _names(forward.outputs)]
@@ -227,6 +231,9 @@ class Gradient:
         self._attrs = [_names(forward.attrs).index(name) for name in _names(backward.attrs)]
         self._results = [
             results.index(f"grad_{spec.name}") if spec.grad else None for spec in forward.inputs
+        ]
+        self._shared = [
+            (results.index(f"grad_{a}"), results.index(f"grad_{b}")) for a, b in shared.items()
         ]
         # The outputs whose gradient must be made up as zeros if nothing used them.
         required = {spec.name for spec in backward.inputs if not spec.optional}
@@ -246,5 +253,7 @@ class Gradient:
         """Returns a gradient, or None, for each forward input."""
         values = saved + output_grads
         inputs = tuple([values[i] for i in self._inputs])
-        results = call(self.operator, inputs, tuple([attrs[i] for i in self._attrs]))
+        results = list(call(self.operator, inputs, tuple([attrs[i] for i in self._attrs])))
+        for own, other in self._shared:
+            results[own] = results[other] if results[own] is None else results[own]
         return tuple([None if i is None else results[i] for i in self._results])

@@ -68,11 +68,21 @@ class Shim(Allocator, ABC):
         """Merges those axes and all between. Unlike `reshape`, it needs no known sizes."""
         return tensor.flatten(first, last)
 
+    def transposed(self, tensor: Tensor) -> Tensor:
+        """A view of a tensor of three axes, with the last two swapped."""
+        return tensor.permute(0, 2, 1)
+
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
     def softplus(self, tensor: Tensor) -> Tensor:
         return self.library.nn.functional.softplus(tensor)
+
+    def needs_grad(self, tensor: Tensor) -> bool:
+        return bool(getattr(tensor, "requires_grad", False))
+
+    def is_grad_enabled(self) -> bool:
+        return bool(self.library.is_grad_enabled())
 
     def wants_determinism(self) -> bool:
         return False

@@ -55,14 +55,17 @@ void check_one() {
 }
 
 template <class... Op>
-void check_all() {
-  (check_one<Op>(), ...);
+void check_all(OperatorList<Op...>) {
+  const auto check = []<class One>(One*) {
+    if constexpr (requires { typename One::Backward; }) check_one<One>();
+  };
+  (check(static_cast<Op*>(nullptr)), ...);
 }
 
 }  // namespace
 
 int main() {
-  check_all<Wkv, Kda, Attention, BatchNorm, MoeDispatch, MoeCombine, WeightOnlyLinear, Matmul>();
+  check_all(Operators{});
   Kda forward;
   forward.l2norm = true;
   EXPECT(backward_of(forward).l2norm && KdaBackward{forward}.l2norm);

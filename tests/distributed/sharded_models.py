@@ -13,7 +13,7 @@ from polykern.models import accelerate
 
 
 def with_ddp(model, device):
-    return nn.parallel.DistributedDataParallel(model)
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 
 
 def with_fsdp2(model, device):
@@ -50,7 +50,9 @@ def check_language_models(device):
             wrapped = wrap(model, device)
             for _ in range(2):
                 model.zero_grad()
-                wrapped(own, labels=own, use_cache=False).loss.backward()
+                outputs = wrapped(own, labels=own, use_cache=False)
+                outputs.loss.backward()
+                assert not outputs.logits.values_if_any
             assert_same_gradients(model, plain)
 
 

@@ -11,6 +11,8 @@ from polykern.ops.rope import cases
 
 
 def gpu_kernels(case, arguments, dtype):
+    if case.family is cases.NORMED:
+        return ["gpu_rows"]
     odd = case.name.startswith(("partial and odd", "head of 2,"))
     return ["gpu_vector"] * (not odd) + ["gpu_strided"]
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from polykern.compat import fla, flash_attn, paddle
+from polykern.compat import causal_conv1d, fla, flash_attn, paddle
 from polykern.compat.flash_attn import flash_attn_with_kvcache
 
 
@@ -51,7 +51,16 @@ def check_composed_drop_ins(to_tensor):
     def results(qkv, rates, weight, offsets):
         heads, tokens = qkv[None, :, 0], qkv[:, 0, 0]
         packed, scale = paddle.weight_quantize(weight, group_size=128)
+        x, taps, state = qkv[:, :, 0], weight[:3, :4], qkv[:, :, 1, :4] * 1
         return [
+            *causal_conv1d.causal_conv1d_fn(x, taps, None, None, state[:, :, 1:], True),
+            causal_conv1d.causal_conv1d_fn(x[:1, :, :3], taps, seq_idx=offsets[None] - 4),
+            causal_conv1d.causal_conv1d_update(x[:, :, 0], state, taps),
+            state,
+            *fla.causal_conv1d(
+                tokens[None], weight[:8, :5], output_final_state=True, cu_seqlens=offsets
+            ),
+            fla.rms_norm_gated(x, x, tokens[0], tokens[1]),
             fla.fused_kda_gate(qkv, rates, qkv[0, 0]),
             fla.fused_kda_gate(qkv, lower_bound=-5),
             fla.fused_recurrent_gated_delta_rule(heads, heads, heads, use_qk_l2norm_in_kernel=True)[

@@ -70,7 +70,7 @@ def transposed(empty, shape):
 
 
 def axes_reversed(empty, shape):
-    return empty(shape[::-1]).permute(*reversed(range(len(shape))))
+    return empty(shape[::-1]).permute([*reversed(range(len(shape)))])
 
 
 def slice_of_packed(empty, shape):

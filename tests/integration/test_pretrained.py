@@ -3,12 +3,22 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.models.llama import modeling_llama
 
 import polykern as pk
 from helpers.common import run_python, run_script
+from polykern.models._logits import Logits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -23,7 +33,8 @@ def test_smollm2_gives_the_same_logits_after_accelerate():
     real = tokens.attention_mask.bool()
     expected = model(**tokens).logits[real]
     report = pk.models.accelerate(model)
-    assert list(report.swapped.values()) == ["rope, attention"] * model.config.num_hidden_layers
+    assert list(report.swapped.values()).count("rope, attention") == model.config.num_hidden_layers
+    assert not report.skipped
     logits = model(**tokens).logits[real]
     assert (logits - expected).norm() / expected.norm() < 1e-5
     assert torch.equal(logits.argmax(-1), expected.argmax(-1))
@@ -39,6 +50,42 @@ def test_resnet_50_gives_the_same_logits_after_accelerate():
     for training in (False, True):
         logits, expected = (x.train(training)(images).logits for x in (ours, model))
         assert (logits - expected).norm() / expected.norm() < 1e-5
+
+
+@pytest.mark.parametrize("adapters", [False, True], ids=["in full", "with LoRA"])
+def test_trainer_follows_the_same_loss_curve(adapters, tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
+    texts = [topics["assignment"][300 * i :][: 60 + 25 * (i % 5)] for i in range(16)]
+    settings = TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=adapters,
+        learning_rate=1e-3 if adapters else 1e-4,
+        num_train_epochs=1,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+
+    def curve(change):
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        torch.manual_seed(0)
+        if adapters:
+            model = get_peft_model(
+                model, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+            )
+        change(model)
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        trainer = Trainer(model, settings, collator, [tokenizer(text) for text in texts])
+        trainer.train()
+        return [(x["loss"], x["grad_norm"]) for x in trainer.state.log_history if "loss" in x]
+
+    expected = curve(lambda model: None)
+    monkeypatch.setattr(Logits, "computed", lambda _: pytest.fail("the logits were computed"))
+    monkeypatch.setattr(pk, "cross_entropy", lambda *_, **__: pytest.fail("it was not fused"))
+    assert len(expected) == 4
+    torch.testing.assert_close(curve(pk.models.accelerate), expected, rtol=1e-3, atol=0)
 
 
 def test_the_examples(tmp_path):

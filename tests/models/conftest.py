@@ -1,6 +1,16 @@
+import sys
+
 import pytest
+import torch
 
 import polykern as pk
+
+
+def is_probing():
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name not in ("_recognise", "_passes_probe"):
+        frame = frame.f_back
+    return frame is not None
 
 
 @pytest.fixture
@@ -10,11 +20,13 @@ def calls(monkeypatch):
 
     def watch(name, function):
         def watched(*tensors, **options):
-            calls.setdefault(name.removesuffix("_permute"), []).append(options)
+            if torch.compiler.is_dynamo_compiling() or not is_probing():
+                calls.setdefault(name.removesuffix("_permute"), []).append(options)
             return function(*tensors, **options)
 
         monkeypatch.setattr(pk, name, watched)
 
-    for name in ("wkv", "rope", "attention", "moe_permute", "kda", "batch_norm"):
+    names = ("wkv", "rope", "attention", "moe_permute", "kda", "batch_norm", "causal_conv1d", "glu")
+    for name in (*names, "rms_norm", "layer_norm", "cross_entropy", "linear_cross_entropy"):
         watch(name, getattr(pk, name))
     return calls

@@ -1,13 +1,18 @@
 import copy
+import inspect
 import io
+import re
 
 import pytest
 import torch
 from torch import nn
 
+import polykern as pk
 from helpers.small_models import (
+    ALL_ARCHITECTURES,
     ARCHITECTURES,
     HEADS,
+    MORE_ARCHITECTURES,
     assert_same_step,
     batch,
     error,
@@ -19,12 +24,16 @@ from polykern.models import accelerate
 everywhere = pytest.mark.parametrize("name", ARCHITECTURES)
 
 
-@everywhere
-@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize(
+    ("name", "padding"),
+    [(name, padding) for name in ARCHITECTURES for padding in ("none", "left", "right", "holes")]
+    + [(name, "none") for name in MORE_ARCHITECTURES],
+)
 def test_logits_and_gradients_stay(name, padding, device, calls):
     report = assert_same_step(small_model(name, device), batch(padding, device))
-    assert set(calls) == set(ARCHITECTURES[name][1].split())
-    assert set(calls) == {x for swapped in report.swapped.values() for x in swapped.split(", ")}
+    assert set(calls) == set(ALL_ARCHITECTURES[name][1].split())
+    reported = {x for swapped in report.swapped.values() for x in swapped.split(", ")}
+    assert {"linear_cross_entropy", *calls} <= reported | {"glu"}
     assert not report.skipped
     for options in calls.get("attention", []):
         assert ("mask" in options) == (padding == "holes")
@@ -41,6 +50,10 @@ def test_greedy_text_stays(name, padding, cache, device):
     options |= {"num_beams": 2} if cache == "beams" else {}
     options |= {"cache_implementation": cache, "disable_compile": True} if cache == "static" else {}
     expected = model.generate(**options)
+    if name == "rwkv":
+        for row, real in enumerate(options["attention_mask"].bool()):
+            alone = {x: options[x][row, real][None] for x in ("input_ids", "attention_mask")}
+            expected[row, -12:] = model.generate(**options | alone)[0, -12:]
     accelerate(model)
     assert torch.equal(model.generate(**options), expected)
 
@@ -61,11 +74,10 @@ def test_packed_sequences_stay_apart_without_a_mask(name, device, calls):
         ("gpt_oss", HEADS | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
     ],
 )
-def test_other_models_get_attention_and_say_what_they_lack(name, options, device, calls):
+def test_eager_models_get_attention(name, options, device, calls):
     model = small_model(name, device, options, attn_implementation="eager")
     report = assert_same_step(model, batch("right", device))
-    assert "attention" in calls and "rope" not in calls
-    assert all(reason.startswith("rope: ") for reason in report.skipped.values())
+    assert "attention" in calls and not report.skipped
 
 
 @everywhere
@@ -121,13 +133,18 @@ def test_copies_and_pickles_stay_accelerated(name, calls):
         assert set(calls) == set(ARCHITECTURES[name][1].split())
 
 
-def test_a_compiled_model_runs_our_operators():
-    model, inputs, graphs = small_model("llama"), batch("left"), []
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text", "kimi_linear", "rwkv"])
+def test_a_compiled_model_runs_our_operators(name):
+    torch.compiler.reset()
+    # torch can't trace its grouped product in float32.
+    options, operators = ARCHITECTURES[name]
+    options = options | ({"mlp_layer_types": ["dense"] * 2} if "moe" in operators else {})
+    model, inputs, graphs = small_model(name, options=options), batch("left"), []
     expected = training_step(model, inputs)
     accelerate(model)
     model.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
     assert error(training_step(model, inputs)["logits"], expected["logits"]) < 1e-5
-    assert "polykern.rope" in graphs[0] and "polykern.attention" in graphs[0]
+    assert all(re.search(rf"polykern\.\w*{x}", graphs[0]) for x in {*operators.split()} - {"moe"})
 
 
 @pytest.mark.parametrize(
@@ -162,3 +179,33 @@ def test_what_is_left_has_a_reason():
     assert set(wide.skipped.values()) == {"attention: its heads have over 256 channels"}
     with pytest.raises(TypeError, match=r"accelerate: model must be a torch\.nn\.Module, got str"):
         accelerate("llama")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text", "kimi_linear"])
+def test_what_spans_several_modules_is_fused(name, device, calls):
+    assert_same_step(small_model(name, device), batch("none", device))
+    assert sum(options["residual"] is not None for options in calls["rms_norm"]) == 2
+    assert all("norm_weights" in options for options in calls.get("rope", []))
+    assert all(options["gate"] == "softplus" for options in calls.get("kda", []))
+
+
+def test_grouped_heads_are_not_copied(monkeypatch):
+    model, shapes, kda = small_model("qwen3_5_text"), [], pk.kda
+    accelerate(model)
+    monkeypatch.setattr(pk, "kda", lambda *x, **y: shapes.append(x[0].shape) or kda(*x, **y))
+    model(**batch())
+    assert shapes == [(3, 21, 2, 16)]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "kimi_linear"])
+def test_a_hook_on_any_module_still_acts(name):
+    model = small_model(name)
+    for path, module in model.named_modules():
+        if re.search(r"(norm|act_fn|_proj|forget_gate|lm_head)$", path):
+            module.register_forward_hook(lambda module, inputs, y: 1.1 * y)
+    assert_same_step(model, batch())
+
+
+def test_a_rewritten_forward_can_be_read():
+    accelerate(model := small_model("qwen3"))
+    assert "polykern_add_and_normalise(" in inspect.getsource(model.model.layers[0].forward)

@@ -85,7 +85,8 @@ def test_a_replaced_sdpa_and_a_replaced_rotation_are_obeyed(calls, monkeypatch):
     )
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
     report = assert_same_step(small_model("llama"), batch())
-    assert not calls and all(reason.count("replaced") == 2 for reason in report.skipped.values())
+    assert not {"attention", "rope"} & set(calls)
+    assert all(reason.count("replaced") == 2 for reason in report.skipped.values())
 
 
 def test_a_learnt_mask_gets_its_gradient_and_the_report_says_why(calls, caplog):

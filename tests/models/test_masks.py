@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers.spoiling import seeded
 from polykern.models._hugging_face.attention import attend
@@ -61,3 +62,24 @@ def test_a_change_in_place_is_seen(mode, device):
 def test_a_window_on_both_sides_has_a_pattern():
     mask = torch.ones(1, 1, 20, 20, dtype=torch.bool).tril(3).triu(-2)
     assert pattern_of(mask, 1, 20, 20, None).options == {"window": (2, 3)}
+
+
+def test_a_large_mask_is_read_in_blocks(monkeypatch):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and not function.is_view:
+                self.size = max(self.size, result.numel())
+            return result
+
+    monkeypatch.setattr("polykern.models._hugging_face.masks._BLOCK", 4096)
+    with torch.inference_mode():
+        mask = torch.ones(2, 1, 500, 500, dtype=torch.bool).tril()
+        mask[1, ..., :7] = False
+        with Largest() as largest:
+            pattern = pattern_of(mask, 2, 500, 500, "first")
+        assert pattern.options["valid"].tolist() == [[0, 500], [7, 500]] and largest.size <= 4096
+        mask[0, 0, 9, 3] = False
+        assert pattern_of(mask, 2, 500, 500, "second") is None

@@ -1,4 +1,4 @@
-"""The backward pass of attention follows the framework's setting and flash-attn's variable."""
+"""Gradients repeat. Attention's do when the framework's setting or flash-attn's variable asks."""
 
 from contextlib import nullcontext
 
@@ -48,3 +48,19 @@ def test_gradients_then_have_the_same_bits(size, ask, gpu):
     q, k, v = torch.randn(3, 2, 2000, 8, size, device=gpu).bfloat16().requires_grad_()
     first, *others = (torch.autograd.grad(flash_attn_func(q, k, v), q, v)[0] for _ in range(10))
     assert all(torch.equal(grad, first) for grad in others)
+
+
+def test_parameters_gradients_always_have_the_same_bits(device):
+    x = torch.randn(8, 700, 256, device=device).bfloat16()
+    weight = torch.randn(256, 256, device=device).requires_grad_()
+    labels = torch.randint(256, x.shape[:2], device=device)
+
+    def grad():
+        y = pk.layer_norm(pk.rms_norm(x, weight[0], gate=x), weight[1], weight[2])
+        y = pk.causal_conv1d(y, weight[3:7].T, weight[7], activation="silu").y
+        y = pk.rope(y.unflatten(2, (4, 64)), norm_weights=[weight[8, :64]]).flatten(2)
+        loss = pk.linear_cross_entropy(y, weight.bfloat16(), labels, weight[9])
+        return torch.autograd.grad(loss, weight)[0]
+
+    first = grad()
+    assert all(torch.equal(grad(), first) for _ in range(10))

@@ -244,3 +244,64 @@ def test_attention_with_any_tensor_at_a_stride_of_2_to_the_30(far, axis, device)
     torch.testing.assert_close(
         results(**tensors | {far: spread}), results(**tensors), rtol=0.02, atol=0.02
     )
+
+
+ROW_WISE = {
+    "rms_norm": lambda x, w: pk.rms_norm(x, w[0], residual=x)[0],
+    "layer_norm": lambda x, w: pk.layer_norm(x, w[0], w[1]),
+    "head norm": lambda x, w: pk.rope(x.unflatten(2, (-1, 32)), norm_weights=[w[0, :32]]),
+    "glu": lambda x, w: pk.glu(x),
+    "causal_conv1d": lambda x, w: pk.causal_conv1d(x, w[:4].T, activation="silu").y,
+    "cross_entropy": lambda x, w: pk.cross_entropy(x, labels_for(x), reduction="none"),
+    "linear_cross_entropy": lambda x, w: pk.linear_cross_entropy(
+        x, w, labels_for(x), reduction="none"
+    ),
+}
+
+
+def labels_for(x):
+    return (torch.arange(x.shape[1], device=x.device) % 16).expand(x.shape[:2])
+
+
+def last_row_of(name, x, weight):
+    y = ROW_WISE[name](x := x.detach().requires_grad_(), weight)
+    return y[-1].clone(), torch.autograd.grad(y, x, torch.ones_like(y))[0][-1].clone()
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_the_rest_of_a_block_at_a_stride_of_2_to_the_30(name, device):
+    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((3, 20, 64), (16, 64)))
+    torch.testing.assert_close(*(last_row_of(name, t, weight) for t in (far_apart(x, device), x)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_the_rest_of_a_block_on_more_than_2_to_the_31_elements(name, gpu):
+    x = torch.randn(513, 1024, 4096, dtype=torch.bfloat16, device=gpu)
+    weight = torch.randn(16, 4096, dtype=torch.bfloat16, device=gpu) / 64
+    torch.testing.assert_close(*(last_row_of(name, t, weight) for t in (x, x[-1:])))
+
+
+@pytest.mark.large
+def test_the_fused_loss_holds_one_chunk_of_logits(gpu):
+    x, weight = (
+        torch.randn(n, 2048, device=gpu).bfloat16().requires_grad_() for n in (16384, 151936)
+    )
+    labels = torch.randint(len(weight), (len(x),), device=gpu)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    pk.linear_cross_entropy(x, weight, labels).backward()
+    assert torch.cuda.max_memory_allocated() - before < 2.5 * 2**30
+
+
+@pytest.mark.large
+def test_a_model_on_128k_padded_tokens(gpu):
+    from helpers.small_models import error, small_model
+
+    model = small_model("llama", gpu).bfloat16().model
+    pk.models.accelerate(model)
+    ids = torch.randint(96, (1, 2**17), device=gpu)
+    mask = (torch.arange(2**17, device=gpu) < 2**17 - 1000)[None]
+    with torch.inference_mode():
+        got, expected = model(ids, attention_mask=mask)[0][:, :-1000], model(ids[:, :-1000])[0]
+    assert error(got, expected) < 1e-2

@@ -52,6 +52,18 @@ def packed(model, inputs):
     return _step(model, inputs | {"position_ids": positions, "use_cache": False})
 
 
+@torch.no_grad()
+def is_apart(ours, theirs, inputs):
+    """Whether the documents of `packed` give in our model what they give alone in theirs."""
+    got, ids = packed(ours, inputs)["output 0"], inputs["input_ids"][:1]
+    parts = [floats_in(theirs(input_ids=x, use_cache=False))[0] for x in ids.split([10, 14], 1)]
+    return not differences({"": got}, {"": torch.cat(parts, 1)})
+
+
+def labelled(model, inputs):
+    return _step(model, inputs | {"labels": inputs["input_ids"].flip(1)})
+
+
 def _generate(model, inputs, **options):
     inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
     inputs = _with_padding(inputs, right=False) if "input_ids" in inputs else inputs

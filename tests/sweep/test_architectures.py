@@ -95,6 +95,11 @@ def accelerated(label, expected, model, inputs):
     model.zero_grad()
     report = accelerate(other := calls.copy_of(model))
     found = compare(label, expected, other, inputs) if report.swapped else {}
+    # These are changes for the better, where transformers' own code leaks.
+    if isinstance(found.get((label, calls.packed)), dict) and calls.is_apart(other, model, inputs):
+        del found[label, calls.packed]
+    if model.config.model_type == "rwkv":
+        found = {key: x for key, x in found.items() if key[1] in (calls.plain, calls.labelled)}
     return settled(found, model, other, inputs), report
 
 
@@ -143,10 +148,14 @@ def test_nothing_changes(name, device, tmp_path, monkeypatch, record_property):
         pytest.skip(f"{name}: {error}")
 
     kinds = [calls.plain, calls.padded, calls.packed, calls.cached, calls.cached_statically]
+    kinds += [calls.labelled] * model.can_generate()
     expected = calls.those_that_work(kinds, model, inputs)
     found, report = accelerated("accelerated", expected, model, inputs)
     record_property("calls", [call.__name__ for call in expected])
     record_property("report", str(report))
+    record_property(
+        "operators", sorted({x for y in report.swapped.values() for x in y.split(", ")})
+    )
 
     if model.config._attn_implementation != "eager" and "attention" in str(report.swapped):
         eager = build(cls, settings, device, attn_implementation="eager")

@@ -6,6 +6,6 @@
 
 namespace POLYKERN_PUBLIC polykern {
 
-enum class Activation : int64_t { none, relu, gelu, silu };
+enum class Activation : int64_t { none, relu, gelu, silu, gelu_tanh, sigmoid };
 
 }  // namespace POLYKERN_PUBLIC polykern

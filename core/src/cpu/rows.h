@@ -3,9 +3,13 @@
 
 #include "cpu/vector.h"
 #include "runtime/parallel.h"
+#include "runtime/rows_view.h"
 
 namespace polykern::cpu {
 namespace {
+
+template <class R>
+constexpr DType kRealDType = sizeof(R) == 8 ? DType::float64 : DType::float32;
 
 /// Calls `body` with a value of the type that arithmetic is done in.
 template <class Body>
@@ -43,9 +47,28 @@ void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {
 
 template <class R, int Rank>
 void write_row(const Strided<Rank>& tensor, int64_t offset, int size, const R* from) {
-  for (int i = 0; i < size; i += kLanes<R>) {
+  int i = 0;
+  with_float_type(tensor.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Real<T>, R>) {
+      T* to = static_cast<T*>(tensor.data) + offset;
+      const int whole = tensor.inner_stride() == 1 ? size - kLanes<R> : -1;
+      for (; i <= whole; i += kLanes<R>) store(to + i, load(from + i));
+    }
+  });
+  for (; i < size; i += kLanes<R>) {
     store_any(tensor, offset + i * tensor.inner_stride(), lanes_for<R>(size - i), load(from + i));
   }
+}
+
+template <class R>
+POLYKERN_INLINE void read_row(const RowsView& rows, int64_t row, int64_t column, int size, R* to) {
+  read_row(rows.elements, rows.offset(row, column), size, to);
+}
+
+template <class R>
+POLYKERN_INLINE void write_row(const RowsView& rows, int64_t row, int64_t column, int size,
+                               const R* from) {
+  write_row(rows.elements, rows.offset(row, column), size, from);
 }
 
 }  // namespace

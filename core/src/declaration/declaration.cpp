@@ -21,8 +21,9 @@ Axis when(const Expression& condition, const Expression& size) {
   return axis;
 }
 
-Axis leading(const TensorView& tensor) {
-  Axis axis = when(either(rank_of(tensor) <= 0, 0, rank_of(tensor) - 1), 0);
+Axis leading(const TensorView& tensor, const Expression& condition) {
+  const Expression count = either(rank_of(tensor) <= 0, 0, rank_of(tensor) - 1);
+  Axis axis = when(condition.is_constant(1) ? count : either(condition, count, 0), 0);
   axis.leading_of = &tensor;
   return axis;
 }

@@ -61,8 +61,8 @@ using Axes = std::vector<Axis>;
 
 /// An axis that is there only if the condition holds. Otherwise a Size that it defines is 1.
 Axis when(const Expression& condition, const Expression& size);
-/// All of the tensor's axes but its last.
-Axis leading(const TensorView& tensor);
+/// All of the tensor's axes but its last, or none unless the condition holds.
+Axis leading(const TensorView& tensor, const Expression& condition = 1);
 
 /// A tensor in an operator's struct.
 struct TensorField {

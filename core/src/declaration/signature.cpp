@@ -9,7 +9,7 @@ std::string shape_in_python(const Axes& axes, const FieldNames& names) {
   std::string text;
   for (const Axis& axis : axes) {
     if (axis.leading_of) {
-      text += concat("*", names(axis.leading_of), "_shape[:-1], ");
+      text += concat("*", names(axis.leading_of), "_shape[:", axis.count.in_python(names), "], ");
     } else if (axis.count.is_constant(1)) {
       text += axis.size.in_python(names) + ", ";
     } else {

@@ -15,7 +15,19 @@ struct Epilogue {
   RowsView out;  ///< Contiguous. If it is int32, it takes the accumulators as they are.
   Strided<1> row_scale = {}, column_scale = {}, bias = {};
   Activation activation = Activation::none;
+
+  // These are for floating GEMMs, whose `out` may also be float32 beside 16-bit operands.
+
+  bool add = false;  ///< To what a float32 `out` holds.
+  /// For a 16-bit `out` on a GPU, whose rows must then be padded to whole spans. Each span is
+  /// stored less its largest value, which goes here, so that the values near that keep their
+  /// precision.
+  float* centers = nullptr;
+  Condition needed = {};  ///< On a GPU, nothing is done unless it holds.
 };
+
+/// The columns that share a center.
+constexpr int kCenterSpan = 64;
 
 /// K runs along its rows, or down its columns if it is MN-major.
 struct Operand {

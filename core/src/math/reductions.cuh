@@ -27,6 +27,62 @@ __device__ __forceinline__ uint32_t row_max(uint32_t value, int lanes) {
   return wave_max(of_waves[(wave_index() & -waves) + (lane_index() & (waves - 1))]);
 }
 
+/// Reduces along the rows of a block of threads. A row is a power of two that a wave can hold, or
+/// whole waves. All threads call it together, and those of a row get the same bits.
+class RowReducer {
+ public:
+  template <int Count, class Combine>
+  __device__ __forceinline__ void reduce(float (&values)[Count], const Combine& combine) {
+    const int lanes = blockDim.x;
+#pragma unroll
+    for (int bit = kWaveSize / 2; bit > 0; bit /= 2) {
+      if (bit >= lanes) continue;
+#pragma unroll
+      for (float& value : values) value = combine(value, shuffle_xor(value, bit));
+    }
+    if (lanes <= kWaveSize) return;
+    const int waves = lanes / kWaveSize;
+    // Two buffers alternate, so that one barrier is enough.
+    Slot* slots = buffers()[side_ ^= 1] + threadIdx.y * waves;
+    if (lane_index() == 0) memcpy(slots[wave_index()].values, values, sizeof values);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = slots[0].values[i];
+#pragma unroll 4
+    for (int wave = 1; wave < waves; ++wave) {
+      const Slot slot = slots[wave];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = combine(values[i], slot.values[i]);
+    }
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void sum(float (&values)[Count]) {
+    reduce(values, [](float a, float b) { return a + b; });
+  }
+
+  /// A block of about 256 threads, or of one row, in which `wanted` threads share each row.
+  static dim3 block_for(int64_t wanted, int most) {
+    const int lanes = wanted <= kWaveSize
+                          ? lanes_for(wanted, kWaveSize)
+                          : lesser<int64_t>(ceil_div(wanted, kWaveSize) * kWaveSize, most);
+    return dim3(lanes, greater(256 / lanes, 1));
+  }
+
+ private:
+  struct alignas(16) Slot {
+    float values[4];
+  };
+  using Buffer = Slot[1024 / kWaveSize];
+
+  __device__ __forceinline__ static Buffer* buffers() {
+    __shared__ Buffer shared[2];
+    return shared;
+  }
+
+  int side_ = 0;
+};
+
 /// Sums 16 or 32 values over 32 lanes, at one shuffle a value. Lane i ends with the sum of value
 /// i % Count.
 template <int Count = 32>

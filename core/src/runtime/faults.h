@@ -22,7 +22,8 @@ enum class Fault : uint8_t {
   log_gate,  ///< Its value is a float's bits.
   expert,
   row,
-  shared_row
+  shared_row,
+  label
 };
 
 /// Where one operator's kernels report. The word holds the operator, the fault and the value.

@@ -33,6 +33,14 @@ POLYKERN_INLINE constexpr T clamped(T value, T low, T high) {
 
 POLYKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/// Lets queued work depend on a count that only the device knows.
+struct Condition {
+  const int64_t* count = nullptr;
+  int64_t above = 0;
+
+  POLYKERN_INLINE bool holds() const { return !count || *count > above; }
+};
+
 /// Ends a switch on a dtype that the declarations should have refused.
 [[noreturn]] void unexpected_dtype(DType dtype);
 

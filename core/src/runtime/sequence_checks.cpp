@@ -1,5 +1,7 @@
 #include "runtime/sequence_checks.h"
 
+#include <unordered_set>
+
 #include "runtime/sequences.h"
 
 namespace polykern {
@@ -64,6 +66,24 @@ void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_
                      const TensorView& valid) {
   check_offsets(checks, cu_seqlens, length);
   check_bounds(checks, valid, length);
+}
+
+void check_state_indices(const Checks& checks, const TensorView& state_indices,
+                         const TensorView& state) {
+  const auto host = checks.indices(state_indices);
+  if (!host) return;
+  const Strided<1> indices(host->view);
+  std::unordered_set<int64_t> seen;
+  for (int64_t i = 0; i < state_indices.size(0); ++i) {
+    const int64_t row = indices.integer(i);
+    if (row < -1 || row >= state.size(0)) {
+      checks.fail(&state_indices, "must be -1 or one of the ", state.size(0),
+                  " rows of state, got ", row, " at index ", i);
+    }
+    if (row >= 0 && !seen.insert(row).second) {
+      checks.fail(&state_indices, "must be distinct, got ", row, " twice");
+    }
+  }
 }
 
 }  // namespace polykern

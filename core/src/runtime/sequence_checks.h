@@ -21,4 +21,8 @@ void limit_head_size(Declaration& declare, const TensorView& heads, const Size& 
 void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
                      const TensorView& valid);
 
+/// They must name distinct rows of the pool, or be -1.
+void check_state_indices(const Checks& checks, const TensorView& state_indices,
+                         const TensorView& state);
+
 }  // namespace polykern

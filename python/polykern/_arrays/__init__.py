@@ -37,6 +37,9 @@ class ArrayShim(Shim):
         merged = math.prod(shape[first : last + 1])
         return tensor.reshape((*shape[:first], merged, *shape[last + 1 :]))
 
+    def transposed(self, tensor: Tensor) -> Tensor:
+        return tensor.swapaxes(1, 2)
+
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor
 

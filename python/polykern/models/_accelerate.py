@@ -8,7 +8,10 @@ import torch
 
 from polykern._arguments import type_name
 from polykern.models._batch_norm import swap_batch_norms
+from polykern.models._gated_mlp import swap_gated_mlps
+from polykern.models._norms import swap_norms
 from polykern.models._report import Report
+from polykern.models._swapping import is_swapped
 
 _HAS_TRANSFORMERS = (
     find_spec("transformers") and int(metadata.version("transformers").partition(".")[0]) >= 5
@@ -20,7 +23,12 @@ def accelerate(model: Any) -> Report:
     """Swaps our operators into a torch model, in place. Its parameters and their names stay."""
     check_model("accelerate", model)
     report = Report()
+    for name, module in model.named_modules():
+        if is_swapped(module):
+            report._skip(name, "it is accelerated already")
     swap_batch_norms(model, report)
+    swap_norms(model, report)
+    swap_gated_mlps(model, report)
     if hugging_face:
         hugging_face.swap_operators(model, report)
     elif any(type(module).__module__.startswith("transformers.") for module in model.modules()):

@@ -22,11 +22,9 @@ from polykern.torch._private import BatchNorm
 
 def swap_batch_norms(model: Any, report: Report) -> None:
     for name, module in model.named_modules():
-        if not isinstance(module, BatchNorm):
+        if not isinstance(module, BatchNorm) or is_swapped(module):
             continue
-        if is_swapped(module):
-            report._skip(name, "it is accelerated already")
-        elif isinstance(module, LazyModuleMixin):
+        if isinstance(module, LazyModuleMixin):
             report._skip(name, "batch_norm: it is lazy, so run the model once first")
         elif type(module).forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward):
             report._skip(name, f"batch_norm: {type(module).__name__} has a forward of its own")

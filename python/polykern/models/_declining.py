@@ -42,9 +42,8 @@ def report_to(report: Report, name: str, module: Any) -> None:
 
 
 def decline(layer: Any, operator: str, reason: str) -> None:
-    """Takes the layer's class where the layer itself is not known."""
-    is_traced = torch.compiler.is_dynamo_compiling() and not isinstance(layer, type)
-    _record(type(layer) if is_traced else layer, operator, reason)
+    """Under torch.compile, only the layer's class is known."""
+    _record(type(layer) if torch.compiler.is_dynamo_compiling() else layer, operator, reason)
 
 
 @torch.compiler.assume_constant_result  # So torch.compile runs it once, as it traces.

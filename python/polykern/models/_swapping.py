@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache, update_wrapper
-from itertools import count
-from types import CellType, CodeType, FunctionType, MethodType
+from functools import cache
+from types import MethodType
 from typing import Any
+
+import torch
 
 from polykern.models._declining import report_to
 from polykern.models._report import Report
+from polykern.models._rewriting import copy_function
+from polykern.torch._private import has_hooks
 
 # Makes the new forward from a class and any options. Pickles name it, and hold the options.
 ForwardFor = Callable[..., Callable[..., Any]]
-
-_serial_numbers = count()
 
 
 def swap_forward(
@@ -39,7 +40,7 @@ def swap_forward(
 
 
 def is_swapped(module: Any) -> bool:
-    return hasattr(type(module), "_polykern_swapped")
+    return hasattr(type(module), "_polykern_options")
 
 
 def own_forward(cls: Any) -> Any:
@@ -53,35 +54,28 @@ def names_in_forward(cls: Any) -> tuple[str, ...]:
     return code.co_names if code else ()
 
 
-def with_globals(function: Any, **replaced: object) -> Any:
-    """A copy of a function, and of its decorators, in which some global names mean other things.
-
-    The copy stays in its module, where it reads those under new names, so it sees later patches.
-    """
-    code, closure = function.__code__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        inner = with_globals(wrapped, **replaced)
-        closure = tuple(
-            CellType(inner) if _holds(cell, wrapped) else cell for cell in closure or ()
-        )
-    else:
-        renamed = {name: f"_polykern_{name}_{next(_serial_numbers)}" for name in replaced}
-        function.__globals__.update({renamed[name]: value for name, value in replaced.items()})
-        code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
-    return _copy(function, code, closure)
+def options_of(module: Any) -> tuple[Any, ...]:
+    """Those that it was swapped with, or none."""
+    options: tuple[Any, ...] = getattr(type(module), "_polykern_options", ())
+    return options
 
 
-def _copy(function: Any, code: CodeType, closure: Any) -> Any:
-    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return update_wrapper(copy, function)
+def is_watched(module: Any) -> bool:
+    """Whether anything would notice if we did its work without calling it."""
+    return bool(has_hooks(module) or "forward" in vars(module))
 
 
-def _holds(cell: CellType, value: object) -> bool:
-    try:
-        return cell.cell_contents is value
-    except ValueError:  # It is empty.
-        return False
+def is_plain_linear(module: Any) -> bool:
+    is_linear = type(module) is torch.nn.Linear and not is_watched(module)
+    return is_linear and type(module.weight) in (torch.nn.Parameter, torch.Tensor)
+
+
+def with_own_argument_names(forward: Any, base: Any) -> Callable[..., Any]:
+    """Callers may name the argument as the class's own forward does."""
+    names = tuple(inspect.signature(base.forward).parameters)
+    code = forward.__code__.replace(co_varnames=names)
+    renamed: Callable[..., Any] = copy_function(forward, code, None)
+    return renamed
 
 
 def _set_class(module: Any, cls: Any) -> None:
@@ -94,7 +88,7 @@ class _EqualToItsBase(type):
     """torch looks its layers up by their exact class, for instance to fuse them."""
 
     def _key(cls) -> int:
-        return id(cls.__base__ if "_polykern_swapped" in vars(cls) else cls)
+        return id(cls.__base__ if "_polykern_options" in vars(cls) else cls)
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or cls._key() == id(other)
@@ -106,17 +100,17 @@ class _EqualToItsBase(type):
 @cache
 def _subclass(base: Any, forward_for: ForwardFor, *options: object) -> type:
     recipe = (base, forward_for, *options)
-    own = _copy(base.forward, base.forward.__code__, base.forward.__closure__)
+    own = copy_function(base.forward, base.forward.__code__, base.forward.__closure__)
     own.__name__ = "_own_forward"  # TorchScript goes by that.
     members = {
         "forward": forward_for(base, *options),
         "_own_forward": own,
         "__module__": base.__module__,
         "__reduce_ex__": lambda self, _: (_blank, recipe, self.__getstate__()),
-        "_polykern_swapped": True,
+        "_polykern_options": options,
     }
     is_torchs = base.__module__.startswith("torch.") and type(base) is type
-    return (_EqualToItsBase if is_torchs else type)(base.__name__, (base,), members)
+    return (_EqualToItsBase if is_torchs else type(base))(base.__name__, (base,), members)
 
 
 def _blank(*recipe: Any) -> object:

@@ -105,6 +105,12 @@ class PaddleShim(Shim):
     def sizes(self, tensor: Tensor) -> list[Any]:
         return [paddle.shape(tensor)[i] if n < 0 else n for i, n in enumerate(tensor.shape)]
 
+    def transposed(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose([0, 2, 1])
+
+    def needs_grad(self, tensor: Tensor) -> bool:
+        return not getattr(tensor, "stop_gradient", True)
+
     def wants_determinism(self) -> bool:
         return _DETERMINISM in _FLAGS and bool(_FLAGS[_DETERMINISM])
 

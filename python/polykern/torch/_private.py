@@ -13,8 +13,10 @@ from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C import _nn as built_in_functions
 from torch.autograd import _profiler_enabled as is_profiling
 from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "BatchNorm",
@@ -25,6 +27,7 @@ __all__ = [
     "after_autograd_keyset",
     "built_in_functions",
     "count_dispatch_modes",
+    "has_hooks",
     "is_any_autocast_enabled",
     "is_in_forward_mode",
     "is_in_function_mode",
@@ -32,6 +35,7 @@ __all__ = [
     "is_profiling",
     "is_under_torch_func",
     "no_torch_function",
+    "tree_map_only",
     "without_modes",
 ]
 
@@ -39,3 +43,16 @@ __all__ = [
 def is_in_forward_mode() -> bool:
     in_forward_mode: bool = forward_ad._current_level >= 0
     return in_forward_mode
+
+
+def has_hooks(module: modules.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )

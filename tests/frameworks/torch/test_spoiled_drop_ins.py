@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import polykern as pk
 from helpers.spoiling import seeded, spoil
-from polykern.compat import fla, flash_attn, paddle, rwkv
+from polykern.compat import causal_conv1d, fla, flash_attn, paddle, rwkv
 
 
 def valid_calls():
@@ -26,6 +26,10 @@ def valid_calls():
         pk.kda_gate_report: (-heads,),
         rwkv.RUN_CUDA: (2, 5, 8, channels, channels, keys, keys),
         rwkv.wkv_cuda.forward: (2, 5, 8, -channels, channels, keys, keys, keys.clone()),
+        causal_conv1d.causal_conv1d_fn: (keys, torch.rand(5, 3), None, None, torch.rand(2, 5, 2)),
+        causal_conv1d.causal_conv1d_update: (keys, torch.rand(2, 5, 3), torch.rand(5, 3)),
+        fla.causal_conv1d: (keys, torch.rand(8, 3), channels, keys, torch.rand(2, 8, 3), True),
+        fla.rms_norm_gated: (keys, keys, channels, channels),
         fla.chunk_kda: recurrence,
         fla.fused_recurrent_kda: recurrence,
         fla.chunk_gated_delta_rule: (heads, heads, heads, -beta, beta),
@@ -68,7 +72,9 @@ def valid_calls():
 
 def test_every_drop_in_is_called():
     public = {
-        getattr(module, name) for module in (fla, flash_attn, paddle) for name in module.__all__
+        getattr(module, name)
+        for module in (causal_conv1d, fla, flash_attn, paddle)
+        for name in module.__all__
     }
     assert public <= set(valid_calls())
 

@@ -24,4 +24,44 @@ struct Rope {
                     rotary_dim, time_major, transposed)
 };
 
+#define POLYKERN_NORM_ROPE_OPERATOR(name, ...)                                                     \
+  POLYKERN_OPERATOR(name, q, k, v, cos, sin, positions, q_weight, k_weight, v_weight, interleaved, \
+                    base, rotary_dim, eps, norm_offset, __VA_ARGS__)
+
+/// The first fields are as in `Rope`.
+struct NormRopeInputs {
+  Input q;
+  OptionalInput k, v, cos, sin, positions;
+  bool interleaved = false;
+  double base = 10000.0;
+  std::optional<int64_t> rotary_dim;
+  OptionalInput q_weight, k_weight,
+      v_weight;  ///< [D]. The scale is norm_offset + weight, or else 1.
+  double eps = 1e-6;
+  double norm_offset = 0;
+};
+
+/// An RMS norm of each head, and then `Rope`.
+struct NormRope : NormRopeInputs {
+  using Backward = struct NormRopeBackward;
+
+  Output q_out;
+  OptionalOutput k_out, v_out;
+
+  POLYKERN_NORM_ROPE_OPERATOR("norm_rope", q_out, k_out, v_out)
+};
+
+/// Without the gradient of an output, its input and weight get none.
+struct NormRopeBackward : NormRopeInputs {
+  Input grad_q_out;
+  OptionalInput grad_k_out, grad_v_out;
+  Output grad_q;
+  OptionalOutput grad_k, grad_v, grad_q_weight, grad_k_weight, grad_v_weight;
+
+  POLYKERN_NORM_ROPE_OPERATOR("norm_rope_backward", grad_q_out, grad_k_out, grad_v_out, grad_q,
+                              grad_k, grad_v, grad_q_weight, grad_k_weight, grad_v_weight)
+};
+
+#undef POLYKERN_NORM_ROPE_OPERATOR
+
 }  // namespace POLYKERN_PUBLIC polykern

@@ -22,6 +22,7 @@ void finish_as(const Epilogue& last, int64_t row, int64_t column, int count, con
     if (last.column_scale)
       value *= load_any<R>(last.column_scale, last.column_scale.offset(column + i), lanes);
     if (last.bias) value += load_any<R>(last.bias, last.bias.offset(column + i), lanes);
+    if (last.add) value += load_any<R>(last.out.elements, last.out.offset(row, column + i), lanes);
     store_any(last.out.elements, last.out.offset(row, column + i), lanes,
               math::VectorActivations<R>::activate(value, last.activation));
   }

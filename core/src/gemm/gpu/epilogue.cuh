@@ -30,7 +30,10 @@ __device__ __forceinline__ void finish_one(const Epilogue& last, int row, int co
   }
   const float2 affine = scale_and_bias(last, column);
   const float x = fmaf(sum * element_or(last.row_scale, row, 1), affine.x, affine.y);
-  gpu::store_any(last.out.elements, offset, Activations::activate(x, last.activation));
+  math::with_activation<Activation::none, Activation::relu, Activation::gelu, Activation::silu>(
+      last.activation, [&](auto kind) {
+        gpu::store_any(last.out.elements, offset, Activations::activate(x, kind()));
+      });
 }
 
 /// Writes a team's tiles that lie side by side, from the given corner on.
@@ -49,6 +52,61 @@ __device__ __forceinline__ void write_tiles(const RowsView& out, int row, int co
   for (int j = 0; j < 8 * Count; ++j) {
     const int own = column + j / 8 * gpu::kTile + gpu::tile_column(j % 8);
     if (rows[j / 2 % 2] && own < size) gpu::round_into(rows[j / 2 % 2][own], acc[j / 8].x[j % 8]);
+  }
+}
+
+/// Likewise, for an epilogue with `centers`.
+template <class T, int Count>
+__device__ __forceinline__ void write_centered_tiles(const Epilogue& last, int row, int column,
+                                                     gpu::Accumulator (&acc)[Count]) {
+  constexpr int kSpanTiles = kCenterSpan / gpu::kTile;
+  const int spans = last.out.size / kCenterSpan;
+#pragma unroll
+  for (int span = 0; span < Count / kSpanTiles; ++span) {
+    gpu::Accumulator* tiles = acc + span * kSpanTiles;
+    float most[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+    for (int j = 0; j < 8 * kSpanTiles; ++j)
+      most[j / 2 % 2] = fmaxf(most[j / 2 % 2], tiles[j / 8].x[j % 8]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      most[half] = fmaxf(most[half], gpu::shuffle_xor(most[half], 1));
+      most[half] = fmaxf(most[half], gpu::shuffle_xor(most[half], 2));
+      const int own = row + gpu::tile_row(2 * half), place = column / kCenterSpan + span;
+      if (gpu::tile_lane() % 4 == span && own < last.out.count && place < spans)
+        last.centers[int64_t{own} * spans + place] = most[half];
+    }
+#pragma unroll
+    for (int j = 0; j < 8 * kSpanTiles; ++j) tiles[j / 8].x[j % 8] -= most[j / 2 % 2];
+  }
+  write_tiles<T>(last.out, row, column, acc);
+}
+
+/// Likewise for a float32 `out`. Each element has one writer, so the additions need no order.
+template <int Count>
+__device__ __forceinline__ void write_wide_tiles(const Epilogue& last, int row, int column,
+                                                 const gpu::Accumulator (&acc)[Count]) {
+  const RowsView& out = last.out;
+  if (!last.add) return write_tiles<float>(out, row, column, acc);
+  const int size = out.size;
+  const bool paired =
+      (reinterpret_cast<uintptr_t>(out.elements.data) / sizeof(float) | size) % 2 == 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int own = row + gpu::tile_row(2 * half);
+    if (own >= out.count) continue;
+    float* to = static_cast<float*>(out.elements.data) + own * out.size;
+#pragma unroll
+    for (int block = 0; block < 2 * Count; ++block) {
+      const float* two = acc[block / 2].x + block % 2 * 4 + half * 2;
+      const int place = column + block * 8 + gpu::tile_column(0);
+      if (paired) {
+        if (place < size) gpu::add_pair(to + place, two[0], two[1]);
+      } else {
+        if (place < size) to[place] += two[0];
+        if (place + 1 < size) to[place + 1] += two[1];
+      }
+    }
   }
 }
 

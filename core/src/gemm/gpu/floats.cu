@@ -15,7 +15,8 @@ template <class T>
 constexpr int kSide = 256 / sizeof(T);
 
 struct Work {
-  RowsView left, right, out;
+  RowsView left, right;
+  Epilogue last;
   TileOrder order;
 };
 
@@ -29,6 +30,7 @@ template <class T, class Acc, bool MnMajorRight>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply_squares(const POLYKERN_GRID_CONSTANT Work work) {
   constexpr int kHalf = kSide<T> / 2, kTiles = kHalf / kTile;
+  if (!work.last.needed.holds()) return;
   auto* stages = dynamic_shared<Stage<T, MnMajorRight>>();
   const TileOrder::Place place = work.order.place(blockIdx.x);
   const int top = place.row * kSide<T>, left = place.column * kSide<T>, size_k = work.left.size;
@@ -64,13 +66,20 @@ __global__ void __launch_bounds__(kThreads, 2)
     Accumulator results[kTiles];
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) results[j] = acc[i][j].as_accumulator();
-    write_tiles<T>(work.out, top + row + i * kTile, left + column, results);
+    const int own = top + row + i * kTile;
+    if (work.last.out.dtype() == DType::float32) {
+      write_wide_tiles(work.last, own, left + column, results);
+    } else if constexpr (sizeof(T) == 2) {
+      work.last.centers ? write_centered_tiles<T>(work.last, own, left + column, results)
+                        : write_tiles<T>(work.last.out, own, left + column, results);
+    }
   }
 }
 
 template <class T, class Acc, bool MnMajorRight>
-void run(const RowsView& left, const RowsView& right, const RowsView& out, const Context& context) {
-  const Work work{left, right, out, {out.count, kSide<T>, out.size, kSide<T>}};
+void run(const RowsView& left, const RowsView& right, const Epilogue& last,
+         const Context& context) {
+  const Work work{left, right, last, {last.out.count, kSide<T>, last.out.size, kSide<T>}};
   launch(context, multiply_squares<T, Acc, MnMajorRight>,
          {work.order.count(), kThreads, kStages * sizeof(Stage<T, MnMajorRight>)}, work);
 }
@@ -83,7 +92,7 @@ void multiply_floats_portable(const Gemm& pass, const Context& context, Workspac
   const RowsView right = stage(pass.right, down, true, context, workspace);
   if (workspace.counting()) return;
   const auto run_as = [&]<class T, class Acc>(T, Acc) {
-    (down ? run<T, Acc, true> : run<T, Acc, false>)(left, right, pass.epilogue.out, context);
+    (down ? run<T, Acc, true> : run<T, Acc, false>)(left, right, pass.epilogue, context);
   };
   if (pass.float16_accumulators) return run_as(Float16{}, Float16{});
   with_float_type(left.dtype(), [&](auto element) { run_as(element, float{}); });

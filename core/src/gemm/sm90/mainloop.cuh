@@ -27,8 +27,13 @@ using Unused = cutlass::epilogue::collective::DefaultEpilogue<
     cutlass::epilogue::thread::LinearCombination<float, 1, float, float>,
     cutlass::epilogue::NoSmemWarpSpecialized>;
 
+template <class T>
+struct Centered {
+  using Element = T;
+};
+
 /// It takes the type names that CUTLASS asks of an epilogue from a plain one. `Out` is the results'
-/// type, or void to scale int32 accumulators and choose that at run time.
+/// type, `Centered` of that, or void to scale int32 accumulators and choose it at run time.
 template <class Out>
 class HopperEpilogue : public Unused {
  public:
@@ -77,7 +82,13 @@ class HopperEpilogue : public Unused {
     } else {
 #pragma unroll
       for (int j = 0; j < 8 * kTiles; ++j) acc[j / 8].x[j % 8] = float(accumulators(j));
-      write_tiles<Out>(last_.out, row, column, acc);
+      if constexpr (requires { typename Out::Element; }) {
+        write_centered_tiles<typename Out::Element>(last_, row, column, acc);
+      } else if constexpr (std::is_same_v<Out, float>) {
+        write_wide_tiles(last_, row, column, acc);
+      } else {
+        write_tiles<Out>(last_.out, row, column, acc);
+      }
     }
   }
 
@@ -85,8 +96,19 @@ class HopperEpilogue : public Unused {
   const Epilogue& last_;
 };
 
-/// The operands are `stage`d. The left one is K-major.
-template <class Element, class Acc, class Out, bool MnMajorRight>
+template <class Kernel>
+struct IfNeeded : Kernel {
+  __device__ __forceinline__ void operator()(const typename Kernel::Params& params, char* shared) {
+    if (params.epilogue.needed.count) {
+      gpu::wait_for_last_kernel();
+      if (!params.epilogue.needed.holds()) return;
+    }
+    Kernel::operator()(params, shared);
+  }
+};
+
+/// The operands are `stage`d.
+template <class Element, class Acc, class Out, bool MnMajorRight, bool MnMajorLeft = false>
 void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue& last,
                      const Context& context) {
   namespace gemm = cutlass::gemm;
@@ -94,20 +116,23 @@ void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue
       cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<HopperEpilogue<Out>>;
   constexpr int kAlignment = 16 / sizeof(Element);
   using Loop = typename gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element,
+      std::conditional_t<MnMajorLeft, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>,
       kAlignment, Element,
       std::conditional_t<MnMajorRight, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>,
       kAlignment, Acc,
       cute::Shape<cute::Int<kGemmRows>, cute::Int<kGemmColumns>, cute::Int<8 * kAlignment>>,
       cute::Shape<cute::_2, cute::_1, cute::_1>, gemm::collective::StageCount<4>,
       gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
-  using Kernel = gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Loop, Last>;
+  using Kernel = IfNeeded<gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Loop, Last>>;
 
   typename Kernel::Arguments arguments{
-      gemm::GemmUniversalMode::kGemm, {int(last.out.count), int(last.out.size), int(left.size), 1}};
+      gemm::GemmUniversalMode::kGemm,
+      {int(last.out.count), int(MnMajorRight ? right.size : right.count),
+       int(MnMajorLeft ? left.count : left.size), 1}};
   arguments.mainloop.ptr_A = left.at<Element>(0);
   arguments.mainloop.ptr_B = right.at<Element>(0);
-  cute::get<0>(arguments.mainloop.dA) = left.pitch();
+  cute::get<MnMajorLeft>(arguments.mainloop.dA) = left.pitch();
   cute::get<MnMajorRight>(arguments.mainloop.dB) = right.pitch();
   arguments.epilogue = last;
   arguments.hw_info.device_id = context.device.device_id;
@@ -126,5 +151,21 @@ void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue
   if (status != cutlass::Status::kSuccess)
     throw DeviceError(concat("GPU error while launching a GEMM: ", cutlassGetStatusString(status)));
 }
+
+/// Calls `body` with values of CUTLASS's type and of ours for the 16-bit floating `dtype`.
+template <class Body>
+void with_cutlass_type(DType dtype, const Body& body) {
+  gpu::with_half_type(dtype, [&]<class T>(T) {
+    body(
+        std::conditional_t<std::is_same_v<T, gpu::Float16>, cutlass::half_t, cutlass::bfloat16_t>{},
+        T{});
+  });
+}
+
+// The other forms of `multiply_floats_hopper`, each in a file of its own to keep it quick to
+// compile.
+
+void multiply_centered_hopper(const Gemm& pass, const Context& context, Workspace& workspace);
+void multiply_wide_hopper(const Gemm& pass, const Context& context, Workspace& workspace);
 
 }  // namespace polykern::gemm

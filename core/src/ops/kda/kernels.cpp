@@ -36,7 +36,7 @@ Strided<4> states(const KdaInputs& op, const TensorView& view) {
 }  // namespace
 
 Inputs::Inputs(const KdaInputs& op, const TensorView& initial_state, const TensorView& valid)
-    : sequences(op.q.size(-4), op.q.size(-3), op.cu_seqlens, valid),
+    : PooledSequences{{op.q.size(-4), op.q.size(-3), op.cu_seqlens, valid}},
       heads(op.q.size(-2)),
       value_heads(op.v.size(-2)),
       group(heads ? value_heads / heads : 1),
@@ -50,8 +50,6 @@ Inputs::Inputs(const KdaInputs& op, const TensorView& initial_state, const Tenso
       beta(op.beta),
       log_rate(op.A_log),
       gate_bias(biases(op, op.dt_bias)),
-      state_indices(TensorView{}),
-      pool_size(sequences.count),
       scale(op.scale.value_or(1 / std::sqrt(greater(key_size, 1)))),
       lower_bound(op.lower_bound.value_or(0)),
       beta_scale(op.beta_scale),

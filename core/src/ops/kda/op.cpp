@@ -1,5 +1,4 @@
 #include <cmath>
-#include <unordered_set>
 
 #include "ops/kda/kernels.h"
 #include "runtime/kernel.h"
@@ -29,23 +28,6 @@ void check_inputs(const KdaInputs& op, const TensorView& valid, const Checks& ch
   if (op.scale && !std::isfinite(*op.scale))
     checks.fail(&op.scale, "must be finite, got ", *op.scale);
   check_sequences(checks, op.q.size(-3), op.cu_seqlens, valid);
-}
-
-void check_state_indices(const KdaDecode& op, const Checks& checks) {
-  const auto host = checks.indices(op.state_indices);
-  if (!host) return;
-  const Strided<1> indices(host->view);
-  std::unordered_set<int64_t> seen;
-  for (int64_t i = 0; i < op.state_indices.size(0); ++i) {
-    const int64_t row = indices.integer(i);
-    if (row < -1 || row >= op.state.size(0)) {
-      checks.fail(&op.state_indices, "must be -1 or one of the ", op.state.size(0),
-                  " rows of state, got ", row, " at index ", i);
-    }
-    if (row >= 0 && !seen.insert(row).second) {
-      checks.fail(&op.state_indices, "must be distinct, got ", row, " twice");
-    }
-  }
 }
 
 /// Such a gate would make the state grow. GPU kernels look for one as they go.
@@ -135,7 +117,7 @@ void check(const Kda& op, Checks& checks) {
 template <>
 void check(const KdaDecode& op, Checks& checks) {
   check_inputs(op, {}, checks);
-  check_state_indices(op, checks);
+  check_state_indices(checks, op.state_indices, op.state);
   check_log_gates(op, checks);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/gemm.h"
+#include "math/column_sums.h"
 #include "ops/quantize/kernels.h"
 #include "polykern/ops/linear.h"
 
@@ -15,12 +16,6 @@ struct WeightOnly {
   Epilogue epilogue;
 };
 
-/// Sums the columns of `rows`.
-struct ColumnSums {
-  RowsView rows;
-  Strided<1> sums;
-};
-
 /// What a device does for the operators. Each step is called twice, as kernels are.
 struct Steps {
   void (*quantize)(const quantize::Quantizing&, const Context&);
@@ -29,20 +24,17 @@ struct Steps {
   void (*multiply_weight)(const WeightOnly&, const Context&, Workspace&);
   /// out[m,k] is the sum over n of x[m,n] weight[n,k].
   void (*multiply_weight_back)(const WeightOnly&, const Context&, Workspace&);
-  void (*sum_columns)(const ColumnSums&, const Context&);
+  void (*sum_columns)(const math::ColumnSums&, const Context&);
 };
 
 template <Isa>
 void multiply_weight_cpu(const WeightOnly& pass, const Context& context, Workspace& workspace);
 template <Isa>
 void multiply_weight_back_cpu(const WeightOnly& pass, const Context& context, Workspace& workspace);
-template <Isa>
-void sum_columns_cpu(const ColumnSums& pass, const Context& context);
 
 /// It shares the kernels for quantised weights.
 void multiply_int8_portable(const Gemm& pass, const Context& context, Workspace& workspace);
 void multiply_weight_hopper(const WeightOnly& pass, const Context& context, Workspace& workspace);
 void multiply_weight_portable(const WeightOnly& pass, const Context& context, Workspace& workspace);
-void sum_columns_gpu(const ColumnSums& pass, const Context& context);
 
 }  // namespace polykern::linear

@@ -80,7 +80,7 @@ constexpr Steps kOnCpu{quantize::run_cpu<isa>,
                        gemm::multiply_floats_cpu<isa>,
                        linear::multiply_weight_cpu<isa>,
                        linear::multiply_weight_back_cpu<isa>,
-                       linear::sum_columns_cpu<isa>};
+                       math::sum_columns_cpu<isa>};
 
 template <class Op>
 constexpr bool kInIntegers = std::is_same_v<Op, Int8Matmul> || std::is_same_v<Op, A8w8Linear>;
@@ -102,7 +102,7 @@ constexpr Steps kOnGpu{quantize::run_gpu,
                        multiply_floats,
                        multiply_weight,
                        dequantize_and_multiply<multiply_floats>,
-                       linear::sum_columns_gpu};
+                       math::sum_columns_gpu};
 constexpr Steps kPortable = kOnGpu<linear::multiply_int8_portable, gemm::multiply_floats_portable,
                                    linear::multiply_weight_portable>;
 

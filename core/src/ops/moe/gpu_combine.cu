@@ -30,15 +30,15 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
     Pack packs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int choice = lesser(first + i, call.k - 1);
-      rows[i] = call.rows.integer(token, choice);
-      if (call.weights)
+      const int choice = first + i;
+      rows[i] = choice < call.k ? call.rows.integer(token, choice) : -1;
+      if (call.weights && choice < call.k)
         weights[i] = gpu::AnyFloat(call.weights, call.weights.offset(token, choice));
     }
     bool live[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      live[i] = first + i < call.k && call.exists(rows[i]);
+      live[i] = call.exists(rows[i]);
       if (live[i]) packs[i] = Pack::load(y + rows[i] * call.y.strides[0]);
     }
 #pragma unroll

@@ -7,7 +7,7 @@
 #include "gpu/divisor.cuh"
 #include "gpu/elements.cuh"
 #include "gpu/runtime/launch.cuh"
-#include "ops/rope/kernels.h"
+#include "ops/rope/angles.cuh"
 #include "polykern/error.h"
 #include "runtime/faults.h"
 
@@ -30,7 +30,7 @@ struct Parameters : Call {
   uint32_t first_run[3];  // Of q, k and v.
   int group_tokens;
   int64_t rotated_slots, slots;
-  double log2_rate;  // Pair i turns by 2^(i * log2_rate) radians a step.
+  double log2_rate;
   Faults faults;
 };
 
@@ -103,11 +103,7 @@ struct PairOfToken {
       call.faults.report(Fault::positions, position);
       return {NAN, NAN, NAN, NAN};
     }
-    // In double, because float32 would keep only 3 bits of the angle at position 2^20.
-    const double revolutions = position * (exp2(pair * call.log2_rate) * 0.15915494309189535);
-    float sine, cosine;
-    sincospif(float(2 * (revolutions - rint(revolutions))), &sine, &cosine);
-    return Rotation<float>::of(cosine, sine, cosine, sine, call.transposed);
+    return generated_rotation(position, pair, call.log2_rate, call.transposed);
   }
 
   __device__ __forceinline__ void store(const Parameters& call, Coefficients<Width>* shared) const {
@@ -255,7 +251,7 @@ void launch(const Call& call, const Context& context) {
   parameters.rotated_slots = call.pairs / Width;
   parameters.slots = slots;
   parameters.faults = Faults::of<Rope>(context);
-  parameters.log2_rate = -std::log2(call.base) / greater<int64_t>(call.pairs, 1);
+  parameters.log2_rate = log2_rate_of(call);
 
   const int64_t work = group_tokens * window_slots * runs;
   const int64_t iterations = ceil_div(work, kThreads);

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "ops/rope/kernels.h"
+#include "ops/rope/normed.h"
 #include "runtime/kernel.h"
 
 namespace polykern {
@@ -9,7 +9,8 @@ namespace {
 int batch_axis(const Rope& op) { return op.time_major ? -3 : -4; }
 int step_axis(const Rope& op) { return op.time_major ? -4 : -3; }
 
-void check_tables(const Rope& op, const Checks& checks, int64_t length) {
+template <class Op>
+void check_tables(const Op& op, const Checks& checks, int64_t length) {
   const int64_t columns = op.cos.size(-1), rotated = op.rotary_dim.value_or(op.q.size(-1));
   if (!op.rotary_dim && columns != rotated) {
     checks.fail(&op.rotary_dim, "must be given when cos is not D = ", rotated,
@@ -28,7 +29,8 @@ void check_tables(const Rope& op, const Checks& checks, int64_t length) {
   }
 }
 
-void check_positions(const Rope& op, const Checks& checks, int64_t length) {
+template <class Op>
+void check_positions(const Op& op, const Checks& checks, int64_t length) {
   const auto host = op.cos ? checks.indices(op.positions) : std::nullopt;
   if (!host) return;
   const Strided<2> positions(host->view);
@@ -41,6 +43,21 @@ void check_positions(const Rope& op, const Checks& checks, int64_t length) {
       }
     }
   }
+}
+
+template <class Op>
+void check_angles(const Op& op, const Checks& checks, int64_t length) {
+  if (!(op.base > 0) || std::isinf(op.base)) {
+    checks.fail(&op.base, "must be positive and finite, got ", op.base);
+  }
+  if (op.cos) check_tables(op, checks, length);
+  check_positions(op, checks, length);
+}
+
+void check_normed(const NormRopeInputs& op, const Checks& checks) {
+  check_angles(op, checks, op.q.size(-3));
+  norm::check_eps(op.eps, checks);
+  norm::check_offset(op.norm_offset, checks);
 }
 
 }  // namespace
@@ -74,12 +91,7 @@ void check(const Rope& op, Checks& checks) {
   checks.allow_in_place(op.q_out, op.q);
   checks.allow_in_place(op.k_out, op.k);
   checks.allow_in_place(op.v_out, op.v);
-  if (!(op.base > 0) || std::isinf(op.base)) {
-    checks.fail(&op.base, "must be positive and finite, got ", op.base);
-  }
-  const int64_t length = op.q.size(step_axis(op));
-  if (op.cos) check_tables(op, checks, length);
-  check_positions(op, checks, length);
+  check_angles(op, checks, op.q.size(step_axis(op)));
 }
 
 template <>
@@ -92,5 +104,22 @@ Kernels<Rope> kernels() {
 }
 
 template class Plan<Rope>;
+
+template <>
+void check(const NormRope& op, Checks& checks) {
+  check_normed(op, checks);
+}
+
+template <>
+void check(const NormRopeBackward& op, Checks& checks) {
+  check_normed(op, checks);
+  if (op.grad_k_weight) checks.together(op.grad_k_weight, op.grad_k_out);
+  if (op.grad_v_weight) checks.together(op.grad_v_weight, op.grad_v_out);
+}
+
+POLYKERN_PASS(NormRope, rope::Normed);
+POLYKERN_PASS(NormRopeBackward, rope::Normed);
+POLYKERN_PLAN(NormRope, "gpu_rows", rope::run_normed_gpu, rope::run_normed_cpu);
+POLYKERN_PLAN(NormRopeBackward, "gpu_rows", rope::run_normed_gpu, rope::run_normed_cpu);
 
 }  // namespace polykern

@@ -124,7 +124,7 @@ def quant_linear(
         bias=bias,
         x_scale=1 / factors,
         dtype=quantize.dtype_number(function, shim.dtype(x)),
-        activation=linear.ACTIVATIONS.index(activation_type or None),
+        activation=linear.ACTIVATIONS[activation_type or None],
     )
     return out.reshape([*shim.sizes(x)[:in_num_col_dims], channels])
 

@@ -17,7 +17,9 @@ from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
-from polykern.models._swapping import own_forward
+from polykern.models._hugging_face.rule import Rule
+from polykern.models._rewriting import Source
+from polykern.models._swapping import names_in_forward, own_forward
 from polykern.torch._private import built_in_functions
 
 INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -28,7 +30,7 @@ _WIDE = "its heads have over 256 channels"
 _WEIGHTS = "its attention weights may be asked for"
 
 
-def why_not(layer: Any, models: list[Any]) -> str | None:
+def _why_not(layer: Any, models: list[Any]) -> str | None:
     """What can be told before a call. The layer is part of each of `models`."""
     name = getattr(getattr(layer, "config", None), "_attn_implementation", None) or "eager"
     if name in BY_NAME.values():
@@ -68,6 +70,15 @@ class Interface:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._theirs, name)
+
+
+def _rewrite(source: Source) -> None:
+    source.stand_in(INTERFACE, Interface(getattr(source.module, INTERFACE)))
+
+
+RULE = Rule(
+    "attention", lambda layer: INTERFACE in names_in_forward(type(layer)), _why_not, _rewrite
+)
 
 
 def _attend_or_decline(

@@ -7,12 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
+from transformers import activations
+from transformers.integrations.moe import (
+    ALL_EXPERTS_FUNCTIONS,
+    _default_apply_gate,
+    grouped_mm_experts_forward,
+)
 
 import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._declining import decline, report_to, why_not_now
 from polykern.models._report import Report
+from polykern.models._swapping import is_watched
 
 NAME = "polykern"
 _SETTING = "_experts_implementation_internal"
@@ -20,6 +26,14 @@ _PLAIN = (None, "eager", "auto", "grouped_mm", "batched_mm")
 # What `run_experts` follows, of the settings that transformers' own product may read.
 _KNOWN = {"num_experts", "has_gate", "has_bias", "has_post_expert_norm", "is_transposed"}
 _KNOWN |= {"_is_expert_parallel", "act_fn", "_apply_gate"}
+_ACTIVATIONS = {
+    activations.SiLUActivation: "silu",
+    torch.nn.SiLU: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    torch.nn.ReLU: "relu",
+}
 
 
 def swap_experts(model: Any, report: Report) -> None:
@@ -73,6 +87,14 @@ def _why_not(layer: Any) -> str | None:
     return None
 
 
+def _apply_gate(layer: Any, gate_up: Tensor) -> Tensor:
+    act_fn = getattr(layer, "act_fn", None)
+    is_default = getattr(layer._apply_gate, "__func__", None) is _default_apply_gate
+    if is_default and type(act_fn) in _ACTIVATIONS and not is_watched(act_fn):
+        return pk.glu(gate_up, activation=_ACTIVATIONS[type(act_fn)])
+    return layer._apply_gate(gate_up)
+
+
 def run_experts(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -107,7 +129,7 @@ def run_experts(
         return used(y)
 
     if getattr(self, "has_gate", True):
-        inner = self._apply_gate(project(x, "gate_up_proj"))
+        inner = _apply_gate(self, project(x, "gate_up_proj"))
     else:
         inner = self.act_fn(project(x, "up_proj"))
     y = project(used(inner.to(x.dtype)), "down_proj")

@@ -13,6 +13,8 @@ from polykern._operator import Array, Tensor
 # With so few queries, reading the mask costs the kernel less than a wait in each layer costs the
 # host. With so few keys in the batch too, it costs less than one wait for all the layers.
 _FEW_QUERIES, _FEW_KEYS = 16, 16384
+# No more of a mask than this is copied or compared at a time.
+_BLOCK = 1 << 26
 
 
 class Pattern(NamedTuple):
@@ -27,7 +29,9 @@ class Pattern(NamedTuple):
 class _Finding(NamedTuple):
     pattern: Pattern | None
     shape: tuple[int, ...]
-    witness: Any  # The mask's version, or a copy where inference mode keeps no count.
+    witness: (
+        Any  # The mask's version, or a copy of a small one where inference mode keeps no count.
+    )
     layers: set[int]
 
 
@@ -51,7 +55,8 @@ def pattern_of(mask: Tensor, rows: int, queries: int, keys: int, layer: Any) -> 
     # A layer that comes again starts a new pass, before which anything may have written the mask.
     found = _findings.get(mask)
     if not found or id(layer) in found.layers or found.shape != shape or _has_changed(mask, found):
-        witness = mask.clone() if mask.is_inference() else mask._version
+        is_small = mask.numel() <= _BLOCK
+        witness = (mask.clone() if is_small else None) if mask.is_inference() else mask._version
         found = _findings[mask] = _Finding(_find(mask[:, 0], rows, queries), shape, witness, set())
     found.layers.add(id(layer))
     pattern: Pattern | None = found.pattern
@@ -60,7 +65,9 @@ def pattern_of(mask: Tensor, rows: int, queries: int, keys: int, layer: Any) -> 
 
 def _has_changed(mask: Tensor, found: _Finding) -> bool:
     if mask.is_inference():
-        return found.pattern is not None and not torch.equal(mask, found.witness)
+        return found.pattern is not None and (
+            found.witness is None or not torch.equal(mask, found.witness)
+        )
     return bool(mask._version != found.witness)
 
 
@@ -68,21 +75,13 @@ def _has_changed(mask: Tensor, found: _Finding) -> bool:
 def _find(mask: Tensor, rows: int, queries: int) -> Pattern | None:
     """The device sums each query's keys up as one run, and the host does the rest."""
     mask, keys = mask[:, :1] if mask.stride(1) == 0 else mask, mask.shape[2]
-    is_added = mask.dtype != torch.bool
-    seen = mask == 0 if is_added else mask
-    first = seen.view(torch.uint8).argmax(2, keepdim=True)
-    end = (keys - seen.flip(2).view(torch.uint8).argmax(2, keepdim=True)) * seen.any(2, True)
-    j = torch.arange(keys, device=mask.device)
-    exact = (seen == (j >= first) & (j < end)).all()
-    is_finite = torch.zeros_like(exact)
-    if is_added:
-        least = mask.amin()
-        hides = least < (-6e4 if mask.dtype == torch.float16 else -1e30)
-        exact, is_finite = exact & (seen | hides & (mask == least)).all(), least.isfinite()
-
-    summary = (
-        torch.cat([first.flatten(), end.flatten(), exact[None], is_finite[None]]).cpu().numpy()
-    )
+    least = None if mask.dtype == torch.bool else mask.amin()
+    blocks = mask.split(max(_BLOCK // (len(mask) * keys), 1), 1)
+    firsts, ends, exacts = zip(*(_runs(block, least) for block in blocks), strict=True)
+    exact = torch.stack(exacts).all()
+    is_finite = torch.zeros_like(exact) if least is None else least.isfinite()
+    parts = [torch.cat(firsts, 1), torch.cat(ends, 1), exact, is_finite]
+    summary = torch.cat([x.flatten() for x in parts]).cpu().numpy()
     runs, (exact, is_finite) = summary[:-2].reshape(2, *mask.shape[:2]), summary[-2:]
     first, end = (np.broadcast_to(x, (rows, queries)) for x in runs)
     if not exact or not (pattern := _band(first, end, keys) or _packed(first, end, keys)):
@@ -95,6 +94,19 @@ def _find(mask: Tensor, rows: int, queries: int) -> Pattern | None:
     averages = is_finite and not end.all()
     averaging = torch.tensor(end == 0, device=mask.device) if averages else None
     return Pattern(pattern.keys, options, averaging)
+
+
+def _runs(mask: Tensor, least: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's first key and the end of its keys, and whether those say all."""
+    seen, keys = mask if least is None else mask == 0, mask.shape[2]
+    first = seen.view(torch.uint8).argmax(2, keepdim=True)
+    end = (keys - seen.flip(2).view(torch.uint8).argmax(2, keepdim=True)) * seen.any(2, True)
+    j = torch.arange(keys, device=mask.device)
+    exact = (seen == (j >= first) & (j < end)).all()
+    if least is not None:
+        hides = least < (-6e4 if mask.dtype == torch.float16 else -1e30)
+        exact = exact & (seen | hides & (mask == least)).all()
+    return first, end, exact
 
 
 def _band(first: Array, end: Array, keys: int) -> Pattern | None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from polykern.models._probing import attempt, probing, sample
 from polykern.models._swapping import names_in_forward, own_forward
-from polykern.torch._private import without_modes
 
 Function = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def _meaning_of(function: Function) -> Meaning | None:
     known = {"dropout", "scaling"} | ({"is_causal"} if is_sdpa else set())
     unknown = keywords - known - ({"softcap"} if has_softcap else set())
     meaning = Meaning(is_sdpa, has_softcap, "sinks" in function.__code__.co_names, (*unknown,))
-    with without_modes(), torch.autocast("cpu", enabled=False):
+    with probing():
         return meaning if _passes_probe(function, meaning) else None
 
 
@@ -86,11 +86,7 @@ def _passes_probe(function: Any, meaning: Meaning) -> bool:
     code = function.__code__
     groups = 2 if "num_key_value_groups" in (*code.co_names, *code.co_consts) else 1
     shapes = (2, 4, 3, 8), *[(2, 4 // groups, 5, 8)] * 2, (2, 1, 3, 5), (4,)
-    generator = torch.Generator("cpu").manual_seed(0)
-    q, k, v, mask, sinks = (
-        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        for shape in shapes
-    )
+    q, k, v, mask, sinks = (sample(*shape) for shape in shapes)
     scores = 0.7 * q @ k.repeat_interleave(groups, 1).mT
     scores = (1.5 * torch.tanh(scores / 1.5) if meaning.has_softcap else scores) + mask
     total = scores.exp().sum(-1, keepdim=True) + meaning.has_sinks * sinks.exp()[:, None, None]
@@ -104,9 +100,7 @@ def _passes_probe(function: Any, meaning: Meaning) -> bool:
         **{"is_causal": True} if meaning.is_sdpa else {},
     )
     options = {"softcap": 1.5} if meaning.has_softcap else {}
-    try:
-        out, _ = function(layer, q, k, v, mask, scaling=0.7, dropout=0.0, **options)
-    except Exception:  # It is then another function than we took it for, whatever it raised.
+    result = attempt(function, layer, q, k, v, mask, scaling=0.7, dropout=0.0, **options)
+    if not isinstance(result, tuple) or len(result) != 2 or layer.asked_for_more:
         return False
-    same = out.shape == expected.shape and (out - expected).abs().max() < 0.02
-    return bool(same and not layer.asked_for_more)
+    return bool(result[0].shape == expected.shape and (result[0] - expected).abs().max() < 0.02)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from polykern._arguments import activations, number_of
 from polykern._autocast import declare_autocast
 from polykern._operator import Operator, Tensor
 from polykern.ops.quantize import tensor_or_number
 
-ACTIVATIONS = (None, "relu", "gelu", "silu")
+ACTIVATIONS = activations(None, "relu", "gelu", "silu")
 _ACCUMULATORS = ("float32", "float16")
 
 
@@ -34,10 +35,6 @@ def a8w8_linear(
         x_scale: As `quantize` takes it. By default each token has its own.
         activation: None, "relu", "gelu" or "silu".
     """
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
-        raise ValueError(
-            f"a8w8_linear: activation must be one of {ACTIVATIONS}, got {activation!r}"
-        )
     tensor, number = tensor_or_number(A8W8, x, x_scale)
     return A8W8.call(
         x=x,
@@ -46,7 +43,7 @@ def a8w8_linear(
         bias=bias,
         x_scale=tensor,
         fixed_x_scale=number,
-        activation=ACTIVATIONS.index(activation),
+        activation=number_of("a8w8_linear", "activation", activation, ACTIVATIONS),
     )[0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from polykern._arguments import check_scalars
@@ -18,6 +19,9 @@ def rope(
     base: float = 10000.0,
     rotary_dim: int | None = None,
     inplace: bool = False,
+    norm_weights: Sequence[Tensor | None] | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
 ) -> Any:
     """Rotates pairs of channels by angles that depend on the position, in one launch.
 
@@ -32,6 +36,10 @@ def rope(
         rotary_dim: R, the number of leading channels to rotate. It defaults to D, and must be
             given if the tables are not D wide.
         inplace: Overwrite and return `xs`, which must not need gradients.
+        norm_weights: One `[D]` weight for each of `xs`. Each head then passes through `rms_norm`
+            before the rotation. A weight of None gives a norm with a scale of 1.
+        eps: That norm's `eps`.
+        norm_offset: That norm's `offset`.
 
     Returns:
         A tensor for one input, and a tuple for more.
@@ -43,6 +51,25 @@ def rope(
     if xs[-1] is None or (count == 3 and xs[1] is None):
         raise TypeError("rope: xs must all be tensors, got None")
     q, k, v = xs + (None,) * (3 - count)
+    if norm_weights is not None:
+        q_weight, k_weight, v_weight = _weights(norm_weights, count, inplace)
+        outputs = NORM_ROPE.call(
+            q=q,
+            k=k,
+            v=v,
+            cos=cos,
+            sin=sin,
+            positions=positions,
+            q_weight=q_weight,
+            k_weight=k_weight,
+            v_weight=v_weight,
+            interleaved=interleaved,
+            base=base,
+            rotary_dim=rotary_dim,
+            eps=eps,
+            norm_offset=norm_offset,
+        )
+        return outputs[0] if count == 1 else outputs[:count]
     outputs = (ROPE_IN_PLACE if inplace else ROPE).call(
         q=q,
         k=k,
@@ -59,8 +86,18 @@ def rope(
     return outputs[0] if count == 1 else outputs[:count]
 
 
+def _weights(given: Any, count: int, inplace: bool) -> tuple[Tensor | None, ...]:
+    if not isinstance(given, tuple | list) or len(given) != count:
+        raise ValueError(
+            f"rope: norm_weights must hold one weight or None for each of the {count} xs"
+        )
+    if inplace:
+        raise ValueError("rope: inplace must be False with norm_weights, got True")
+    return (*given, *(None,) * (3 - count))
+
+
 def _batched(call: Call) -> list[str]:
-    if len(call.q.shape) != 4 or call.time_major:
+    if len(call.q.shape) != 4 or getattr(call, "time_major", False):
         return []
     names = ["q", "k", "v", "q_out", "k_out", "v_out"]
     for name, rank in (("cos", 3), ("sin", 3), ("positions", 2)):
@@ -103,6 +140,26 @@ ROPE_IN_PLACE = Operator(
     aliases={f"{x}_out": x for x in "qkv"},
 )
 
-OPERATORS = (ROPE, ROPE_IN_PLACE)
+_NORMED = "q k v cos sin positions q_weight k_weight v_weight"
+_NORM_ATTRS = "interleaved base rotary_dim eps norm_offset"
+
+NORM_ROPE = Operator(
+    "norm_rope",
+    function="rope",
+    inputs=_NORMED,
+    attrs=_NORM_ATTRS,
+    outputs="q_out k_out v_out",
+    backward=Operator(
+        "norm_rope_backward",
+        function="rope",
+        inputs=f"{_NORMED} grad_q_out grad_k_out grad_v_out",
+        attrs=_NORM_ATTRS,
+        outputs="grad_q grad_k grad_v grad_q_weight grad_k_weight grad_v_weight",
+    ),
+    autocast="q k v",
+    batched=_batched,
+)
+
+OPERATORS = (ROPE, ROPE_IN_PLACE, NORM_ROPE)
 
 declare_autocast("rope", float16="autocast", bfloat16="autocast")

@@ -7,6 +7,7 @@ import numpy as np
 
 import polykern as pk
 from polykern._check.case import Arguments, Case, Family, Named
+from polykern.ops.norm.reference import norm, norm_grads
 from polykern.ops.rope import reference
 
 _TENSORS = ("q", "k", "v")
@@ -34,6 +35,63 @@ def _reference_grads(grads: Named, **arguments: Any) -> Named:
 
 
 ROPE = Family("rope", _run, _reference, _reference_grads, main=_TENSORS, differentiable=_TENSORS)
+
+
+_WEIGHTS = tuple(f"{name}_weight" for name in _TENSORS)
+
+
+def _norms(arguments: Arguments) -> tuple[dict[str, Arguments], Arguments]:
+    """The arguments of each tensor's norm, and those of the rotation."""
+    tensors, options = _split(arguments)
+    shared = {"eps": options.pop("eps", 1e-6), "offset": options.pop("norm_offset", 0.0)}
+    weights = {name: options.pop(f"{name}_weight", None) for name in _TENSORS}
+    return {
+        name: {"x": x, "weight": weights[name], **shared} for name, x in tensors.items()
+    }, options
+
+
+def _run_normed(**arguments: Any) -> Named:
+    weights = [arguments.get(f"{name}_weight") for name in _split(arguments)[0]]
+    return _run(
+        **{name: x for name, x in arguments.items() if name not in _WEIGHTS}, norm_weights=weights
+    )
+
+
+def _normed_reference(**arguments: Any) -> Named:
+    norms, options = _norms(arguments)
+    return {name: reference.rope(norm(**own)["y"], **options) for name, own in norms.items()}
+
+
+def _normed_grads(grads: Named, **arguments: Any) -> Named:
+    norms, options = _norms(arguments)
+    results: Named = {}
+    for name, own in norms.items():
+        found = norm_grads(reference.rope_grads(grads[name], **options), 0.0, **own)
+        results |= {name: found["x"], f"{name}_weight": found["weight"]}
+    return results
+
+
+NORMED = Family(
+    "rope",
+    _run_normed,
+    _normed_reference,
+    _normed_grads,
+    main=(*_TENSORS, "q_weight"),
+    differentiable=_TENSORS + _WEIGHTS,
+)
+
+
+def normed(
+    *sizes: Any, weights: str = "qk", **options: Any
+) -> Callable[[np.random.Generator], Arguments]:
+    def build(random: np.random.Generator) -> Arguments:
+        arguments = inputs(*sizes, **options)(random)
+        width = arguments["q"].shape[-1]
+        return arguments | {
+            f"{name}_weight": random.normal(size=width) for name in weights if name in arguments
+        }
+
+    return build
 
 
 def inputs(
@@ -78,6 +136,15 @@ def _both_pairings(name: str, *sizes: Any, everywhere: bool = False, **options: 
     ]
 
 
+_NORMED_VARIANTS: list[tuple[str, tuple[Any, ...], Arguments]] = [
+    ("three tensors", ((2, 5), (3, 1, 2), 32), {"weights": "qv", "norm_offset": 1.0}),
+    ("partial", ((2, 6), (3, 2), 256, (6, 32)), {"rotary_dim": 64, "eps": 0.1}),
+    ("odd", ((2, 6), (3, 1), 13), {"rotary_dim": 6}),
+    ("nothing rotated", ((2, 3), (2,), 8), {"rotary_dim": 0}),
+    ("packed", ((23,), (4, 2), 72, (40, 72), (23,)), {}),
+    ("head of 9000", ((1, 3), (2,), 9008, (3, 9008)), {}),
+]
+
 CASES = (
     *_both_pairings("full table", (2, 19), (4, 2, 2), 64, (25, 64), everywhere=True),
     *_both_pairings("half table", (2, 19), (3, 1), 128, (19, 64), rotary_dim=128),
@@ -108,4 +175,20 @@ CASES = (
     Case(ROPE, "q is unused", inputs((2, 4), (2, 1, 1), 16), everywhere=True, unused=["q", "v"]),
     Case(ROPE, "no tokens", inputs((2, 0), (2, 1), 16, (0, 16)), everywhere=True),
     Case(ROPE, "no rows", inputs((0, 4), (2,), 16)),
+    Case(NORMED, "head norm", normed((2, 9), (4, 2), 64, (2, 9, 64)), everywhere=True),
+    Case(
+        NORMED, "head norm, k is unused", normed((2, 3), (2, 1), 16), everywhere=True, unused=["k"]
+    ),
+    Case(NORMED, "head norm, no tokens", normed((2, 0), (2, 1), 16)),
+    Case(NORMED, "head norm, no heads in k", normed((2, 3), (2, 0), 16)),
+    Case(NORMED, "head norm, many tokens", normed((3, 701), (9, 2), 128, (701, 128))),
+    *(
+        Case(
+            NORMED,
+            f"head norm, {name}, {'interleaved' if interleaved else 'halves'}",
+            normed(*sizes, interleaved=interleaved, **options),
+        )
+        for interleaved in (False, True)
+        for name, sizes, options in _NORMED_VARIANTS
+    ),
 )

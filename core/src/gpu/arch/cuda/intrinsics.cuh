@@ -230,6 +230,15 @@ constexpr int kAtomicFloats = 1;
 __device__ __forceinline__ void add_atomically(float* to, const float* x) { atomicAdd(to, x[0]); }
 #endif
 
+/// Adds to two aligned floats that no other thread writes. Where it can, it does not wait for them.
+__device__ __forceinline__ void add_pair(float* to, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float2*>(to), float2{first, second});
+#else
+  atomicAdd(to, first), atomicAdd(to + 1, second);
+#endif
+}
+
 /// The block's `Grid::shared_bytes`.
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {

@@ -185,6 +185,10 @@ __device__ __forceinline__ void raise_count(int* counter) {
   __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE);
 }
 
+__device__ __forceinline__ void add_pair(float* to, float first, float second) {
+  to[0] += first, to[1] += second;
+}
+
 constexpr int kAtomicFloats = 1;
 __device__ __forceinline__ void add_atomically(float* to, const float* x) { atomicAdd(to, x[0]); }
 

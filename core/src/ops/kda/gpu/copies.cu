@@ -19,22 +19,10 @@ struct Padding : Inputs {
   TokenTensor tensors[5];
 };
 
-/// The whole wave calls this.
-__device__ void check_sequence(const Inputs& in, int64_t sequence) {
-  in.sequences.check(sequence, in.faults);
-  if (!in.state_indices) return;
-  const int64_t row = in.state_indices.integer(sequence);
-  if (row < -1 || row >= in.pool_size) return in.faults.report(Fault::state_index, row);
-#pragma unroll 4
-  for (int64_t other = lane_index(); row >= 0 && other < sequence; other += kWaveSize) {
-    if (in.state_indices.integer(other) == row) in.faults.report(Fault::shared_state, row);
-  }
-}
-
 /// A wave also checks the sequence of its token's number.
 __global__ void zero_tokens(const POLYKERN_GRID_CONSTANT Padding in) {
   const int64_t token = thread_index() / kWaveSize;
-  if (token < in.sequences.count) check_sequence(in, token);
+  if (token < in.sequences.count) in.check(token, in.faults, lane_index(), kWaveSize);
   if (in.sequences.length == 0) return;
   const int64_t row = token / in.sequences.length, step = token % in.sequences.length;
   if (row >= in.sequences.rows || !in.is_padding(row, step)) return;

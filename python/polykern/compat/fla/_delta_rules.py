@@ -5,23 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from polykern._allocation import DTYPES as _DTYPES
-from polykern._arguments import check_numbers as _check_numbers
-from polykern._arguments import check_scalars as _check_scalars
-from polykern._arguments import wrong_shape as _wrong_shape
-from polykern._dispatch import find_shim as _find_shim
+from polykern._allocation import DTYPES
+from polykern._arguments import check_numbers, check_scalars, wrong_shape
+from polykern._dispatch import find_shim
 from polykern._operator import Tensor
-from polykern._shim import Shim as _Shim
+from polykern.compat._checks import check_floats
 from polykern.ops import kda as _kda
-from polykern.ops.quantize import dtype_number as _dtype_number
-
-__all__ = [
-    "chunk_gated_delta_rule",
-    "chunk_kda",
-    "fused_kda_gate",
-    "fused_recurrent_gated_delta_rule",
-    "fused_recurrent_kda",
-]
+from polykern.ops.quantize import dtype_number
 
 # These only tune fla's kernels, so any value gives the result that was asked for.
 _HINTS = ("chunk_size", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs")
@@ -160,14 +150,12 @@ def fused_recurrent_gated_delta_rule(
     default to 0 and 1. Unlike fla's, it has gradients."""
     function = "fused_recurrent_gated_delta_rule"
     _refuse_beta_by_channel(function, beta)
-    _check_scalars(function, use_gate_in_kernel=use_gate_in_kernel)
-    library = _check_floats(
-        function, q=q, v=v, **({} if gk is None else {"gk": gk, "g": g})
-    ).library
+    check_scalars(function, use_gate_in_kernel=use_gate_in_kernel)
+    library = check_floats(function, q=q, v=v, **({} if gk is None else {"gk": gk, "g": g})).library
     for name, tensor, axes in (("q", q, "[B,T,H,K]"), ("v", v, "[B,T,HV,V]")):
         if len(getattr(tensor, "shape", ())) != 4 or not tensor.shape[3]:
-            _find_shim(function, name, tensor)
-            raise _wrong_shape(function, name, axes, tensor)
+            find_shim(function, name, tensor)
+            raise wrong_shape(function, name, axes, tensor)
     if use_gate_in_kernel and g is None:
         raise ValueError(f"{function}: g must be given with use_gate_in_kernel, got None")
     if gk is not None and use_gate_in_kernel:
@@ -175,7 +163,7 @@ def fused_recurrent_gated_delta_rule(
     if gk is not None:
         for name, gate, shape in (("gk", gk, [*v.shape[:3], q.shape[-1]]), ("g", g, v.shape[:3])):
             if gate is not None and list(gate.shape) != list(shape):
-                raise _wrong_shape(function, name, str(list(shape)), gate)
+                raise wrong_shape(function, name, str(list(shape)), gate)
         g = gk if g is None else _cast(function, "gk", gk) + _cast(function, "g", g)[..., None]
     g = library.zeros_like(v[..., 0]) if g is None else g
     beta = library.ones_like(v[..., 0]) if beta is None else beta
@@ -199,11 +187,11 @@ def fused_kda_gate(
 ) -> Tensor:
     """The log decay of a raw `[...,H,K]` gate, by `kda`'s "softplus" or "sigmoid" formula."""
     function = "fused_kda_gate"
-    shim = _check_floats(function, g=g, A_log=A_log, dt_bias=dt_bias)
-    dtype = _DTYPES[_dtype_number(function, output_dtype)]
+    shim = check_floats(function, g=g, A_log=A_log, dt_bias=dt_bias)
+    dtype = DTYPES[dtype_number(function, output_dtype)]
     if len(g.shape) < 2:
-        raise _wrong_shape(function, "g", "[...,H,K]", g)
-    _check_numbers(function, lower_bound=0 if lower_bound is None else lower_bound)
+        raise wrong_shape(function, "g", "[...,H,K]", g)
+    check_numbers(function, lower_bound=0 if lower_bound is None else lower_bound)
     heads, size = g.shape[-2:]
     z, rate = _cast(function, "g", g), 1.0
     if dt_bias is not None:
@@ -215,26 +203,10 @@ def fused_kda_gate(
     return shim.cast(float(lower_bound) * shim.library.exp(-shim.softplus(-rate * z)), dtype)
 
 
-def _check_floats(function: str, **tensors: Tensor | None) -> _Shim:
-    """For what the library's own operations are given. All but the first may be None."""
-    first, lead = next(iter(tensors.items()))
-    shim = _find_shim(function, first, lead)
-    for name, tensor in tensors.items():
-        if tensor is not None and _find_shim(function, name, tensor) is not shim:
-            raise TypeError(
-                f"{function}: {name} must be {shim.kind} like {first}, got another kind"
-            )
-        if tensor is not None and shim.dtype(tensor) not in _DTYPES:
-            raise TypeError(
-                f"{function}: {name} must be one of {_DTYPES}, got {shim.dtype(tensor)}"
-            )
-    return shim
-
-
 def _parameter(function: str, name: str, tensor: Tensor, shape: list[int]) -> Tensor:
     tensor = _cast(function, name, tensor)
     if math.prod(tensor.shape) != math.prod(shape):
-        raise _wrong_shape(function, name, f"[{math.prod(shape)}]", tensor)
+        raise wrong_shape(function, name, f"[{math.prod(shape)}]", tensor)
     return tensor.reshape(shape)
 
 
@@ -258,7 +230,7 @@ def _run(
     scale, l2norm, beta_sigmoid, doubled = options
     output_final_state, state_v_first = state_options
     raw_gate, A_log, dt_bias, lower_bound = gate_options
-    _check_scalars(
+    check_scalars(
         function,
         output_final_state=output_final_state,
         use_gate_in_kernel=raw_gate,
@@ -305,11 +277,11 @@ def _run(
         beta_scale=2.0 if doubled else 1.0,
     )
     if mixed:
-        shim = _find_shim(function, "q", out)
+        shim = find_shim(function, "q", out)
         out = shim.cast(out, shim.dtype(dtype_of))
     return out, final_state
 
 
 def _cast(function: str, name: str, tensor: Tensor) -> Tensor:
-    shim = _find_shim(function, name, tensor)
+    shim = find_shim(function, name, tensor)
     return shim.cast(tensor, "float32") if "float16" in shim.dtype(tensor) else tensor

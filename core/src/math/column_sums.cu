@@ -1,9 +1,8 @@
-// A bias's gradient, summed in float64 in a fixed order.
 #include "gpu/elements.cuh"
 #include "gpu/runtime/launch.cuh"
-#include "ops/linear/kernels.h"
+#include "math/column_sums.h"
 
-namespace polykern::linear {
+namespace polykern::math {
 namespace {
 
 using namespace gpu;
@@ -14,6 +13,7 @@ constexpr int kSumColumns = 32, kSumRows = 32;
 __global__ void __launch_bounds__(kSumColumns* kSumRows)
     sum_columns(const POLYKERN_GRID_CONSTANT ColumnSums pass) {
   __shared__ float parts[kSumRows][kSumColumns];
+  if (!pass.needed.holds()) return;
   const RowsView& rows = pass.rows;
   const int64_t column = int64_t{blockIdx.x} * kSumColumns + threadIdx.x;
   double sum = 0;
@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(kSumColumns* kSumRows)
   __syncthreads();
   if (threadIdx.y > 0 || column >= rows.size) return;
   for (int i = 1; i < kSumRows; ++i) sum += parts[i][threadIdx.x];
+  if (pass.add) sum += load_any(pass.sums, pass.sums.offset(column));
   store_any(pass.sums, pass.sums.offset(column), sum);
 }
 
@@ -34,4 +35,4 @@ void sum_columns_gpu(const ColumnSums& pass, const Context& context) {
          pass);
 }
 
-}  // namespace polykern::linear
+}  // namespace polykern::math

@@ -1,0 +1,157 @@
+// RMS norm and layer norm. A worker reads a row into scratch memory, and makes its passes there.
+// The backward pass cuts the rows into parts by the shape alone, and adds their parameters'
+// gradients in order.
+#include "cpu/rows.h"
+#include "math/column_sums.h"
+#include "math/reductions.h"
+#include "math/vector_math.h"
+#include "ops/norm/kernels.h"
+
+namespace polykern::norm {
+namespace {
+
+using namespace cpu;
+
+/// Rows of scratch memory, each of whole cache lines.
+template <class R>
+struct Scratch {
+  int64_t pitch;
+  R* data;
+
+  Scratch(Workspace& workspace, int64_t count, int64_t size)
+      : pitch(ceil_div(size, 32) * 32), data(workspace.take<R>(count * pitch)) {}
+  R* operator[](int64_t row) const { return data + row * pitch; }
+};
+
+template <class R>
+void read_scale(const Inputs& in, R* to) {
+  if (in.weight) read_row(in.weight, 0, in.x.size, to);
+  for (int i = 0; i < in.x.size; i += kLanes<R>)
+    store(to + i, in.weight ? load(to + i) + R(in.offset) : splat<Vec<R>>(1));
+}
+
+/// Subtracts the mean if it is to, and returns the reciprocal of the RMS.
+template <class R>
+R center_and_measure(const Inputs& in, R* x) {
+  const int size = in.x.size;
+  if (in.centered) {
+    // The second round takes off what the first one's rounding left.
+    for (int round = 0; round < 2; ++round) {
+      const R mean = sum(x, size) / size;
+      for (int i = 0; i < size; i += kLanes<R>)
+        store(x + i, 1, lanes_for<R>(size - i), load(x + i) - mean);
+    }
+  }
+  return 1 / __builtin_sqrt(dot(x, x, size) / size + in.eps);
+}
+
+template <class R>
+auto activated(const Inputs& in, const R* gate) {
+  using Activations = math::VectorActivations<R>;
+  return in.gate_activation == Activation::silu
+             ? Activations::with_slope(load(gate), Activation::silu)
+             : Activations::sigmoid(load(gate));
+}
+
+template <class R>
+void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias, R* x, R* other) {
+  const int size = pass.x.size;
+  read_row(pass.x, row, 0, size, x);
+  if (pass.residual) {
+    read_row(pass.residual, row, 0, size, other);
+    for (int i = 0; i < size; i += kLanes<R>) store(x + i, load(x + i) + load(other + i));
+    write_row(pass.total, row, 0, size, x);
+    if (size_of(pass.total.dtype()) == 2) read_row(pass.total, row, 0, size, x);
+  }
+  const R factor = center_and_measure(pass, x);
+  const bool gated = bool(pass.gate), biased = bool(pass.bias);
+  if (gated) read_row(pass.gate, row, 0, size, other);
+  for (int i = 0; i < size; i += kLanes<R>) {
+    Vec<R> y = load(x + i) * factor * load(scale + i);
+    if (biased) y += load(bias + i);
+    if (gated) y *= activated(pass, other + i).value;
+    store(x + i, y);
+  }
+  write_row(pass.y, row, 0, size, x);
+}
+
+template <class R>
+void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* grad, R* other,
+                  R* grad_weight, R* grad_bias) {
+  const int size = pass.x.size;
+  read_row(pass.x, row, 0, size, x), read_row(pass.grad_y, row, 0, size, grad);
+  const R factor = center_and_measure(pass, x);
+  const bool gated = bool(pass.gate), centered = pass.centered, added = bool(pass.grad_total);
+  if (gated) read_row(pass.gate, row, 0, size, other);
+  for (int i = 0; i < size; i += kLanes<R>) {
+    const Vec<R> normal = load(x + i) * factor;
+    Vec<R> g = load(grad + i);
+    if (gated) {
+      const auto [value, slope] = activated(pass, other + i);
+      store(other + i, g * normal * load(scale + i) * slope);
+      g *= value;
+    }
+    store(grad_weight + i, load(grad_weight + i) + g * normal);
+    if (centered) store(grad_bias + i, load(grad_bias + i) + g);
+    store(x + i, normal), store(grad + i, g * load(scale + i));
+  }
+  if (pass.grad_gate) write_row(pass.grad_gate, row, 0, size, other);
+  const R along = dot(grad, x, size) / size, mean = centered ? sum(grad, size) / size : 0;
+  if (added) read_row(pass.grad_total, row, 0, size, other);
+  for (int i = 0; i < size; i += kLanes<R>) {
+    const Vec<R> result = (load(grad + i) - mean - load(x + i) * along) * factor;
+    store(grad + i, added ? result + load(other + i) : result);
+  }
+  write_row(pass.grad_x, row, 0, size, grad);
+  if (pass.grad_residual) write_row(pass.grad_residual, row, 0, size, grad);
+}
+
+}  // namespace
+
+template <Isa>
+void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
+  const int64_t rows = pass.x.count, size = pass.x.size;
+  const int workers = threads_for(context, rows * size);
+  const int64_t tasks = lesser<int64_t>(rows, 4 * workers);
+  with_real_type(pass.y.dtype(), [&]<class R>(R) {
+    const Scratch<R> parameters(workspace, 2, size), scratch(workspace, 2 * workers, size);
+    if (workspace.counting() || size == 0) return;
+    read_scale(pass, parameters[0]);
+    if (pass.bias) read_row(pass.bias, 0, size, parameters[1]);
+    for_each_task(context, workers, tasks, [&](int64_t worker, int64_t task) {
+      for (int64_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row)
+        forward_row(pass, row, parameters[0], parameters[1], scratch[2 * worker],
+                    scratch[2 * worker + 1]);
+    });
+  });
+}
+
+template <Isa>
+void run_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
+  const int64_t rows = pass.x.count, size = pass.x.size;
+  const int workers = threads_for(context, 2 * rows * size);
+  const int64_t parts = lesser<int64_t>(ceil_div(rows, 16), greater<int64_t>(128, rows / 1024));
+  with_real_type(pass.grad_y.dtype(), [&]<class R>(R) {
+    const Scratch<R> scale(workspace, 1, size), scratch(workspace, 3 * workers, size),
+        partials(workspace, 2 * parts, size);
+    if (workspace.counting() || size == 0) return;
+    read_scale(pass, scale[0]);
+    for_each_task(context, workers, parts, [&](int64_t worker, int64_t part) {
+      std::memset(partials[2 * part], 0, 2 * partials.pitch * sizeof(R));
+      for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+        backward_row(pass, row, scale[0], scratch[3 * worker], scratch[3 * worker + 1],
+                     scratch[3 * worker + 2], partials[2 * part], partials[2 * part + 1]);
+      }
+    });
+    for (const int which : {0, 1}) {
+      const RowsView each(partials[which], kRealDType<R>, parts, size, 2 * partials.pitch);
+      if (const Strided<1>& sums = which ? pass.grad_bias : pass.grad_weight)
+        math::sum_columns_cpu<kIsa>({each, sums}, context);
+    }
+  });
+}
+
+template void run_cpu<kIsa>(const Forward&, const Context&, Workspace&);
+template void run_cpu<kIsa>(const Backward&, const Context&, Workspace&);
+
+}  // namespace polykern::norm

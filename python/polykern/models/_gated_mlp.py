@@ -1,0 +1,199 @@
+"""Gated MLPs, recognised by what they compute. Their activation is recomputed, not kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import polykern as pk
+from polykern._operator import Tensor
+from polykern.models._declining import decline, why_not_now
+from polykern.models._probing import (
+    agrees,
+    inputs_of,
+    probing,
+    projections_of,
+    run_with_projections,
+    sample,
+    settings_of,
+)
+from polykern.models._report import Report
+from polykern.models._swapping import (
+    is_plain_linear,
+    is_swapped,
+    is_watched,
+    options_of,
+    swap_forward,
+    with_own_argument_names,
+)
+from polykern.ops.glu import ACTIVATIONS, RECOMPUTING
+from polykern.torch._private import is_jit_tracing
+
+
+class GatedMlp(NamedTuple):
+    """It is `down(activation(gate(x)) * up(x))`. These name its children."""
+
+    gate: str
+    up: str | None  # Without it, `gate` gives the gate's half and then the other.
+    down: str
+    activation: str
+    others: tuple[tuple[str, type], ...]  # Those that we no longer call, and their classes.
+
+
+def swap_gated_mlps(model: Any, report: Report) -> None:
+    found: dict[object, GatedMlp | None] = {}
+    for name, layer in model.named_modules():
+        if is_swapped(layer) or not _has_the_shape(layer):
+            continue
+        children = tuple(
+            (name, type(x), x.out_features if name in projections_of(layer) else settings_of(x))
+            for name, x in layer.named_children()
+        )
+        if (key := (type(layer), settings_of(layer), children)) not in found:
+            with probing():
+                found[key] = _recognise(layer)
+        if mlp := found[key]:
+            swap_forward(report, name, layer, "glu", _forward_for, mlp)
+        else:
+            report._skip(name, "glu: it computes something else than one of ours")
+
+
+def _has_the_shape(layer: Any) -> bool:
+    """Two projections of one size, or one of twice that, and another that reads such a size."""
+    sizes = [(x.in_features, x.out_features) for x in projections_of(layer).values()]
+    if len(sizes) not in (2, 3) or isinstance(layer, nn.Sequential) or inputs_of(layer)[0] != 1:
+        return False
+    if "attention" in type(layer).__name__.lower():
+        return False
+    for i, (inner, _) in enumerate(sizes):
+        others = sizes[:i] + sizes[i + 1 :]
+        if others[0] == others[-1] and others[0][1] * len(others) == 2 * inner:
+            return True
+    return False
+
+
+def _recognise(layer: Any) -> GatedMlp | None:
+    projections = projections_of(layer)
+    others = {name: x for name, x in layer.named_children() if name not in projections}
+    if inputs_of(layer)[1] != 1 or any(
+        x is not None for x in (*layer._parameters.values(), *layer._buffers.values())
+    ):
+        return None
+    if any(x.state_dict() or "Dropout" in type(x).__name__ for x in others.values()):
+        return None
+    classes = tuple((name, type(x)) for name, x in others.items())
+    # The largest scale shows any clamp.
+    found = [
+        _readings(layer, scale, training)
+        for scale, training in ((2, False), (2, True), (1e4, True))
+    ]
+    shared = [x for x in found[0] if all(x in readings for readings in found)]
+    return GatedMlp(*shared[0], classes) if shared else None
+
+
+def _readings(layer: Any, scale: float, training: bool) -> list[tuple[str, str | None, str, str]]:
+    projections = projections_of(layer)
+    for width in {x.in_features for x in projections.values()}:
+        x = sample(2, 3, width)
+        y, calls = run_with_projections(layer, x, scale, {}, training)
+        if (
+            y is None
+            or len({call.name for call in calls}) != len(calls)
+            or len(calls) != len(projections)
+        ):
+            continue
+        *firsts, down = calls
+        if not agrees(y, down.y, 0) or not all(agrees(call.x, x, 0) for call in firsts):
+            continue
+        orders: Any = [firsts, firsts[::-1]] if len(firsts) == 2 else [[firsts[0], None]]
+        return [
+            (gate.name, up and up.name, down.name, activation)
+            for gate, up in orders
+            for activation in filter(None, ACTIVATIONS)
+            if (up or gate.y.shape[-1] % 2 == 0)
+            and (not up or up.y.shape == gate.y.shape)
+            and agrees(down.x, pk.glu(gate.y, up and up.y, activation=activation), 1e-5)
+        ]
+    return []
+
+
+def _forward_for(base: type, mlp: GatedMlp) -> Callable[..., Tensor]:
+    return with_own_argument_names(_forward, base)
+
+
+def _forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+    if not torch.jit.is_scripting():  # TorchScript compiles only the other branch.
+        return _run(self, x)
+    return self._own_forward(x)
+
+
+def _run(layer: Any, x: Tensor) -> Tensor:
+    mlp = options_of(layer)[0]
+    if not (reason := _why_not(layer, mlp, x)):
+        gate = getattr(layer, mlp.gate)(x)
+        up = getattr(layer, mlp.up)(x) if mlp.up else None
+        is_mixed = up is not None and up.dtype != gate.dtype
+        reason = "its projections differ in dtype" if is_mixed else why_not_now(gate, up)
+    if reason:
+        decline(layer, "glu", reason)
+        return layer._own_forward(x)
+
+    down = getattr(layer, mlp.down)
+    if not _should_recompute(down, gate):
+        return down(pk.glu(gate, up, activation=mlp.activation))
+    weight, bias = (
+        down.weight.to(gate.dtype),
+        None if down.bias is None else down.bias.to(gate.dtype),
+    )
+    y = _Recomputing.apply(gate, up, weight, bias, mlp.activation)
+    # Checkpointing stops its second pass once all is saved, and so skips this product too.
+    with torch.no_grad():
+        inner = pk.glu(gate, up, activation=mlp.activation).flatten(0, -2)
+        multiply = torch.mm if bias is None else partial(torch.addmm, bias)
+        multiply(inner, weight.T, out=y.detach().flatten(0, -2))
+    return y
+
+
+def _why_not(layer: Any, mlp: GatedMlp, x: Tensor) -> str | None:
+    if not isinstance(x, torch.Tensor):
+        return "it is being traced"
+    for name, cls in mlp.others:
+        if type(child := getattr(layer, name)) is not cls or is_watched(child):
+            return f"its {name} has a hook, or has been replaced"
+    return why_not_now(x)
+
+
+def _should_recompute(down: Any, gate: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or is_jit_tracing():
+        return False
+    if not is_plain_linear(down) or not down.weight.requires_grad or gate.ndim < 2 or gate.is_meta:
+        return False
+    device = gate.device.type
+    is_cast = torch.is_autocast_enabled(device)
+    return bool(gate.dtype == (torch.get_autocast_dtype(device) if is_cast else down.weight.dtype))
+
+
+class _Recomputing(torch.autograd.Function):
+    """The gradients of `linear(glu(gate, up), weight, bias)`. The caller fills the result in."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor, activation: str
+    ) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation = ACTIVATIONS[activation]
+        return gate.new_empty(*gate.shape[:-1], len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        grad_gate, grad_up, inner = RECOMPUTING.call(
+            gate=gate, up=up, grad_out=(grad @ weight).to(gate.dtype), activation=ctx.activation
+        )
+        grad = grad.flatten(0, -2)
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
+        return grad_gate, grad_up, grad.T @ inner.flatten(0, -2), grad_bias, None
