@@ -123,15 +123,15 @@ def main() -> None:
 
     for device in [options.device] if options.device else found:
         rate = copy_rate(device)
-        for name, rows in (
-            (device, _operator_rows(device, options.only, rate)),
-            (f"{device} steps", steps.rows(device, options.only)),
-        ):
-            table = _printed(_machine(device, rate), rows)
-            if not options.only:
-                _replace_table(name, table)
-                if name == "cuda":
-                    chart.draw(table, _PAGE.with_name("speed.svg"))
+        machine = _machine(device, rate)
+        operators = _printed(machine, _operator_rows(device, options.only, rate))
+        torch.cuda.empty_cache()
+        whole = _printed(machine, steps.rows(device, options.only))
+        if not options.only:
+            _replace_table(device, operators)
+            _replace_table(f"{device} steps", whole)
+            if device == "cuda":
+                chart.draw(whole, operators, _PAGE.with_name("speed.svg"))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,8 @@ elseif(POLYKERN_HAS_HIP)
   target_compile_definitions(polykern_hip PRIVATE POLYKERN_WAVE_SIZE=${POLYKERN_WAVE_SIZE})
   # Kernels read shared memory under several types.
   target_compile_options(polykern_hip PRIVATE -fno-strict-aliasing)
+  # nvcc includes its runtime's header in every file by itself.
+  target_compile_options(polykern_hip PRIVATE "SHELL:-include hip/hip_runtime.h")
 endif()
 
 add_library(polykern_core SHARED)

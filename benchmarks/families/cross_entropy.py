@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -37,9 +38,22 @@ def _setup(tokens: int, width: int | None, classes: int, device: str) -> Setup:
         )
         require_close("loss", function(*inputs, labels, reduction="none")[-2:], expected, dtype)
 
+    def liger() -> Run:
+        from liger_kernel.ops import LigerFusedLinearCrossEntropyFunction as Function
+
+        # Its default chunks are far smaller and slower.
+        share = -(-classes * 4096 // inputs[0].numel())
+        call = inspect.signature(Function.forward).bind(
+            None, *inputs, labels, chunk_mem_const=share
+        )
+        call.apply_defaults()
+        return lambda: Function.apply(*call.args[1:])[0]
+
     peers: dict[str, Callable[[], Run]] = {"torch": lambda: partial(_plain, labels, *inputs)}
     if device == "cuda":
         peers["torch.compile"] = partial(compiled, _plain, labels, *inputs)
+    if device == "cuda" and width:
+        peers["Liger, 4,096 rows at a time"] = liger
     least = [] if width else [inputs[0].nbytes, 3 * inputs[0].nbytes]
     return Setup(partial(function, *inputs, labels), check, peers, least, inputs)
 

@@ -74,7 +74,7 @@ def axes_reversed(empty, shape):
 
 
 def slice_of_packed(empty, shape):
-    return empty((*shape[:-1], 3, shape[-1]))[..., 1, :]
+    return empty((*shape[:-1], 3, shape[-1]))[..., 1, :] if shape else empty((3,))[1]
 
 
 def every_other(empty, shape):

@@ -98,7 +98,7 @@ def small_model(name, device="cpu", options=None, **how):
     for name, weight in model.named_parameters():
         if "norm" in name:  # Or a weight that was left out would not show.
             weight.data += 0.2 * torch.randn_like(weight)
-        if "A_log" in name:  # For a memory of more than a token or two.
+        if "linear_attn.A_log" in name:  # For a memory of more than a token or two.
             weight.data -= 3
     return model.to(device)
 

@@ -61,9 +61,11 @@ def test_it_lists_every_operator_and_field():
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_cases_match_the_reference(case, cpu, memory, every_call_goes_through_c):
+def test_cases_match_the_reference(case, device, memory, every_call_goes_through_c):
     dtype = case.dtypes[0]
-    assert not misses(measure(case, dtype, GuardedDriver(cpu, memory)), dtype)
+    if dtype == "float64" and device != "cpu":
+        pytest.skip("float64 is for the CPU")
+    assert not misses(measure(case, dtype, GuardedDriver(device, memory)), dtype)
 
 
 def test_rare_outputs_are_described_on_request(cpu, every_call_goes_through_c):

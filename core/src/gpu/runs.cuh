@@ -33,7 +33,14 @@ struct Run {
                                         int64_t column) const {
     T* to = static_cast<T*>(tensor.data) + row + column;
 #pragma unroll
-    for (int i = 0; i < Size / kPack; ++i) packs[i].store(to + i * kPack);
+    for (int i = 0; i < Size / kPack; ++i) {
+      // The compiler would split a plain store of 8 bytes in two.
+      if constexpr (sizeof packs[i] == 8) {
+        store_streaming(reinterpret_cast<decltype(packs[i].word)*>(to + i * kPack), packs[i].word);
+      } else {
+        packs[i].store(to + i * kPack);
+      }
+    }
   }
 
   __device__ __forceinline__ static Run of(const float (&values)[Size], DType) {
@@ -90,9 +97,27 @@ __device__ __forceinline__ void store_run(const Strided<Rank>& tensor, int64_t r
   }
 }
 
+/// `rows.offset(row)` in far less code, for rows that have whole runs of T.
+template <class T>
+__device__ __forceinline__ int64_t offset_of(const RowsView& rows, int64_t row) {
+  if (kIsAny<T>) return rows.offset(row);
+  if (__builtin_expect(rows.even(), 1)) return row * rows.pitch();
+  int64_t sum = 0;
+  uint32_t rest = row;
+#pragma unroll 1
+  for (int axis = 0; axis < rows.axes; rest /= uint32_t(rows.shape[axis++]))
+    sum += rest % uint32_t(rows.shape[axis]) * rows.pitches[axis];
+  return sum;
+}
+
+inline int knob(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}  // KNOB
 /// Whether all rows are made of aligned runs of `size`. An absent tensor's are.
 inline bool has_whole_runs(const RowsView& rows, int size) {
   if (!rows) return true;
+  if (!rows.even() && rows.count > UINT32_MAX) return false;
   const int64_t bytes = size_of(rows.dtype());
   int64_t multiples = rows.size;
   for (int axis = 0; axis < rows.axes; ++axis) multiples |= rows.pitches[axis];

@@ -1,9 +1,8 @@
-"""Gated MLPs, recognised by what they compute. Their activation is recomputed, not kept."""
+"""Gated MLPs, recognised by what they compute."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,17 +20,16 @@ from polykern.models._probing import (
     sample,
     settings_of,
 )
+from polykern.models._projections import project_all, project_gated
 from polykern.models._report import Report
 from polykern.models._swapping import (
-    is_plain_linear,
     is_swapped,
     is_watched,
     options_of,
     swap_forward,
     with_own_argument_names,
 )
-from polykern.ops.glu import ACTIVATIONS, RECOMPUTING
-from polykern.torch._private import is_jit_tracing
+from polykern.ops.glu import ACTIVATIONS
 
 
 class GatedMlp(NamedTuple):
@@ -134,28 +132,15 @@ def _forward(self: Any, x: torch.Tensor) -> torch.Tensor:
 def _run(layer: Any, x: Tensor) -> Tensor:
     mlp = options_of(layer)[0]
     if not (reason := _why_not(layer, mlp, x)):
-        gate = getattr(layer, mlp.gate)(x)
-        up = getattr(layer, mlp.up)(x) if mlp.up else None
+        first = getattr(layer, mlp.gate)
+        gate, up = project_all(x, first, getattr(layer, mlp.up)) if mlp.up else (first(x), None)
         is_mixed = up is not None and up.dtype != gate.dtype
         reason = "its projections differ in dtype" if is_mixed else why_not_now(gate, up)
     if reason:
         decline(layer, "glu", reason)
         return layer._own_forward(x)
 
-    down = getattr(layer, mlp.down)
-    if not _should_recompute(down, gate):
-        return down(pk.glu(gate, up, activation=mlp.activation))
-    weight, bias = (
-        down.weight.to(gate.dtype),
-        None if down.bias is None else down.bias.to(gate.dtype),
-    )
-    y = _Recomputing.apply(gate, up, weight, bias, mlp.activation)
-    # Checkpointing stops its second pass once all is saved, and so skips this product too.
-    with torch.no_grad():
-        inner = pk.glu(gate, up, activation=mlp.activation).flatten(0, -2)
-        multiply = torch.mm if bias is None else partial(torch.addmm, bias)
-        multiply(inner, weight.T, out=y.detach().flatten(0, -2))
-    return y
+    return project_gated(getattr(layer, mlp.down), gate, up, mlp.activation)
 
 
 def _why_not(layer: Any, mlp: GatedMlp, x: Tensor) -> str | None:
@@ -165,35 +150,3 @@ def _why_not(layer: Any, mlp: GatedMlp, x: Tensor) -> str | None:
         if type(child := getattr(layer, name)) is not cls or is_watched(child):
             return f"its {name} has a hook, or has been replaced"
     return why_not_now(x)
-
-
-def _should_recompute(down: Any, gate: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or is_jit_tracing():
-        return False
-    if not is_plain_linear(down) or not down.weight.requires_grad or gate.ndim < 2 or gate.is_meta:
-        return False
-    device = gate.device.type
-    is_cast = torch.is_autocast_enabled(device)
-    return bool(gate.dtype == (torch.get_autocast_dtype(device) if is_cast else down.weight.dtype))
-
-
-class _Recomputing(torch.autograd.Function):
-    """The gradients of `linear(glu(gate, up), weight, bias)`. The caller fills the result in."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor, activation: str
-    ) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        ctx.activation = ACTIVATIONS[activation]
-        return gate.new_empty(*gate.shape[:-1], len(weight))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
-        grad_gate, grad_up, inner = RECOMPUTING.call(
-            gate=gate, up=up, grad_out=(grad @ weight).to(gate.dtype), activation=ctx.activation
-        )
-        grad = grad.flatten(0, -2)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
-        return grad_gate, grad_up, grad.T @ inner.flatten(0, -2), grad_bias, None

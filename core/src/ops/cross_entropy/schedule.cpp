@@ -49,11 +49,12 @@ RowsView losses_of(const Tokens& tokens, const TensorView& loss, Workspace& work
              : take_matrix(workspace, loss.dtype, tokens.labels.count, 1);
 }
 
-/// The most rows whose logits fit. On a GPU, up to half as many if x's gradient then takes fewer
+/// The most rows whose logits fit. They may take as much as the weight does, since its gradient
+/// will. On a GPU, up to half as many if x's gradient then takes fewer
 /// waves of tiles.
 int64_t chunk_rows(int64_t tokens, int64_t row_bytes, int64_t width, int tiles_at_once) {
-  const int64_t most =
-      clamped<int64_t>(kLogitBytes / row_bytes / kGemmTile, 2, tiles_at_once > 1 ? 24 : 4);
+  const int64_t most = clamped<int64_t>(greater(kLogitBytes / row_bytes, width) / kGemmTile, 2,
+                                        tiles_at_once > 1 ? 24 : 4);
   const int64_t down = ceil_div(tokens, kGemmTile), across = ceil_div(width, kGemmTile);
   int64_t best = most, least_cost = INT64_MAX;
   for (int64_t tall = most; 2 * tall >= most; --tall) {

@@ -26,21 +26,22 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
   float sum[Width] = {};
   for (int first = 0; first < call.k; first += kBatch) {
     int64_t rows[kBatch];
-    gpu::AnyFloat weights[kBatch];
     Pack packs[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int choice = first + i;
-      rows[i] = choice < call.k ? call.rows.integer(token, choice) : -1;
-      if (call.weights && choice < call.k)
-        weights[i] = gpu::AnyFloat(call.weights, call.weights.offset(token, choice));
-    }
+    for (int i = 0; i < kBatch; ++i)
+      rows[i] = call.rows.integer(token, lesser(first + i, call.k - 1));
     bool live[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      live[i] = call.exists(rows[i]);
+      live[i] = first + i < call.k && call.exists(rows[i]);
       if (live[i]) packs[i] = Pack::load(y + rows[i] * call.y.strides[0]);
     }
+    // After the rows, so that no row's load waits for these.
+    gpu::AnyFloat weights[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch && call.weights; ++i)
+      weights[i] =
+          gpu::AnyFloat(call.weights, call.weights.offset(token, lesser(first + i, call.k - 1)));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       float weight = call.weights ? weights[i].value(call.weights.dtype) : 1, values[Width];

@@ -12,15 +12,6 @@ class Checks;
 
 namespace polykern::norm {
 
-/// A rotation after the norm, for the GPU kernels. A row is one head of a token, and its channel c
-/// becomes own[c] * y[c] + other[c] * y[partner of c].
-struct Rotation {
-  const float* table = nullptr;  ///< [tokens, own and other, 2 * pairs]
-  int64_t heads = 1;
-  int pairs = 0;
-  bool interleaved = false;
-};
-
 struct Inputs {
   RowsView x = {};  ///< In the backward pass, what was normalised.
   RowsView gate = {};
@@ -28,7 +19,6 @@ struct Inputs {
   double eps = 0, offset = 0;
   bool centered = false;
   Activation gate_activation = Activation::silu;
-  Rotation rotation = {};  ///< In the backward pass, its transpose.
 };
 
 struct Forward : Inputs {
@@ -40,7 +30,7 @@ struct Forward : Inputs {
   explicit Forward(const LayerNorm& op);
 };
 
-/// On the CPU, grad_x may be grad_y.
+/// grad_x may be grad_y.
 struct Backward : Inputs {
   RowsView grad_y, grad_total, grad_x, grad_residual, grad_gate;
   Strided<1> grad_weight = {}, grad_bias = {};

@@ -32,11 +32,8 @@ void Normed::fill(const NormRopeInputs& op) {
   rotation.rotary_dim = op.rotary_dim;
   const auto tensor = [&](const TensorView& x, const TensorView& weight, const TensorView& from,
                           const TensorView& to) {
-    const norm::Inputs inputs{.x = RowsView(x),
-                              .weight = weight,
-                              .eps = op.eps,
-                              .offset = op.norm_offset,
-                              .rotation = {.heads = x.size(-2)}};
+    const norm::Inputs inputs{
+        .x = RowsView(x), .weight = weight, .eps = op.eps, .offset = op.norm_offset};
     return Tensor{inputs, RowsView(from), RowsView(to), {}};
   };
   tensors[0] = tensor(op.q, op.q_weight, rotation.q, rotation.q_out);

@@ -1,4 +1,4 @@
-// rope with an RMS norm of each head. It runs on the norms' kernels.
+// rope with an RMS norm of each head. Where no kernel fuses the two, they run in turn.
 #pragma once
 
 #include "ops/norm/kernels.h"
@@ -25,21 +25,26 @@ struct Normed {
   void fill(const NormRopeInputs& op);
 };
 
-template <Isa isa>
-void run_normed_cpu(const Normed& pass, const Context& context, Workspace& workspace) {
-  if (pass.rotation.transposed) run_cpu<isa>(pass.rotation, context, workspace);
+/// `normalise` takes a `norm::Forward` or a `norm::Backward`.
+template <class Rotate, class Normalise>
+void run_in_turn(const Normed& pass, const Rotate& rotate, const Normalise& normalise) {
+  if (pass.rotation.transposed) rotate(pass.rotation);
   for (const auto& [inputs, from, to, grad_weight] : pass.tensors) {
     if (to.size == 0) continue;
-    if (pass.rotation.transposed) {
-      norm::run_cpu<isa>(norm::Backward(inputs, to, to, grad_weight), context, workspace);
-    } else {
-      norm::run_cpu<isa>(norm::Forward(inputs, to), context, workspace);
-    }
+    pass.rotation.transposed ? normalise(norm::Backward(inputs, to, to, grad_weight))
+                             : normalise(norm::Forward(inputs, to));
   }
   if (pass.rotation.transposed) return;
   Rope in_place = pass.rotation;
   in_place.q = in_place.q_out, in_place.k = in_place.k_out, in_place.v = in_place.v_out;
-  run_cpu<isa>(in_place, context, workspace);
+  rotate(in_place);
+}
+
+template <Isa isa>
+void run_normed_cpu(const Normed& pass, const Context& context, Workspace& workspace) {
+  run_in_turn(
+      pass, [&](const Rope& op) { run_cpu<isa>(op, context, workspace); },
+      [&](const auto& one) { norm::run_cpu<isa>(one, context, workspace); });
 }
 
 void run_normed_gpu(const Normed& pass, const Context& context, Workspace& workspace);

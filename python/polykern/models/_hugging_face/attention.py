@@ -17,6 +17,7 @@ from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
+from polykern.models._hugging_face.projections import fuse_projections
 from polykern.models._hugging_face.rule import Rule
 from polykern.models._rewriting import Source
 from polykern.models._swapping import names_in_forward, own_forward
@@ -74,6 +75,7 @@ class Interface:
 
 def _rewrite(source: Source) -> None:
     source.stand_in(INTERFACE, Interface(getattr(source.module, INTERFACE)))
+    fuse_projections(source)
 
 
 RULE = Rule(

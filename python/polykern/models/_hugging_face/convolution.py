@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from polykern.models._hugging_face.rule import (
     why_replaced,
 )
 from polykern.models._probing import agrees, attempt, probing, sample
-from polykern.models._rewriting import Source, has_source
+from polykern.models._rewriting import Source, expression, has_source
 
 # The first may call the other two, and also sees to the cache.
 _WITH_CACHE, _PREFILL, _UPDATE = "causal_conv1d_forward", "causal_conv1d_fn", "causal_conv1d_update"
@@ -130,7 +131,19 @@ def _why_not(layer: Any, _: list[Any]) -> str | None:
     return None
 
 
+def _last_steps(x: Tensor, count: int) -> Tensor:
+    """Even a slice of everything has its gradient copied, and in the wrong layout."""
+    return x if x.shape[2] == count else x[:, :, -count:]
+
+
 def _rewrite(source: Source) -> None:
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.Assign) and (
+            found := re.fullmatch(r"(\w+)\[:, :, -(\w+):\]", ast.unparse(node.value))
+        ):
+            node.value = expression(
+                f"{source.use('last_steps', _last_steps)}({found[1]}, {found[2]})"
+            )
     for name in functions_in(source, _FUNCTIONS):
         if name != _WITH_CACHE:
             source.redirect(name, partial(_convolve, source.module, name))

@@ -16,6 +16,7 @@ from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.documents import documents_for
 from polykern.models._hugging_face.forget_gates import log_decay, mark_gate, run_gate
+from polykern.models._hugging_face.projections import fuse_projections
 from polykern.models._hugging_face.rule import (
     Rule,
     functions_in,
@@ -205,6 +206,7 @@ def _rewrite(source: Source) -> None:
             call.func = ast.Name(source.use("split", _split))
         elif re.fullmatch(r"torch\.cat\(\w+, dim=1\)", text):
             call.func = ast.Name(source.use("cat", _cat))
+    fuse_projections(source)
 
 
 def _split(x: Tensor, places: list[int], dim: int) -> tuple[Tensor, ...]:

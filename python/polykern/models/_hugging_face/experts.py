@@ -95,6 +95,29 @@ def _apply_gate(layer: Any, gate_up: Tensor) -> Tensor:
     return layer._apply_gate(gate_up)
 
 
+def _multiply(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The weight's gradient comes first and frees x, so that x and its gradient never coexist."""
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and weight.requires_grad):
+        return torch.nn.functional.grouped_mm(x, weight, offs=ends)
+    y = torch.nn.functional.grouped_mm(x, weight.detach(), offs=ends)
+    return _WithWeightGradient.apply(y, x.detach(), weight, ends)
+
+
+class _WithWeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(x, ends)
+        ctx.is_transposed = weight.stride(1) == 1
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, ends), grad = ctx.saved_tensors, grad.contiguous()
+        if ctx.is_transposed:  # In the weight's own layout, or autograd would copy it.
+            return grad, None, torch.nn.functional.grouped_mm(grad.T, x, offs=ends).mT, None
+        return grad, None, torch.nn.functional.grouped_mm(x.T, grad, offs=ends), None
+
+
 def run_experts(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -123,7 +146,7 @@ def run_experts(
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(self, name).to(x.dtype)
         weight = weight if self.is_transposed else weight.transpose(1, 2)
-        y = torch.nn.functional.grouped_mm(x, weight, offs=offsets[1:])
+        y = _multiply(x, weight, offsets[1:])
         if self.has_bias:
             y = y + getattr(self, f"{name}_bias")[expert_of_row].to(y.dtype)
         return used(y)

@@ -89,7 +89,7 @@ def layer(
             random.normal(0, 2, (classes, width)) / max(width, 1) ** 0.5,
         )
         if shift:
-            x[..., 0], weight[:, 0] = 1, shift
+            x[..., 0], weight[:, 0] = shift, 1
         arguments = {"x": x, "weight": weight, **_labelled(random, x, classes, ignored, options)}
         return arguments | ({"bias": random.normal(size=classes)} if bias else {})
 
@@ -168,5 +168,12 @@ CASES = (
         layer((40,), 320, 64, shift=100.0, reduction="sum"),
         dtypes=DTYPES[1:],
     ),
+    Case(LINEAR, "2048 classes", layer((9,), 2048, 16)),
+    Case(
+        LINEAR,
+        "many classes",
+        layer((9,), 110_003, 16, reduction="none", logit_scale=1.5, z_loss=0.01),
+    ),
+    Case(LINEAR, "logits near -100", layer((9,), 2050, 16, shift=-100.0), dtypes=DTYPES[1:]),
     Case(LINEAR, "biases of -inf", _masked(layer((9,), 300, 32, bias=True), "bias")),
 )

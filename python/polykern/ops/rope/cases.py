@@ -140,6 +140,7 @@ _NORMED_VARIANTS: list[tuple[str, tuple[Any, ...], Arguments]] = [
     ("three tensors", ((2, 5), (3, 1, 2), 32), {"weights": "qv", "norm_offset": 1.0}),
     ("partial", ((2, 6), (3, 2), 256, (6, 32)), {"rotary_dim": 64, "eps": 0.1}),
     ("odd", ((2, 6), (3, 1), 13), {"rotary_dim": 6}),
+    ("heads of 96", ((2, 7), (5, 1), 96, (7, 32)), {"rotary_dim": 32}),
     ("nothing rotated", ((2, 3), (2,), 8), {"rotary_dim": 0}),
     ("packed", ((23,), (4, 2), 72, (40, 72), (23,)), {}),
     ("head of 9000", ((1, 3), (2,), 9008, (3, 9008)), {}),

@@ -31,9 +31,9 @@ struct Work : Pass {
 };
 
 /// A narrower kernel takes the last taps. The others are skipped, since 0 * NaN would spread.
-template <class T, int Taps>
+template <class T, int Taps, int Size = kChannels<T, Taps>>
 struct Window {
-  static constexpr int kSize = kChannels<T, Taps>;
+  static constexpr int kSize = Size;
   using Channels = Run<T, kSize>;
   using Values = float[kSize];
 
@@ -95,7 +95,7 @@ struct Window {
     for (int64_t token = chunk * work.chunk; token < end;) {
       const Inputs::Segment segment = work.segment_at(token, end);
       token += segment.end - segment.begin;
-      if (segment.sequence >= 0) start(work, segment), body(segment);
+      if (segment.sequence >= 0) body(segment);
 #pragma unroll 1
       for (int64_t step = segment.begin; step < segment.end && segment.sequence < 0; ++step)
         Channels{}.store(out, out.offset(segment.row, step, 0), channel);
@@ -103,37 +103,41 @@ struct Window {
   }
 };
 
-template <class T, int Taps>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+template <class T, int Taps, bool Silu, int Size = kChannels<T, Taps>, int kBatch = 8>
+__global__ void __launch_bounds__(kThreads, Size == 8 ? 3 : kResidentBlocks)
     forward_kernel(const POLYKERN_GRID_CONSTANT Work<Forward> work) {
-  using Own = Window<T, Taps>;
+  using Own = Window<T, Taps, Size>;
   Own window(work);
   window.for_each_segment(work, work.y, [&](const Inputs::Segment& segment) {
     int64_t from = work.x.offset(segment.row, segment.begin, 0),
             to = work.y.offset(segment.row, segment.begin, 0);
     int left = segment.end - segment.begin;
-    typename Own::Channels x[kBatch];
-    const auto load = [&](int i, int steps) {
-      if (i < steps) x[i] = Own::Channels::load(work.x, from, window.channel);
-      from += work.x.strides[1];
-    };
+    // A whole batch is loaded at once, since waiting for one load may mean waiting for later ones.
+    typename Own::Channels x[kBatch], next[kBatch];
+    const auto load = [&](int steps) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) load(i, left);
+      for (int i = 0; i < kBatch; ++i, from += work.x.strides[1]) {
+        if (i < steps) next[i] = Own::Channels::load(work.x, from, window.channel);
+      }
+    };
+    load(left), window.start(work, segment);
     for (; left > 0; left -= kBatch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) x[i] = next[i];
+      load(left - kBatch);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i, to += work.y.strides[1]) {
         typename Own::Values y;
         window.advance(x[i], y);
-        load(i, left - kBatch);
 #pragma unroll
-        for (float& value : y) value = work.silu ? Activations::silu(value) : value;
+        for (float& value : y) value = Silu ? Activations::silu(value) : value;
         if (i < left) store_run<T>(work.y, to, window.channel, y);
       }
     }
   });
 }
 
-template <class T, int Taps>
+template <class T, int Taps, bool Silu>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
     backward_kernel(const POLYKERN_GRID_CONSTANT Work<Backward> work) {
   using Own = Window<T, Taps>;
@@ -157,6 +161,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
     };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) load(i, i);
+    window.start(work, segment);
     typename Own::Values grad_x[Taps] = {};
     for (int first = 0; first < own + Taps - 1; first += kBatch) {
 #pragma unroll
@@ -169,8 +174,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
 #pragma unroll
         for (int c = 0; c < kSize; ++c) {
           const float grad =
-              work.silu ? grads[c] * Activations::with_slope(sums[c], Activation::silu).slope
-                        : grads[c];
+              Silu ? grads[c] * Activations::with_slope(sums[c], Activation::silu).slope : grads[c];
           if (step < own) grad_bias[c] += grad;
 #pragma unroll
           for (int tap = 0; tap < Taps; ++tap) {
@@ -225,10 +229,23 @@ void run_gpu(const Forward& given, const Context& context, Workspace& workspace)
   if (workspace.counting()) return;
   with_layout(pass, {pass.x, pass.y}, [&]<class T>(T, auto taps, int64_t runs) {
     const int64_t tokens = pass.sequences.rows * pass.sequences.length;
+    if constexpr (std::is_same_v<T, BFloat16> && taps() == 4) {
+      if (int v = knob("KV", 0)) {
+        runs /= v < 3 ? 2 : 1;
+        const int64_t c = chunk_for(pass, runs, v < 3 ? 3 : 4, 8);
+        return launch(context,
+                      v == 1   ? forward_kernel<T, 4, true, 8, 4>
+                      : v == 2 ? forward_kernel<T, 4, true, 8, 8>
+                      : v == 3 ? forward_kernel<T, 4, true, 4, 4>
+                               : forward_kernel<T, 4, true, 4, 12>,
+                      {ceil_div(ceil_div(tokens, c) * runs, kThreads), kThreads},
+                      Work<Forward>{pass, WideDivisor(runs), c});
+      }
+    }
     const int64_t chunk =
         chunk_for(pass, runs, kResidentBlocks,
                   clamped<int64_t>(tokens / greater<int64_t>(pass.sequences.count, 1), 1, kBatch));
-    launch(context, forward_kernel<T, taps()>,
+    launch(context, pass.silu ? forward_kernel<T, taps(), true> : forward_kernel<T, taps(), false>,
            {ceil_div(ceil_div(tokens, chunk) * runs, kThreads), kThreads},
            Work<Forward>{pass, WideDivisor(runs), chunk});
   });
@@ -247,7 +264,9 @@ void run_gpu(const Backward& given, const Context& context, Workspace& workspace
   float* partials = workspace.take<float>(chunks * pitch);
   if (workspace.counting()) return;
   with_layout(pass, {pass.x, pass.grad_y, pass.grad_x}, [&]<class T>(T, auto width, int64_t runs) {
-    launch(context, backward_kernel<T, width()>, {ceil_div(chunks * runs, kThreads), kThreads},
+    launch(context,
+           pass.silu ? backward_kernel<T, width(), true> : backward_kernel<T, width(), false>,
+           {ceil_div(chunks * runs, kThreads), kThreads},
            Work<Backward>{pass, WideDivisor(runs), chunk, partials});
   });
   finish_sequences(pass, context);

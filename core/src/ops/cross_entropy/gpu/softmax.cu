@@ -16,7 +16,7 @@ namespace {
 using namespace gpu;
 using math::ScalarMath;
 
-constexpr int kMostLanes = 1024, kBatch = 4;
+constexpr int kMostLanes = 512, kBatch = 4;
 
 struct Work : Softmax {
   Parameter shift;
@@ -39,46 +39,69 @@ class Row {
         work.centers ? work.centers + row * (work.logits.pitch() / gemm::kCenterSpan) : nullptr;
   }
 
-  /// Calls `body(column, z, slopes)` for each of this thread's runs, with -inf outside the row.
+  /// Calls `body(column, z, slopes, whole)` for each of this thread's runs, with -inf outside the
+  /// row. `whole` is a constant, which is true in the loop that does nearly all the work.
   template <bool Backwards, class Body>
   __device__ __forceinline__ void for_each_run(const Body& body) const {
-    const int step = kBatch * blockDim.x, batches = (runs_ + step - 1) / step;
+    const auto center_of = [&](int column) {
+      return centers_ ? centers_[uint32_t(column) / gemm::kCenterSpan] : 0;
+    };
+    const auto visit = [&](int column, const Run<T>& run, float center, auto whole) {
+      Values z, slopes;
+      run.unpack(z), transform(column, center, z, slopes, whole);
+      body(column, z, slopes, whole);
+    };
+    const int lanes = blockDim.x, head = early_ > 0;
+    const int wholes =
+        runs_ && work_.logits.stride() == 1 ? greater((classes_ + early_) / kSize - head, 0) : 0;
+    const int batches = (wholes + kBatch * lanes - 1) / (kBatch * lanes);
     for (int nth = 0; nth < batches; ++nth) {
-      const int first = (Backwards ? batches - 1 - nth : nth) * step + threadIdx.x;
+      const int batch = Backwards ? batches - 1 - nth : nth,
+                first = batch * kBatch * lanes + threadIdx.x;
+      const auto column_of = [&](int i) { return (head + first + i * lanes) * kSize - early_; };
       Run<T> runs[kBatch];
-      float centers[kBatch] = {};
+      float centers[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int run = first + i * blockDim.x, column = run * kSize - early_;
-        if (run >= runs_) continue;
-        runs[i].packs[0].word = is_whole(column) && work_.logits.stride() == 1
-                                    ? *reinterpret_cast<const uint4*>(from_ + column)
-                                    : gather(from_, work_.logits.stride(), column, classes_);
-        if (centers_) centers[i] = centers_[uint32_t(column) / gemm::kCenterSpan];
+        if (first + i * lanes >= wholes) continue;
+        runs[i].packs[0].word = *reinterpret_cast<const uint4*>(from_ + column_of(i));
+        centers[i] = center_of(column_of(i));
+      }
+      if (!Backwards && threadIdx.x % 2 == 0) {
+#pragma unroll
+        for (int i = kBatch; i < 2 * kBatch; ++i) {
+          if (first + i * lanes < wholes) prefetch(from_ + column_of(i));
+        }
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int run = first + i * blockDim.x, column = run * kSize - early_;
-        if (run >= runs_) continue;
-        Values z, slopes;
-        runs[i].unpack(z);
-        transform(column, centers[i], z, slopes);
-        body(column, z, slopes);
+        if (first + i * lanes >= wholes) continue;
+        visit(column_of(i), runs[i], centers[i], std::true_type{});
       }
+    }
+#pragma unroll 1
+    for (int nth = threadIdx.x; nth < runs_ - wholes; nth += lanes) {
+      const int column = (nth < head ? nth : nth + wholes) * kSize - early_;
+      Run<T> run;
+      run.packs[0].word = gather(from_, work_.logits.stride(), column, classes_);
+      visit(column, run, center_of(column), std::false_type{});
     }
   }
 
-  __device__ __forceinline__ void store(T* row, int column, const Values& values) const {
+  __device__ __forceinline__ bool is_aligned_alike(const T* row) const {
+    return work_.grads.stride() == 1 && reinterpret_cast<uintptr_t>(row - early_) % 16 == 0;
+  }
+
+  __device__ __forceinline__ void store(T* row, int column, const Values& values,
+                                        bool at_once) const {
     const uint4 piece = Run<T>::of(values, {}).packs[0].word;
-    if (is_whole(column) && work_.grads.stride() == 1 &&
-        reinterpret_cast<uintptr_t>(row + column) % 16 == 0)
-      return void(*reinterpret_cast<uint4*>(row + column) = piece);
+    if (at_once) return store_streaming(reinterpret_cast<uint4*>(row + column), piece);
     scatter(row, work_.grads.stride(), column, classes_, piece);
   }
 
   __device__ __forceinline__ void zero(T* row) const {
     for (int column = threadIdx.x * kSize - early_; column < classes_; column += blockDim.x * kSize)
-      store(row, column, {});
+      store(row, column, {}, is_whole(column) && is_aligned_alike(row));
   }
 
   __device__ __forceinline__ bool is_inside(int column) const {
@@ -90,10 +113,10 @@ class Row {
     return column >= 0 && column + kSize <= classes_;
   }
 
-  __device__ __forceinline__ void transform(int column, float center, Values& z,
-                                            Values& slopes) const {
+  __device__ __forceinline__ void transform(int column, float center, Values& z, Values& slopes,
+                                            bool whole) const {
     Values bias = {};
-    if (!Plain && work_.shift && is_whole(column)) {
+    if (!Plain && work_.shift && whole) {
       work_.shift.read<T>(column, bias);
     } else if (!Plain && work_.shift) {
 #pragma unroll
@@ -110,7 +133,7 @@ class Row {
         z[i] = bounded * work_.cap, slopes[i] = 1 - bounded * bounded;
       }
     }
-    if (is_whole(column)) return;
+    if (whole) return;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) z[i] = is_inside(column + i) ? z[i] : -INFINITY;
   }
@@ -144,7 +167,7 @@ class Row {
 };
 
 template <class T, bool Plain>
-__global__ void __launch_bounds__(kMostLanes)
+__global__ void __launch_bounds__(kMostLanes, 2)
     softmax_kernel(const POLYKERN_GRID_CONSTANT Work work) {
   using Own = Row<T, Plain>;
   constexpr int kSize = Own::kSize;
@@ -164,20 +187,21 @@ __global__ void __launch_bounds__(kMostLanes)
 
   float own_top = -FLT_MAX,
         sums[3] = {};  // Of the exponentials, the label's logit, and all logits.
-  row.template for_each_run<false>([&](int column, const typename Own::Values& z, const auto&) {
-    float top = own_top;
+  row.template for_each_run<false>(
+      [&](int column, const typename Own::Values& z, const auto&, bool whole) {
+        float top = own_top;
 #pragma unroll
-    for (const float value : z) top = fmaxf(top, value);
-    sums[0] *= ScalarMath::exp(own_top - top), own_top = top;
+        for (const float value : z) top = fmaxf(top, value);
+        sums[0] *= ScalarMath::exp(own_top - top), own_top = top;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      sums[0] += ScalarMath::exp(z[i] - top);
-      if (!Plain && row.is_inside(column + i)) sums[2] += z[i];
-    }
-    if (uint32_t(label - column) >= kSize) return;
+        for (int i = 0; i < kSize; ++i) {
+          sums[0] += ScalarMath::exp(z[i] - top);
+          if (!Plain && (whole || row.is_inside(column + i))) sums[2] += z[i];
+        }
+        if (uint32_t(label - column) >= kSize) return;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) sums[1] = column + i == label ? z[i] : sums[1];
-  });
+        for (int i = 0; i < kSize; ++i) sums[1] = column + i == label ? z[i] : sums[1];
+      });
   RowReducer reducer;
   float top[] = {own_top};
   reducer.reduce(top, [](float a, float b) { return fmaxf(a, b); });
@@ -196,17 +220,19 @@ __global__ void __launch_bounds__(kMostLanes)
   const float share = factor * (1 + 2 * float(tokens.z_loss) * (top[0] + log_sum)) / sums[0];
   const float even = factor * float(tokens.smoothing) / classes,
               chosen = factor * float(1 - tokens.smoothing);
-  row.template for_each_run<true>([&](int column, typename Own::Values& z, const auto& slopes) {
+  const bool aligned = row.is_aligned_alike(grads);
+  row.template for_each_run<true>(
+      [&](int column, typename Own::Values& z, const auto& slopes, bool whole) {
 #pragma unroll
-    for (float& value : z) value = ScalarMath::exp(value - top[0]) * share - even;
-    if (uint32_t(label - column) < kSize) {
+        for (float& value : z) value = ScalarMath::exp(value - top[0]) * share - even;
+        if (uint32_t(label - column) < kSize) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) z[i] -= column + i == label ? chosen : 0;
-    }
+          for (int i = 0; i < kSize; ++i) z[i] -= column + i == label ? chosen : 0;
+        }
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) z[i] *= slopes[i];
-    row.store(grads, column, z);
-  });
+        for (int i = 0; i < kSize; ++i) z[i] *= slopes[i];
+        row.store(grads, column, z, whole && aligned);
+      });
 }
 
 }  // namespace
@@ -214,6 +240,9 @@ __global__ void __launch_bounds__(kMostLanes)
 void softmax_gpu(const Softmax& pass, const Context& context) {
   const Tokens& tokens = pass.tokens;
   const bool plain = !pass.bias && tokens.softcap == 0 && tokens.smoothing == 0;
+  const int64_t least = 4 * kMostLanes;
+  if (plain && pass.centers && tokens.logit_scale > 0 && pass.logits.size >= least)
+    return softmax_centered(pass, context);
   with_float_type(pass.logits.dtype(), [&]<class T>(T) {
     const dim3 block =
         RowReducer::block_for(ceil_div(pass.logits.size, 2 * kBatch * kRunSize<T>), kMostLanes);

@@ -5,5 +5,7 @@
 namespace polykern::cross_entropy {
 
 void softmax_gpu(const Softmax& pass, const Context& context);
+/// For logits with centers, a positive scale, and no bias, cap or smoothing.
+void softmax_centered(const Softmax& pass, const Context& context);
 
 }  // namespace polykern::cross_entropy

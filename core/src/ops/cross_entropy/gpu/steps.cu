@@ -13,37 +13,40 @@ using namespace gpu;
 
 constexpr int kSurveyors = 1024, kThreads = 256;
 
-/// Each thread takes a range of the tokens.
+/// Each thread takes a few neighbouring tokens of each tile.
 __global__ void __launch_bounds__(kSurveyors)
     survey_tokens(const POLYKERN_GRID_CONSTANT Tokens tokens) {
-  __shared__ int64_t counts[kSurveyors];
-  const int64_t each = ceil_div(tokens.labels.count, kSurveyors), begin = threadIdx.x * each,
-                end = lesser(begin + each, tokens.labels.count);
-  int64_t own = 0;
+  constexpr int kEach = 4;
+  __shared__ int of_tile;
+  int64_t count = 0;
   float largest[1] = {};
-#pragma unroll 4
-  for (int64_t token = begin; token < end; ++token) {
-    if (tokens.label(token) == tokens.ignore_index) continue;
-    ++own;
-    if (tokens.has_own_grads())
-      largest[0] = fmaxf(
-          largest[0], fabsf(load_any(tokens.grad_loss.elements, tokens.grad_loss.offset(token))));
+  for (int64_t tile = 0; tile < tokens.labels.count; tile += kEach * kSurveyors) {
+    const int64_t first = tile + threadIdx.x * kEach;
+    bool counts[kEach];
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      own += counts[i] =
+          tokens.label(lesser(first + i, tokens.labels.count - 1)) != tokens.ignore_index &&
+          first + i < tokens.labels.count;
+    const int before = sum_before(own);
+    if (threadIdx.x == kSurveyors - 1) of_tile = before + own;
+    int64_t place = count + before;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (tokens.listed && first + i < tokens.labels.count)
+        tokens.places[first + i] = counts[i] ? place : -1;
+      if (tokens.listed && counts[i]) tokens.listed[place++] = first + i;
+      if (tokens.has_own_grads() && counts[i])
+        largest[0] =
+            fmaxf(largest[0],
+                  fabsf(load_any(tokens.grad_loss.elements, tokens.grad_loss.offset(first + i))));
+    }
+    __syncthreads();
+    count += of_tile;
   }
-  counts[threadIdx.x] = own;
   RowReducer().reduce(largest, [](float a, float b) { return fmaxf(a, b); });
-  for (int distance = 1; distance < kSurveyors; distance *= 2) {
-    const int64_t earlier = threadIdx.x >= distance ? counts[threadIdx.x - distance] : 0;
-    __syncthreads();
-    counts[threadIdx.x] += earlier;
-    __syncthreads();
-  }
-  if (threadIdx.x == 0) *tokens.survey = {counts[kSurveyors - 1], largest[0] > 0 ? largest[0] : 1};
-  int64_t place = counts[threadIdx.x] - own;
-  for (int64_t token = begin; token < end && tokens.listed; ++token) {
-    const bool ignored = tokens.label(token) == tokens.ignore_index;
-    tokens.places[token] = ignored ? -1 : place;
-    if (!ignored) tokens.listed[place++] = token;
-  }
+  if (threadIdx.x == 0) *tokens.survey = {count, largest[0] > 0 ? largest[0] : 1};
 }
 
 struct Reducing {

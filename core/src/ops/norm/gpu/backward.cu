@@ -8,41 +8,73 @@
 namespace polykern::norm {
 namespace {
 
-constexpr int kHeld = 2;
+/// The most runs for which a thread has registers.
+POLYKERN_INLINE constexpr int held_runs(Kind kind, bool has_total, bool is_wider) {
+  return is_wider || (has_total && kind == Kind::gated) ? 1 : 2;
+}
+
+bool has_total(const Backward& pass) {
+  return pass.grad_total || pass.x.dtype() != pass.grad_y.dtype();
+}
 
 struct BackwardWork : Backward {
   Scale scale;
-  WideDivisor heads;
   float least_variance;
   float* partials;  ///< [blocks, weight and bias, D]
 };
 
-/// `X` is the type of what was normalised.
-template <class T, class X, Kind kind>
+/// `Total` is the type of what was normalised, or void if that is x and has no other gradient.
+template <class T, class Total, Kind kind>
 __global__ void __launch_bounds__(kMostLanes)
     backward_kernel(const POLYKERN_GRID_CONSTANT BackwardWork work) {
-  constexpr int kSize = kRunSize<T>, kParameters = kind == Kind::centered ? 2 : 1;
+  using X = std::conditional_t<std::is_void_v<Total>, T, Total>;
+  constexpr int kSize = kRunSize<T>, kParameters = kind == Kind::centered ? 2 : 1,
+                kPack = lesser(kSize, 4);
+  constexpr int kHeld = held_runs(kind, !std::is_void_v<Total>, !std::is_same_v<T, X>);
   struct Loaded {
     Run<X, kSize> x, grad_total;
-    Run<T> grad_y, extra;  // The gate, or grad_y's partners.
+    Run<T> grad_y, gate;
   };
-  using Runs = HeldRuns<Loaded, kSize, kHeld>;
-  const bool adds = kind != Kind::rotated && work.grad_total;
+  struct Kept {
+    Run<X, kSize> x, grad_total;
+    float grad[kSize];   // Of the scaled result.
+    float slope[kSize];  // The gate's gradient over that result.
+  };
+  using Runs = HeldRuns<Kept, kSize, kHeld>;
+  const bool adds = !std::is_void_v<Total> && work.grad_total;
   const auto size_of_row = [&](int64_t row) { return row < work.x.count ? int(work.x.size) : 0; };
   const auto reader = [&](int64_t row) {
-    return [&work, adds, rotator = Rotator<kSize>(work.rotation, work.heads, row),
-            x_row = work.x.offset(row), grad_row = work.grad_y.offset(row),
-            total_row = adds ? work.grad_total.offset(row) : 0,
-            gate_row = kind == Kind::gated ? work.gate.offset(row) : 0](int column) {
-      Loaded loaded{Run<X, kSize>::load(work.x.elements, x_row, column)};
-      loaded.grad_y = Run<T>::load(work.grad_y.elements, grad_row, column);
-      if (adds)
-        loaded.grad_total = Run<X, kSize>::load(work.grad_total.elements, total_row, column);
-      if (kind == Kind::gated) loaded.extra = Run<T>::load(work.gate.elements, gate_row, column);
-      if (kind == Kind::rotated)
-        loaded.extra = Run<T>::load(work.grad_y.elements, grad_row, rotator.partner_of(column));
-      return loaded;
-    };
+    return
+        [&work, adds, x_row = offset_of<T>(work.x, row), grad_row = offset_of<T>(work.grad_y, row),
+         total_row = adds ? offset_of<T>(work.grad_total, row) : 0,
+         gate_row = kind == Kind::gated ? offset_of<T>(work.gate, row) : 0](int column) {
+          Loaded loaded{Run<X, kSize>::load(work.x.elements, x_row, column)};
+          loaded.grad_y = Run<T>::load(work.grad_y.elements, grad_row, column);
+          if (adds)
+            loaded.grad_total = Run<X, kSize>::load(work.grad_total.elements, total_row, column);
+          if (kind == Kind::gated) loaded.gate = Run<T>::load(work.gate.elements, gate_row, column);
+          return loaded;
+        };
+  };
+
+  // Loads return in order, so one of the weight would wait for the next row's.
+  __shared__ Pack<float, kPack> shared[kHeld * kSize / kPack][kMostLanes];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int place = 0; place < kHeld; ++place) {
+    float scale[kSize] = {};
+    if (Runs::column_of(place) < work.x.size) work.scale.read<T>(Runs::column_of(place), scale);
+#pragma unroll
+    for (int i = 0; i < kSize; i += kPack)
+      memcpy(&shared[(place * kSize + i) / kPack][thread], scale + i, sizeof(float) * kPack);
+  }
+  const auto read_scale = [&](int place, int column, float (&scale)[kSize]) {
+    if (place == kHeld) return work.scale.read<T>(column, scale);
+#pragma unroll
+    for (int i = 0; i < kSize; i += kPack) {
+      const Pack<float, kPack> pack = shared[(place * kSize + i) / kPack][thread];
+      pack.unpack(scale + i);
+    }
   };
 
   // Only a block of one row has runs that are not held. Their shares stay in memory.
@@ -57,32 +89,31 @@ __global__ void __launch_bounds__(kMostLanes)
   const float share = 1.0f / work.x.size;
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  Runs next;
+  HeldRuns<Loaded, kSize, kHeld> next;
   next.load(size_of_row(row), reader(row));
   for (; row - threadIdx.y < work.x.count; row += step) {
-    const Runs runs = next;
-    next.load(size_of_row(row + step), reader(row + step));
     const int size = size_of_row(row);
-    const auto read = [&](int column) { return reader(row)(column); };
-    const Rotator<kSize> rotator(work.rotation, work.heads, row);
-
-    // The gradient of the scaled result, and with a gate that of the gate over that result.
-    const auto unpack = [&](int column, const Loaded& loaded, float (&grad)[kSize],
-                            float (&extra)[kSize]) {
-      loaded.grad_y.unpack(grad), loaded.extra.unpack(extra);
-      if (kind == Kind::rotated) rotator.rotate(column, grad, extra);
+    const auto keep = [&](int, int, const Loaded& loaded) {
+      Kept kept{loaded.x, loaded.grad_total};
+      float gate[kSize];
+      loaded.grad_y.unpack(kept.grad), loaded.gate.unpack(gate);
 #pragma unroll
       for (int i = 0; i < kSize && kind == Kind::gated; ++i) {
-        const auto [value, slope] = activate_gate(work, extra[i]);
-        extra[i] = grad[i] * slope, grad[i] *= value;
+        const auto [value, slope] = activate_gate(work, gate[i]);
+        kept.slope[i] = kept.grad[i] * slope, kept.grad[i] *= value;
       }
+      return kept;
     };
+    const auto read = [&](int column) { return keep(kHeld, column, reader(row)(column)); };
+    Runs runs;
+    runs.take(size, next, keep);
+    next.load(size_of_row(row + step), reader(row + step));
 
     float pivot[1] = {};
     if (kind == Kind::centered) {
-      runs.visit(size, read, [&](int, int, const Loaded& loaded) {
+      runs.visit(size, read, [&](int, int, const Kept& kept) {
         float x[kSize];
-        loaded.x.unpack(x);
+        kept.x.unpack(x);
 #pragma unroll
         for (const float value : x) pivot[0] += value;
       });
@@ -92,13 +123,12 @@ __global__ void __launch_bounds__(kMostLanes)
 
     // Of x squared, and of x times its gradient. Layer norm also sums each alone.
     float sums[2 * kParameters] = {};
-    runs.visit(size, read, [&](int, int column, const Loaded& loaded) {
-      float x[kSize], grad[kSize], extra[kSize], scale[kSize];
-      loaded.x.unpack(x), unpack(column, loaded, grad, extra);
-      work.scale.read<T>(column, scale);
+    runs.visit(size, read, [&](int place, int column, const Kept& kept) {
+      float x[kSize], scale[kSize];
+      kept.x.unpack(x), read_scale(place, column, scale);
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        const float value = x[i] - pivot[0], scaled = grad[i] * scale[i];
+        const float value = x[i] - pivot[0], scaled = kept.grad[i] * scale[i];
         sums[0] += value * value, sums[1] += value * scaled;
         if constexpr (kind == Kind::centered) sums[2] += value, sums[3] += scaled;
       }
@@ -109,40 +139,40 @@ __global__ void __launch_bounds__(kMostLanes)
     const float factor = rsqrtf(fabsf(sums[0] * share - rest * rest) + work.least_variance);
     const float along = (sums[1] * share - rest * mean_grad) * factor;
 
-    runs.visit(size, read, [&](int place, int column, const Loaded& loaded) {
+    runs.visit(size, read, [&](int place, int column, const Kept& kept) {
       float x[kSize], grad[kSize], extra[kSize], scale[kSize];
-      loaded.x.unpack(x), unpack(column, loaded, grad, extra);
-      work.scale.read<T>(column, scale);
+      kept.x.unpack(x), read_scale(place, column, scale);
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         const float normal = (x[i] - pivot[0] - rest) * factor;
 #pragma unroll
         for (int which = 0; which < kParameters; ++which) {
-          const float term = which ? grad[i] : grad[i] * normal;
+          const float term = which ? kept.grad[i] : kept.grad[i] * normal;
           if (place < kHeld) {
             shares[which][place % kHeld][i] += term;
           } else {
             partials[which * work.x.size + column + i] += term;
           }
         }
-        extra[i] *= normal * scale[i];
-        grad[i] = (grad[i] * scale[i] - mean_grad - normal * along) * factor;
+        extra[i] = kept.slope[i] * normal * scale[i];
+        grad[i] = (kept.grad[i] * scale[i] - mean_grad - normal * along) * factor;
       }
       if (kind == Kind::gated && work.grad_gate)
-        store_run<T>(work.grad_gate.elements, work.grad_gate.offset(row), column, extra);
+        store_run<T>(work.grad_gate.elements, offset_of<T>(work.grad_gate, row), column, extra);
       if (adds) {
-        loaded.grad_total.unpack(extra);
+        kept.grad_total.unpack(extra);
 #pragma unroll
         for (int i = 0; i < kSize; ++i) grad[i] += extra[i];
       }
-      store_run<T>(work.grad_x.elements, work.grad_x.offset(row), column, grad);
+      store_run<T>(work.grad_x.elements, offset_of<T>(work.grad_x, row), column, grad);
       if ((kIsAny<T> || !std::is_same_v<T, X>) && work.grad_residual)
-        store_run<X>(work.grad_residual.elements, work.grad_residual.offset(row), column, grad);
+        store_run<X>(work.grad_residual.elements, offset_of<T>(work.grad_residual, row), column,
+                     grad);
     });
   }
 
-  __shared__ float of_threads[kSize][kMostLanes];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  let_next_kernel_start();
+  const auto of_threads = reinterpret_cast<float (*)[kMostLanes]>(shared);
 #pragma unroll
   for (int nth = 0; nth < kParameters * kHeld; ++nth) {
     __syncthreads();
@@ -161,18 +191,14 @@ __global__ void __launch_bounds__(kMostLanes)
 
 template <class T>
 void launch_backward(const BackwardWork& work, const Grid& grid, const Context& context) {
-  using Wide = std::conditional_t<kIsAny<T>, T, float>;
-  const bool wide = work.x.dtype() == DType::float32;
   const Kind kind = kind_of(work);
-  launch(context,
-         kind == Kind::rotated ? backward_kernel<T, T, Kind::rotated>
-         : kind == Kind::gated
-             ? (wide ? backward_kernel<T, Wide, Kind::gated> : backward_kernel<T, T, Kind::gated>)
-         : kind == Kind::centered
-             ? (wide ? backward_kernel<T, Wide, Kind::centered>
-                     : backward_kernel<T, T, Kind::centered>)
-             : (wide ? backward_kernel<T, Wide, Kind::plain> : backward_kernel<T, T, Kind::plain>),
-         grid, work);
+  with_total_type<T>(has_total(work), work.x.dtype(), [&]<class Total>(Total*) {
+    launch(context,
+           kind == Kind::gated      ? backward_kernel<T, Total, Kind::gated>
+           : kind == Kind::centered ? backward_kernel<T, Total, Kind::centered>
+                                    : backward_kernel<T, Total, Kind::plain>,
+           grid, work);
+  });
 }
 
 }  // namespace
@@ -181,19 +207,21 @@ void run_gpu(const Backward& pass, const Context& context, Workspace& workspace)
   const int64_t width = pass.x.size;
   if (width == 0) return;
   const int size = 16 / size_of(pass.grad_y.dtype());
-  bool whole = has_whole_runs(pass.rotation, size);
+  bool whole = true;
   for (const RowsView* rows : {&pass.x, &pass.gate, &pass.grad_y, &pass.grad_total, &pass.grad_x,
                                &pass.grad_residual, &pass.grad_gate})
     whole &= gpu::has_whole_runs(*rows, size);
-  const dim3 block = RowReducer::block_for(ceil_div(width, (whole ? size : 1) * kHeld), kMostLanes);
-  const int64_t resident = multiprocessor_count() * (kMostLanes / (block.x * block.y));
+  const int held =
+      held_runs(kind_of(pass), has_total(pass), whole && pass.x.dtype() != pass.grad_y.dtype());
+  const dim3 block = RowReducer::block_for(ceil_div(width, (whole ? size : 1) * held), kMostLanes);
+  const int64_t resident =
+      knob("KW", 1) * multiprocessor_count() * (kMostLanes / (block.x * block.y));
   const int64_t blocks = lesser(ceil_div(pass.x.count, block.y), resident),
                 pitch = (1 + pass.centered) * width;
   float* partials = workspace.take<float>(blocks * pitch);
   if (workspace.counting()) return;
 
-  const BackwardWork work{pass, Scale(pass), WideDivisor(pass.rotation.heads), float(pass.eps),
-                          partials};
+  const BackwardWork work{pass, Scale(pass), float(pass.eps), partials};
   with_run_type(pass.grad_y.dtype(), whole,
                 [&]<class T>(T) { launch_backward<T>(work, {blocks, block}, context); });
   for (const int which : {0, 1}) {

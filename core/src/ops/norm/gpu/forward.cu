@@ -8,7 +8,6 @@ namespace {
 struct Work : Forward {
   Scale scale;
   Parameter shift;
-  WideDivisor heads;
   float least_variance;
 };
 
@@ -16,46 +15,52 @@ struct Work : Forward {
 template <class Residual, Kind kind>
 constexpr int kHeld = std::is_void_v<Residual> && kind == Kind::plain ? 4 : 2;
 
-/// `Kind::plain` serves layer norm too. `Residual` is void if there can be none.
+/// `Kind::plain` serves layer norm too. `Residual` is void if there is none.
 template <class T, class Residual, Kind kind>
 __global__ void __launch_bounds__(kMostLanes)
     forward_kernel(const POLYKERN_GRID_CONSTANT Work work) {
   constexpr int kSize = kRunSize<T>;
   using Total = Run<std::conditional_t<std::is_void_v<Residual>, T, Residual>, kSize>;
   struct Loaded {
-    Run<T> x, extra;  // The gate, or x's partners.
+    Run<T> x, gate;
     Total residual;
   };
-  const bool adds = !std::is_void_v<Residual> && work.residual;
+  // Only the total is kept, and it is normalised as it is stored, which the backward pass sees.
+  struct Kept {
+    Total x;
+    Run<T> gate;
+  };
+  constexpr bool kAdds = !std::is_void_v<Residual>;
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y,
                 row = lesser(wanted, work.x.count - 1);
   const int size = wanted == row ? work.x.size : 0;
-  const Rotator<kSize> rotator(work.rotation, work.heads, row);
-  const int64_t x_row = work.x.offset(row), residual_row = adds ? work.residual.offset(row) : 0,
-                gate_row = kind == Kind::gated ? work.gate.offset(row) : 0;
+  const int64_t x_row = offset_of<T>(work.x, row),
+                residual_row = kAdds ? offset_of<T>(work.residual, row) : 0,
+                gate_row = kind == Kind::gated ? offset_of<T>(work.gate, row) : 0;
 
-  const auto read = [&](int column) {
+  const auto load = [&](int column) {
     Loaded loaded{Run<T>::load(work.x.elements, x_row, column)};
-    if (adds) loaded.residual = Total::load(work.residual.elements, residual_row, column);
-    if (kind == Kind::gated) loaded.extra = Run<T>::load(work.gate.elements, gate_row, column);
-    if (kind == Kind::rotated)
-      loaded.extra = Run<T>::load(work.x.elements, x_row, rotator.partner_of(column));
+    if (kAdds) loaded.residual = Total::load(work.residual.elements, residual_row, column);
+    if (kind == Kind::gated) loaded.gate = Run<T>::load(work.gate.elements, gate_row, column);
     return loaded;
   };
-  // The total is normalised as it is stored, which is how the backward pass sees it.
-  const auto unpack = [&](const Loaded& loaded, float (&x)[kSize]) {
-    loaded.x.unpack(x);
-    if (!adds) return Total{};
-    float residual[kSize];
-    loaded.residual.unpack(residual);
+  const auto add = [&](int, int column, const Loaded& loaded) {
+    if constexpr (kAdds) {
+      float x[kSize], residual[kSize];
+      loaded.x.unpack(x), loaded.residual.unpack(residual);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) x[i] += residual[i];
-    const Total total = Total::of(x, work.total.dtype());
-    total.unpack(x);
-    return total;
+      for (int i = 0; i < kSize; ++i) x[i] += residual[i];
+      const Total total = Total::of(x, work.total.dtype());
+      total.store(work.total.elements, offset_of<T>(work.total, row), column);
+      return Kept{total, loaded.gate};
+    } else {
+      return Kept{loaded.x, loaded.gate};
+    }
   };
-  HeldRuns<Loaded, kSize, kHeld<Residual, kind>> runs;
-  runs.load(size, read);
+  const auto read = [&](int column) { return add(0, column, load(column)); };
+  HeldRuns<Loaded, kSize, kHeld<Residual, kind>> loads;
+  HeldRuns<Kept, kSize, kHeld<Residual, kind>> runs;
+  loads.load(size, load), runs.take(size, loads, add);
 
   RowReducer reducer;
   const float share = 1.0f / work.x.size;
@@ -64,9 +69,9 @@ __global__ void __launch_bounds__(kMostLanes)
 #pragma unroll 1
   for (int round = kind == Kind::plain && work.centered; round >= 0; --round) {
     sums[0] = sums[1] = 0;
-    runs.visit(size, read, [&](int, int, const Loaded& loaded) {
+    runs.visit(size, read, [&](int, int, const Kept& kept) {
       float x[kSize];
-      unpack(loaded, x);
+      kept.x.unpack(x);
 #pragma unroll
       for (const float value : x)
         sums[0] += value - pivot, sums[1] += (value - pivot) * (value - pivot);
@@ -77,23 +82,17 @@ __global__ void __launch_bounds__(kMostLanes)
   const float rest = kind == Kind::plain && work.centered ? sums[0] * share : 0;
   const float factor = rsqrtf(fabsf(sums[1] * share - rest * rest) + work.least_variance);
 
-  const int64_t y_row = work.y.offset(row), total_row = adds ? work.total.offset(row) : 0;
-  runs.visit(size, read, [&](int, int column, const Loaded& loaded) {
+  const int64_t y_row = offset_of<T>(work.y, row);
+  runs.visit(size, read, [&](int, int column, const Kept& kept) {
     float y[kSize], scale[kSize], extra[kSize];
-    const Total total = unpack(loaded, y);
-    if (adds) total.store(work.total.elements, total_row, column);
+    kept.x.unpack(y);
     work.scale.read<T>(column, scale);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) y[i] = (y[i] - pivot - rest) * factor * scale[i];
-    loaded.extra.unpack(extra);
     if (kind == Kind::gated) {
+      kept.gate.unpack(extra);
 #pragma unroll
       for (int i = 0; i < kSize; ++i) y[i] *= activate_gate(work, extra[i]).value;
-    } else if (kind == Kind::rotated) {
-      work.scale.read<T>(rotator.partner_of(column), scale);
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) extra[i] = extra[i] * factor * scale[i];
-      rotator.rotate(column, y, extra);
     } else if (work.shift) {
       work.shift.read<T>(column, extra);
 #pragma unroll
@@ -108,7 +107,7 @@ void run(const Forward& pass, const Context& context) {
   const dim3 block =
       RowReducer::block_for(ceil_div(pass.x.size, kRunSize<T> * kHeld<Residual, kind>), kMostLanes);
   launch(context, forward_kernel<T, Residual, kind>, {ceil_div(pass.x.count, block.y), block},
-         Work{pass, Scale(pass), pass.bias, WideDivisor(pass.rotation.heads), float(pass.eps)});
+         Work{pass, Scale(pass), pass.bias, float(pass.eps)});
 }
 
 }  // namespace
@@ -116,17 +115,14 @@ void run(const Forward& pass, const Context& context) {
 void run_gpu(const Forward& pass, const Context& context) {
   if (!pass.y) return;
   const int size = 16 / size_of(pass.x.dtype());
-  bool whole = has_whole_runs(pass.rotation, size);
+  bool whole = true;
   for (const RowsView* rows : {&pass.x, &pass.gate, &pass.residual, &pass.y, &pass.total})
     whole &= gpu::has_whole_runs(*rows, size);
   with_run_type(pass.x.dtype(), whole, [&]<class T>(T) {
-    using Wide = std::conditional_t<kIsAny<T>, T, float>;
-    const bool wide = pass.residual && pass.residual.dtype() == DType::float32;
-    if (kind_of(pass) == Kind::rotated) return run<T, void, Kind::rotated>(pass, context);
-    if (kind_of(pass) == Kind::gated)
-      return (wide ? run<T, Wide, Kind::gated> : run<T, T, Kind::gated>)(pass, context);
-    if (!pass.residual) return run<T, void, Kind::plain>(pass, context);
-    (wide ? run<T, Wide, Kind::plain> : run<T, T, Kind::plain>)(pass, context);
+    with_total_type<T>(bool(pass.residual), pass.residual.dtype(), [&]<class Residual>(Residual*) {
+      if (pass.gate) return run<T, Residual, Kind::gated>(pass, context);
+      run<T, Residual, Kind::plain>(pass, context);
+    });
   });
 }
 

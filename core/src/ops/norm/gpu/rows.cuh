@@ -1,7 +1,6 @@
 // How the norms' threads share a row, and what both passes do to its runs.
 #pragma once
 
-#include "gpu/divisor.cuh"
 #include "gpu/runs.cuh"
 #include "gpu/runtime/launch.cuh"
 #include "math/reductions.cuh"
@@ -14,18 +13,10 @@ using namespace gpu;
 
 constexpr int kMostLanes = 512;
 
-enum class Kind { plain, centered, gated, rotated };
+enum class Kind { plain, centered, gated };
 
 inline Kind kind_of(const Inputs& in) {
-  return in.rotation.pairs ? Kind::rotated
-         : in.gate         ? Kind::gated
-         : in.centered     ? Kind::centered
-                           : Kind::plain;
-}
-
-/// Whether the rotation moves whole runs of `size`.
-inline bool has_whole_runs(const Rotation& rotation, int size) {
-  return rotation.pairs * (rotation.interleaved ? 2 : 1) % size == 0;
+  return in.gate ? Kind::gated : in.centered ? Kind::centered : Kind::plain;
 }
 
 /// A thread's runs of a row. The first `Held` stay in registers, and any others are read at each
@@ -38,6 +29,16 @@ class HeldRuns {
 #pragma unroll
     for (int i = 0; i < Held; ++i) {
       if (column_of(i) < size) held_[i] = read(column_of(i));
+    }
+  }
+
+  /// Holds `convert(place, column, loaded)` of the runs that `others` holds.
+  template <class Other, class Convert>
+  __device__ __forceinline__ void take(int size, const HeldRuns<Other, Size, Held>& others,
+                                       const Convert& convert) {
+#pragma unroll
+    for (int i = 0; i < Held; ++i) {
+      if (column_of(i) < size) held_[i] = convert(i, column_of(i), others.held_[i]);
     }
   }
 
@@ -57,8 +58,19 @@ class HeldRuns {
   }
 
  private:
+  template <class, int, int>
+  friend class HeldRuns;
+
   Loaded held_[Held];
 };
+
+/// Calls `body` with a pointer to the type of a total beside x's T, or to void if there is none.
+template <class T, class Body>
+void with_total_type(bool has_total, DType dtype, const Body& body) {
+  using Wide = std::conditional_t<kIsAny<T>, T, float>;
+  if (!has_total) return body(static_cast<void*>(nullptr));
+  dtype == DType::float32 ? body(static_cast<Wide*>(nullptr)) : body(static_cast<T*>(nullptr));
+}
 
 struct Scale {
   Parameter weight;
@@ -74,46 +86,6 @@ struct Scale {
 #pragma unroll
     for (float& value : values) value += weight ? offset : 1;
   }
-};
-
-/// Applies a `Rotation` to one row.
-template <int Size>
-class Rotator {
- public:
-  __device__ __forceinline__ Rotator(const Rotation& rotation, const WideDivisor& heads,
-                                     int64_t row)
-      : rotation_(rotation) {
-    heads.split_off(row);
-    coefficients_ = rotation.table + row * 4 * rotation.pairs;
-  }
-
-  /// Where the run's partners are. A run with none, or that holds its own, gets itself.
-  __device__ __forceinline__ int partner_of(int column) const {
-    const int pairs = rotation_.pairs;
-    if (column >= 2 * pairs) return column;
-    if (rotation_.interleaved) return column ^ (Size == 1);
-    return column < pairs ? column + pairs : column - pairs;
-  }
-
-  __device__ __forceinline__ void rotate(int column, float (&values)[Size],
-                                         const float (&partners)[Size]) const {
-    if (column >= 2 * rotation_.pairs) return;
-    constexpr int kPack = lesser(Size, 4);
-    float own[Size], other[Size];
-#pragma unroll
-    for (int i = 0; i < Size; i += kPack) {
-      Pack<float, kPack>::load(coefficients_ + column + i).unpack(own + i);
-      Pack<float, kPack>::load(coefficients_ + 2 * rotation_.pairs + column + i).unpack(other + i);
-    }
-#pragma unroll
-    for (int i = 0; i < Size; ++i)
-      values[i] = values[i] * own[i] +
-                  (rotation_.interleaved ? partners[(i ^ 1) % Size] : partners[i]) * other[i];
-  }
-
- private:
-  const Rotation& rotation_;
-  const float* coefficients_;
 };
 
 __device__ __forceinline__ auto activate_gate(const Inputs& in, float gate) {
