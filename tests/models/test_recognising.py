@@ -91,7 +91,8 @@ def test_torchs_norms_can_still_be_scripted_and_traced(layer):
     ours, x = assert_same(layer, True), 1e-3 * torch.randn(3, 16)
     for other in (torch.jit.script(ours), torch.fx.symbolic_trace(nn.Sequential(ours))):
         assert error(other(x), layer(x)) < 1e-5
-    assert error(ours(x), layer(x)) < 1e-5
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.float64, 1e-9), (torch.bfloat16, 1e-2)):
+        assert error(*(module.to(dtype)(x.to(dtype)) for module in (ours, layer))) < tolerance
 
 
 def test_an_argument_keeps_its_name_and_eps_may_change():

@@ -55,8 +55,14 @@ def packed(model, inputs):
 @torch.no_grad()
 def is_apart(ours, theirs, inputs):
     """Whether the documents of `packed` give in our model what they give alone in theirs."""
-    got, ids = packed(ours, inputs)["output 0"], inputs["input_ids"][:1]
-    parts = [floats_in(theirs(input_ids=x, use_cache=False))[0] for x in ids.split([10, 14], 1)]
+    got, inputs = packed(ours, inputs)["output 0"], {name: x[:1] for name, x in inputs.items()}
+    parts = []
+    for ids in inputs["input_ids"].split([10, 14], 1):
+        own = {
+            "input_ids": ids,
+            "position_ids": torch.arange(ids.shape[1], device=ids.device)[None],
+        }
+        parts.append(floats_in(theirs(**inputs | own, use_cache=False))[0])
     return not differences({"": got}, {"": torch.cat(parts, 1)})
 
 
@@ -96,7 +102,8 @@ def copy_of(model):
 
 def run(call, model, inputs):
     torch.manual_seed(3)
-    return call(model, inputs)
+    # Some models write to their inputs.
+    return call(model, {name: x.clone() for name, x in inputs.items()})
 
 
 def those_that_work(calls, model, inputs):

@@ -25,6 +25,8 @@ ALWAYS = [
         "param2moe",
         "ergo",
         "inkling2",
+        "qwen4_exp_text",
+        "bamba",
         "bridgetower",
         "clipseg",
         "mask2former",

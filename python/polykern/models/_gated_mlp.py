@@ -65,11 +65,15 @@ def _has_the_shape(layer: Any) -> bool:
     sizes = [(x.in_features, x.out_features) for x in projections_of(layer).values()]
     if len(sizes) not in (2, 3) or isinstance(layer, nn.Sequential) or inputs_of(layer)[0] != 1:
         return False
-    if "attention" in type(layer).__name__.lower():
+    if "attention" in type(layer).__name__.lower() or hasattr(layer, "A_log"):
         return False
-    for i, (inner, _) in enumerate(sizes):
+    for i, (inner, outer) in enumerate(sizes):
         others = sizes[:i] + sizes[i + 1 :]
-        if others[0] == others[-1] and others[0][1] * len(others) == 2 * inner:
+        if (
+            others[0] == others[-1]
+            and others[0][1] * len(others) == 2 * inner
+            and (len(others) == 2 or others[0][0] == outer)
+        ):
             return True
     return False
 
@@ -81,7 +85,10 @@ def _recognise(layer: Any) -> GatedMlp | None:
         x is not None for x in (*layer._parameters.values(), *layer._buffers.values())
     ):
         return None
-    if any(x.state_dict() or "Dropout" in type(x).__name__ for x in others.values()):
+    if any(
+        x.state_dict() or ("Drop" in type(x).__name__ and type(x) is not nn.Dropout)
+        for x in others.values()
+    ):
         return None
     classes = tuple((name, type(x)) for name, x in others.items())
     # The largest scale shows any clamp.
@@ -149,4 +156,6 @@ def _why_not(layer: Any, mlp: GatedMlp, x: Tensor) -> str | None:
     for name, cls in mlp.others:
         if type(child := getattr(layer, name)) is not cls or is_watched(child):
             return f"its {name} has a hook, or has been replaced"
+        if cls is nn.Dropout and child.training and child.p:
+            return "it has dropout"
     return why_not_now(x)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -31,6 +33,8 @@ from polykern.models._swapping import (
 
 # Their names say that they normalise over other axes.
 _OTHER_KINDS = ("batch", "group", "instance", "response", "spectral", "weightnorm", "normalize")
+# What torch's RMSNorm takes for an eps of None, but in float64.
+_MACHINE_EPS = torch.finfo(torch.float32).eps
 
 
 class Norm(NamedTuple):
@@ -111,9 +115,10 @@ def _recognise(layer: Any) -> Norm | None:
 
 def _candidates(layer: Any, parameters: list[str], width: int | None) -> Iterator[Norm]:
     needed, taken = inputs_of(layer)
-    gates = ["silu", "sigmoid"] * (taken > 1) + [None] * (needed == 1)
+    takes_gate = "gate" in inspect.signature(type(layer).forward).parameters
+    gates = ["silu", "sigmoid"] * (taken > 1) + [None] * (needed == 1 and not takes_gate)
     named = [name for name, x in vars(layer).items() if isinstance(x, float) and 0 <= x < 1]
-    epsilons: list[str | float] = [*named, 1e-5, 1e-6, torch.finfo(torch.float32).eps]
+    epsilons: list[str | float] = [*named, 1e-5, 1e-6, _MACHINE_EPS]
     roles: list[Any] = [(*parameters, None, None)[:2]] if len(parameters) <= 2 else []
     for centered, eps, (weight, bias), offset, gate in product(
         (False, True), epsilons, roles, (0.0, 1.0), gates
@@ -186,10 +191,12 @@ def _why_not(layer: Any, norm: Norm, x: Tensor, gate: Tensor | None = None) -> s
         or (gate is not None and gate.shape != x.shape)
     ):
         return "it broadcasts its inputs"
+    if norm.eps == _MACHINE_EPS and x.dtype == torch.float64:
+        return "its eps depends on the dtype"
     return None
 
 
-_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
+_dtypes: WeakKeyDictionary[Any, dict[tuple[Any, ...], torch.dtype]] = WeakKeyDictionary()
 
 
 def _result_dtype(layer: Any, norm: Norm, *inputs: Tensor) -> torch.dtype:
@@ -201,17 +208,16 @@ def _result_dtype(layer: Any, norm: Norm, *inputs: Tensor) -> torch.dtype:
         device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     )
     key = (
-        type(layer),
         device,
         autocast,
         weight is None or weight.dtype,
         *[x.dtype for x in inputs],
     )
-    if key not in _dtypes:
+    if key not in (known := _dtypes.setdefault(layer, {})):
         with torch.no_grad():
             empty = [x.new_empty((0, *x.shape[x.ndim > 1 :])) for x in inputs]
-            _dtypes[key] = layer._own_forward(*empty).dtype
-    return _dtypes[key]
+            known[key] = layer._own_forward(*empty).dtype
+    return known[key]
 
 
 def fusable(layer: Any, x: Tensor) -> Norm | None:

@@ -111,10 +111,13 @@ def projections_of(module: Any) -> dict[str, Any]:
 def run_with_projections(
     module: Any, x: Tensor, scale: float, parameters: dict[str, Tensor], training: bool
 ) -> tuple[Any, list[Call]]:
-    """Its result, or None if it raises, and its calls of its linear layers."""
+    """Its result without dropout, or None if it raises, and its calls of its linear layers."""
     calls: list[Call] = []
     children: dict[str, Any] = {
         name: copy_with(x, {}, {}).forward for name, x in module.named_children()
+    }
+    children |= {
+        name: torch.clone for name, x in module.named_children() if type(x) is torch.nn.Dropout
     }
     for name, child in projections_of(module).items():
         children[name] = Projection(name, child.out_features, scale, calls)

@@ -17,12 +17,15 @@ struct CausalConv1dInputs {
   int64_t activation = 0;    ///< `Activation::none` or `Activation::silu`.
 };
 
-struct CausalConv1d : CausalConv1dInputs {
-  using Backward = struct CausalConv1dBackward;
-
+struct CausalConv1dSequences : CausalConv1dInputs {
   OptionalInput initial_state;
   OptionalInput valid;  ///< [B,2]: the first step and the end of each padded row.
-  Output y;             ///< Like x.
+};
+
+struct CausalConv1d : CausalConv1dSequences {
+  using Backward = struct CausalConv1dBackward;
+
+  Output y;  ///< Like x.
   OptionalOutput final_state;
 
   POLYKERN_OPERATOR("causal_conv1d", x, weight, bias, cu_seqlens, activation, initial_state, valid,
@@ -38,8 +41,7 @@ struct CausalConv1dDecode : CausalConv1dInputs {
                     state_indices, y)
 };
 
-struct CausalConv1dBackward : CausalConv1dInputs {
-  OptionalInput initial_state, valid;
+struct CausalConv1dBackward : CausalConv1dSequences {
   Input grad_y;
   OptionalInput grad_final_state;
   Output grad_x, grad_weight;

@@ -22,18 +22,21 @@ struct LossInputs {
   POLYKERN_OPERATOR(name, __VA_ARGS__, labels, ignore_index, reduction, label_smoothing, softcap, \
                     logit_scale, z_loss)
 
+struct CrossEntropyInputs : LossInputs {
+  Input logits;  ///< [...,V].
+};
+
 /// Losses are float32, or float64 beside float64.
-struct CrossEntropy : LossInputs {
+struct CrossEntropy : CrossEntropyInputs {
   using Backward = struct CrossEntropyBackward;
 
-  Input logits;  ///< [...,V].
-  Output loss;   ///< A scalar, or one for each token without a reduction.
+  Output loss;  ///< A scalar, or one for each token without a reduction.
 
   POLYKERN_LOSS_OPERATOR("cross_entropy", logits, loss)
 };
 
-struct CrossEntropyBackward : LossInputs {
-  Input logits, grad_loss;
+struct CrossEntropyBackward : CrossEntropyInputs {
+  Input grad_loss;
   Output grad_logits;
 
   POLYKERN_LOSS_OPERATOR("cross_entropy_backward", logits, grad_loss, grad_logits)

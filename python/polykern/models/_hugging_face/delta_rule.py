@@ -169,7 +169,8 @@ def _feeds_only(source: Source, statement: ast.stmt, name: str, uses: list[ast.e
 
 
 def _rewrite(source: Source) -> None:
-    calls = _calls(source)
+    if not (calls := _calls(source)):
+        return
     gates = [x.value for call in calls for x in call.keywords if x.arg == "g"]
     edits = []
     for block in source.blocks():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import re
 import sys
@@ -186,8 +187,13 @@ def _concerns(layer: Any) -> bool:
 
 def _why_not(model: Any, _: list[Any]) -> str | None:
     for layer in model.modules():
-        if "Mamba" in type(layer).__name__ and hasattr(layer, "A_log"):
-            return "its state-space layers would still mix them"
+        has_scan = (
+            hasattr(layer, "A_log")
+            and functions_of(layer, "conv1d")
+            and not functions_of(layer, "delta")
+        )
+        if has_scan or functions_of(layer, r".causal_conv1d"):
+            return f"its {type(layer).__name__} would still mix them"
     return None
 
 
@@ -196,7 +202,10 @@ def _rewrite(source: Source) -> None:
     cache = next(name for name in _CACHES if name in parameters)
     find = source.use("find_documents", partial(_find, source.module))
     call = f"{find}({', '.join(_ARGUMENTS)}, {cache}, kwargs)"
-    source.tree.body[:0] = statements(f"{KEYWORD}, position_ids = {call}")
+    # Some models count from another number, and those keep their own positions.
+    counts_from_zero = "position_ids = torch.arange(" in ast.unparse(source.tree)
+    positions = "position_ids" if counts_from_zero else "_"
+    source.tree.body[:0] = statements(f"{KEYWORD}, {positions} = {call}")
     for name in functions_in(source, _MASKS):
         source.redirect(name, partial(_mask, source.module, name), KEYWORD)
 

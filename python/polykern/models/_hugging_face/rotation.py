@@ -60,19 +60,21 @@ class Rotation(NamedTuple):
 
 
 @torch.compiler.assume_constant_result
-def _rotation_of(module: ModuleType, name: str, options: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    rotation = _recognise(torch_function(module, name), options)
+def _rotation_of(module: ModuleType, name: str, *call: Any) -> tuple[Any, ...] | None:
+    rotation = _recognise(torch_function(module, name), *call)
     return rotation and tuple(rotation)
 
 
 @cache
-def _recognise(function: Any, options: tuple[tuple[str, Any], ...]) -> Rotation | None:
-    names = _parameters(function)
-    if (count := _count_inputs(names)) is None:
-        return None
+def _recognise(
+    function: Any, inputs: tuple[str, ...], options: tuple[tuple[str, Any], ...], rank: int | None
+) -> Rotation | None:
+    """What a call with these tensors and options does. Without a rank, any layout may fit."""
+    count = len(inputs)
 
     def run(xs: list[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
-        ys = attempt(function, *[x.clone() for x in xs], cos, sin, **dict(options))
+        tensors = {name: x.clone() for name, x in zip(inputs, xs, strict=True)}
+        ys = attempt(function, **tensors, cos=cos, sin=sin, **dict(options))
         return list(ys) if isinstance(ys, tuple) else [ys]
 
     def fits(rotation: Rotation, width: int, covered: int) -> bool:
@@ -82,7 +84,8 @@ def _recognise(function: Any, options: tuple[tuple[str, Any], ...]) -> Rotation 
         ys = run(xs, cos, sin)
         return len(ys) == count and all(map(agrees, ys, rotation.run(xs, cos, sin)))
 
-    kinds = _LAYOUTS, ("halves", "interleaved", "sorted"), ("channel", "pair", "repeat")
+    layouts = [x for x in _LAYOUTS if rank in (None, len(x))]
+    kinds = layouts, ("halves", "interleaved", "sorted"), ("channel", "pair", "repeat")
     with probing():
         for rotation in (Rotation(*kind) for kind in product(*kinds)):
             if not fits(rotation, 24, 24) or not fits(rotation, 128, 128):
@@ -104,28 +107,29 @@ def _recognise(function: Any, options: tuple[tuple[str, Any], ...]) -> Rotation 
     return None
 
 
-def _parameters(function: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
+def _parameters(module: ModuleType, name: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(torch_function(module, name)).parameters)
 
 
-def _count_inputs(names: tuple[str, ...]) -> int | None:
-    return next((count for count in (1, 2) if names[count : count + 2] == ("cos", "sin")), None)
+def _inputs(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The one or two tensors that come before the tables, or none for any other signature."""
+    return next((names[:n] for n in (1, 2) if names[n : n + 2] == ("cos", "sin")), ())
 
 
 def _why_not(layer: Any, _: list[Any]) -> str | None:
     """It is enough that one of the layer's functions is known, with its default options."""
-    module = module_of(layer)
-    reasons = [
-        why_replaced(module, name) or (None if _rotation_of(module, name, ()) else _UNKNOWN)
-        for name in functions_of(layer, _FUNCTIONS)
-    ]
+    module, reasons = module_of(layer), []
+    for name in functions_of(layer, _FUNCTIONS):
+        inputs = _inputs(_parameters(module, name))
+        is_known = inputs and _rotation_of(module, name, inputs, (), None)
+        reasons.append(why_replaced(module, name) or (None if is_known else _UNKNOWN))
     return reasons[0] if all(reasons) else None
 
 
 def _rewrite(source: Source) -> None:
     for name in functions_in(source, _FUNCTIONS):
-        names = _parameters(torch_function(source.module, name))
-        if _count_inputs(names):
+        names = _parameters(source.module, name)
+        if _inputs(names):
             _take_head_norms(source, name)
             source.redirect(name, partial(_rotate, source.module, name, names))
 
@@ -175,12 +179,14 @@ def _rotate(
     **keywords: Any,
 ) -> Any:
     given = dict(zip(names, arguments, strict=False)) | keywords
-    count = names.index("cos")
-    xs, cos, sin = [given.pop(x) for x in names[:count]], given.pop("cos"), given.pop("sin")
+    inputs = tuple([x for x in names[: names.index("cos")] if given.get(x) is not None])
+    xs, cos, sin = [given.pop(x) for x in inputs], given.pop("cos"), given.pop("sin")
     options = tuple([(x, value) for x, value in given.items() if value is not None])
     if not (reason := why_replaced(module, name)):
-        is_simple = all(isinstance(value, int) for _, value in options)
-        found = _rotation_of(module, name, options) if is_simple else None
+        is_simple = (
+            all(isinstance(value, int) for _, value in options) and xs and torch.is_tensor(xs[0])
+        )
+        found = _rotation_of(module, name, inputs, options, xs[0].ndim) if is_simple else None
         reason = _why_not_call(rotation := Rotation(*found), xs, cos, sin) if found else _UNKNOWN
 
     norm = None if reason or not head_norms else _fused_norm(rotation, head_norms, xs, cos)
@@ -193,11 +199,13 @@ def _rotate(
         reason = "its queries and keys differ in dtype"
     if reason:
         decline(layer, "rope", reason)
-        return getattr(module, name)(*xs, cos, sin, **given)
+        return getattr(module, name)(
+            **dict(zip(inputs, xs, strict=True)), cos=cos, sin=sin, **given
+        )
     if rotation.promotes and cos.dtype != xs[0].dtype and not _is_cast(cos):
         xs = [x.to(torch.promote_types(x.dtype, cos.dtype)) for x in xs]
     ys = rotation.run(xs, cos, sin, **norm or {})
-    return tuple(ys) if count > 1 else ys[0]
+    return tuple(ys) if len(ys) > 1 else ys[0]
 
 
 def _is_cast(x: Tensor) -> bool:

@@ -55,6 +55,8 @@ def _why_not_wkv(layer: Any, _: list[Any]) -> str | None:
 
 
 def _rewrite_wkv(source: Source) -> None:
+    if _FUNCTION not in source.names:
+        return
     source.redirect(_FUNCTION, partial(_wkv, source.module))
     mixing = Source(source.module.RwkvSelfAttention.extract_key_value)
     _keep_rows_apart(mixing)
