@@ -110,10 +110,6 @@ __device__ __forceinline__ int64_t offset_of(const RowsView& rows, int64_t row) 
   return sum;
 }
 
-inline int knob(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}  // KNOB
 /// Whether all rows are made of aligned runs of `size`. An absent tensor's are.
 inline bool has_whole_runs(const RowsView& rows, int size) {
   if (!rows) return true;

@@ -31,9 +31,9 @@ struct Work : Pass {
 };
 
 /// A narrower kernel takes the last taps. The others are skipped, since 0 * NaN would spread.
-template <class T, int Taps, int Size = kChannels<T, Taps>>
+template <class T, int Taps>
 struct Window {
-  static constexpr int kSize = Size;
+  static constexpr int kSize = kChannels<T, Taps>;
   using Channels = Run<T, kSize>;
   using Values = float[kSize];
 
@@ -103,10 +103,10 @@ struct Window {
   }
 };
 
-template <class T, int Taps, bool Silu, int Size = kChannels<T, Taps>, int kBatch = 8>
-__global__ void __launch_bounds__(kThreads, Size == 8 ? 3 : kResidentBlocks)
+template <class T, int Taps, bool Silu>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const POLYKERN_GRID_CONSTANT Work<Forward> work) {
-  using Own = Window<T, Taps, Size>;
+  using Own = Window<T, Taps>;
   Own window(work);
   window.for_each_segment(work, work.y, [&](const Inputs::Segment& segment) {
     int64_t from = work.x.offset(segment.row, segment.begin, 0),
@@ -229,19 +229,6 @@ void run_gpu(const Forward& given, const Context& context, Workspace& workspace)
   if (workspace.counting()) return;
   with_layout(pass, {pass.x, pass.y}, [&]<class T>(T, auto taps, int64_t runs) {
     const int64_t tokens = pass.sequences.rows * pass.sequences.length;
-    if constexpr (std::is_same_v<T, BFloat16> && taps() == 4) {
-      if (int v = knob("KV", 0)) {
-        runs /= v < 3 ? 2 : 1;
-        const int64_t c = chunk_for(pass, runs, v < 3 ? 3 : 4, 8);
-        return launch(context,
-                      v == 1   ? forward_kernel<T, 4, true, 8, 4>
-                      : v == 2 ? forward_kernel<T, 4, true, 8, 8>
-                      : v == 3 ? forward_kernel<T, 4, true, 4, 4>
-                               : forward_kernel<T, 4, true, 4, 12>,
-                      {ceil_div(ceil_div(tokens, c) * runs, kThreads), kThreads},
-                      Work<Forward>{pass, WideDivisor(runs), c});
-      }
-    }
     const int64_t chunk =
         chunk_for(pass, runs, kResidentBlocks,
                   clamped<int64_t>(tokens / greater<int64_t>(pass.sequences.count, 1), 1, kBatch));

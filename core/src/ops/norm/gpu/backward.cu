@@ -214,8 +214,7 @@ void run_gpu(const Backward& pass, const Context& context, Workspace& workspace)
   const int held =
       held_runs(kind_of(pass), has_total(pass), whole && pass.x.dtype() != pass.grad_y.dtype());
   const dim3 block = RowReducer::block_for(ceil_div(width, (whole ? size : 1) * held), kMostLanes);
-  const int64_t resident =
-      knob("KW", 1) * multiprocessor_count() * (kMostLanes / (block.x * block.y));
+  const int64_t resident = multiprocessor_count() * (kMostLanes / (block.x * block.y));
   const int64_t blocks = lesser(ceil_div(pass.x.count, block.y), resident),
                 pitch = (1 + pass.centered) * width;
   float* partials = workspace.take<float>(blocks * pitch);
