@@ -359,3 +359,36 @@ def test_a_bad_flag_is_found_before_the_cache_is_written():
 
 def test_a_tensor_of_one_element_serves_as_a_flag():
     assert attention_with(return_lse=torch.tensor(True))().lse.shape == (2, 6, 4)
+
+
+X = ones(2, 5, 8)
+LABELS = torch.zeros(2, 5, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pk.rms_norm(X, ones(7)), "rms_norm: weight"),
+        (lambda: pk.rms_norm(X, eps=-1), "rms_norm: eps"),
+        (lambda: pk.rms_norm(X, residual=X.half()), "rms_norm: residual"),
+        (lambda: pk.rms_norm(X, gate=X, gate_activation="relu"), "rms_norm: gate_activation"),
+        (lambda: pk.layer_norm(X, None, ones(2, 8)), "layer_norm: bias"),
+        (lambda: pk.glu(ones(2, 7)), "glu: gate"),
+        (lambda: pk.glu(X, X[0]), "glu: up"),
+        (lambda: pk.causal_conv1d(X, ones(8, 9)), "causal_conv1d: weight"),
+        (lambda: pk.causal_conv1d(X, ones(8, 4), initial_state=X), "causal_conv1d: initial_state"),
+        (
+            lambda: pk.causal_conv1d_decode(X, ones(8, 4), ones(2, 2, 8)),
+            "causal_conv1d_decode: state",
+        ),
+        (lambda: pk.cross_entropy(X, LABELS + 8), "cross_entropy: labels"),
+        (lambda: pk.cross_entropy(X, LABELS, label_smoothing=2), "cross_entropy: label_smoothing"),
+        (lambda: pk.linear_cross_entropy(X, ones(9, 7), LABELS), "linear_cross_entropy: weight"),
+        (rope_with(norm_weights=[ones(8), None]), "rope: norm_weights"),
+        (rope_with(norm_weights=[None], inplace=True), "rope: inplace"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_the_rest_of_a_block_names_a_bad_argument(call, message):
+    with pytest.raises((ValueError, TypeError), match=f"^{message} "):
+        call()

@@ -9,7 +9,9 @@ from polykern.ops.rope import cases as rope_cases
 from polykern.ops.rope import reference
 
 
-@pytest.mark.parametrize("case", rope_cases.CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", [x for x in rope_cases.CASES if x.family is rope_cases.ROPE], ids=str
+)
 def test_in_place_gives_the_same_bits(case, driver):
     for kernel in kernels_for(case, driver.device):
         arguments = arguments_of(case, driver, "bfloat16")
