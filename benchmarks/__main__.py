@@ -43,6 +43,7 @@ def _ratios(theirs: list[float], ours: list[float]) -> str:
 
 
 def _row(workload: Workload, rate: float) -> str:
+    torch.compiler.reset()  # Past eight variants, a compiled peer would run eagerly.
     torch.manual_seed(0)
     setup = workload.setup(workload.device)
     with use_kernel(setup.kernel) if setup.kernel else nullcontext():

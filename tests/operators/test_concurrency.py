@@ -147,6 +147,8 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
             elif any(tensor is arguments.get(name) for name in ("rows", "state_indices")):
                 # They must stay distinct.
                 tensor.sub_(1).clamp_(min=-1)
+            elif tensor is arguments.get("labels"):
+                tensor.copy_(torch.where(tensor % 3 == 0, -100, tensor - (tensor > 0).long()))
             elif tensor.dtype == torch.bool:
                 tensor.logical_not_()
             elif tensor is arguments.get("block_table"):
