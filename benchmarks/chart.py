@@ -10,7 +10,6 @@ _ROWS = {
     "kda 1×8192×96, strong": "KDA",
     "attention causal, 4×4096, 32/8 heads of 128": "Attention",
     "rms_norm 16384×4096, residual": "Add and RMS norm",
-    "causal_conv1d 4×4096×4096": "Convolution",
     "a8w8_linear 4096×4096×4096": "a8w8 linear",
     "wkv 8×4096×2048": "wkv",
     "rope 4×4096 tokens, 32+8 heads of 128": "RoPE",
@@ -39,12 +38,14 @@ def _steps(table: str) -> list[_Pair]:
     (_, _, *stacks), *rows = _cells(table)
     pairs = []
     for name, ours, *others in rows:
+        # A stack that was not run may be the fastest.
+        has_all = all(x[0].isdigit() or x == "out of memory" for x in others)
         timed = [
             (_first_number(x), stack)
             for x, stack in zip(others, stacks, strict=True)
             if x[0].isdigit()
         ]
-        pairs += [_Pair(name, _first_number(ours), *min(timed))] if timed else []
+        pairs += [_Pair(name, _first_number(ours), *min(timed))] if timed and has_all else []
     return pairs
 
 

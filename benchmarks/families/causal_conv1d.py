@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch.nn import functional
 
 import polykern as pk
-from benchmarks.workload import Setup, Tensor, Workload, array, require_close
+from benchmarks.workload import Run, Setup, Tensor, Workload, array, require_close
 from polykern.ops.causal_conv1d import reference
 
 
@@ -24,6 +25,11 @@ def _setup(shape: tuple[int, int, int], device: str) -> Setup:
         sums = functional.conv1d(x.mT, weight[:, None], padding=3, groups=shape[2])
         return functional.silu(sums[..., : shape[1]]).mT
 
+    def fla() -> Run:
+        from fla.modules.causal_conv1d import causal_conv1d
+
+        return lambda: causal_conv1d(x, weight, activation="silu")[0]
+
     def check() -> None:
         """Channels are independent, so the last two stand for all."""
         y, last = ours(), (array(x[..., -2:]), array(weight[-2:]))
@@ -36,7 +42,10 @@ def _setup(shape: tuple[int, int, int], device: str) -> Setup:
         require_close("x", grad_x[..., -2:], grads["x"], dtype)
         require_close("weight", grad_weight[-2:], grads["weight"], dtype)
 
-    return Setup(ours, check, {"torch": lambda: theirs}, [2 * x.nbytes, 5 * x.nbytes], [x, weight])
+    peers: dict[str, Callable[[], Run]] = {"torch": lambda: theirs}
+    if device == "cuda":
+        peers["fla"] = fla
+    return Setup(ours, check, peers, [2 * x.nbytes, 5 * x.nbytes], [x, weight])
 
 
 WORKLOADS = [
