@@ -154,8 +154,9 @@ def _why_not(layer: Any, mlp: GatedMlp, x: Tensor) -> str | None:
     if not isinstance(x, torch.Tensor):
         return "it is being traced"
     for name, cls in mlp.others:
-        if type(child := getattr(layer, name)) is not cls or is_watched(child):
-            return f"its {name} has a hook, or has been replaced"
-        if cls is nn.Dropout and child.training and child.p:
+        child = getattr(layer, name)
+        if cls is nn.Dropout and child.training and getattr(child, "p", 0):
             return "it has dropout"
+        if type(child) is not cls or is_watched(child):
+            return f"its {name} has a hook, or has been replaced"
     return why_not_now(x)
