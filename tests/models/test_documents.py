@@ -1,12 +1,15 @@
 """Each packed document, and each padded row of RWKV, gives what it gives alone."""
 
+import copy
 from itertools import accumulate
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from helpers.small_models import batch, error, small_model
 from polykern.models import accelerate
+from sweep.architectures import small_architecture
 
 LENGTHS = [[9, 1, 11], [21], [2, 19]]
 
@@ -58,6 +61,91 @@ def test_only_the_first_document_continues_a_cache(name, device):
         error(model(ids[:, 8:], past_key_values=cache, position_ids=positions).logits, expected)
         < 1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize("last", [1, 2, 9])
+@pytest.mark.parametrize("how", ["positions", "offsets", "generate"])
+@torch.no_grad()
+def test_a_packed_cache_continues_its_last_documents(name, last, how, device):
+    model, ids = small_model(name, device).eval(), batch("none", device)["input_ids"][:2]
+    begins, rows = [12 - last, 0], list(ids)
+    positions = torch.stack([torch.arange(21, device=device) - x for x in begins])
+    positions[0, : begins[0]] += begins[0]
+    accelerate(ours := copy.deepcopy(model))
+
+    if how == "generate":
+        options = {"max_new_tokens": 9, "output_logits": True, "return_dict_in_generate": True}
+        made = ours.generate(ids[:, :12], position_ids=positions[:, :12], **options)
+        got, rows = torch.stack(made.logits[1:], 1), list(made.sequences[:, :-1])
+    else:
+        offsets = torch.tensor([0, begins[0], 12, 24], device=device).int()
+        cache, parts = DynamicCache(config=model.config), []
+        for part in (slice(12), slice(12, 13), slice(13, 14), slice(14, 21)):
+            given = {"position_ids": positions[:, part]}
+            if how == "offsets":
+                given = {} if part.start else {"cu_seq_lens_q": offsets}
+            parts.append(ours(ids[:, part], past_key_values=cache, **given).logits)
+        got = torch.cat(parts[1:], 1)
+    for row, begin, logits in zip(rows, begins, got, strict=True):
+        assert error(logits, model(row[None, begin:]).logits[0, 12 - begin :]) < 1e-4
+
+
+@pytest.mark.parametrize("with_types", [False, True])
+@torch.no_grad()
+def test_documents_stay_apart_where_an_outer_model_makes_the_masks(with_types, device):
+    model, inputs = small_architecture("gemma3", device)[2:]
+    ids = inputs["input_ids"][:1]
+    expected = model(ids[:, 10:]).logits
+    accelerate(model)
+    given = {"position_ids": torch.tensor([[*range(10), *range(5)]], device=device)}
+    given["attention_mask"] = torch.ones_like(ids[:, :15])
+    given["token_type_ids"] = torch.zeros_like(ids[:, :15]) if with_types else None
+    first = model(ids[:, :15], use_cache=True, **given)
+    second = model(ids[:, 15:], past_key_values=first.past_key_values)
+    assert error(torch.cat([first.logits[:, 10:], second.logits], 1), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["minimax", "recurrent_gemma", "deepseek_v4", "paligemma"])
+def test_the_report_says_where_documents_are_still_mixed(name):
+    report = accelerate(small_architecture(name, "cpu")[2])
+    assert "packed documents" in str(report.skipped)
+    assert "packed documents" not in str(report.swapped)
+
+
+@pytest.mark.parametrize("kept", [0, 4, 10])
+@torch.no_grad()
+def test_a_packed_cache_may_be_cropped(kept, device):
+    model, ids = small_model("llama", device).eval(), batch("none", device)["input_ids"][:1]
+    begin = 8 if kept > 8 else 0
+    expected = model(ids[:, begin:]).logits[:, 20 - begin :]
+    accelerate(model)
+    positions = torch.tensor([[*range(8), *range(4)]], device=device)
+    cache = model(ids[:, :12], position_ids=positions).past_key_values
+    cache.crop(kept - 12)
+    model(ids[:, kept:20], past_key_values=cache)
+    assert error(model(ids[:, 20:], past_key_values=cache).logits, expected) < 1e-4
+
+
+@torch.no_grad()
+def test_a_packed_cache_keeps_its_rows(device):
+    model, ids = small_model("llama", device).eval(), batch("none", device)["input_ids"]
+    accelerate(model)
+    cache = model(ids, **marks("positions", device)).past_key_values
+    cache.batch_select_indices(torch.tensor([0, 2]))
+    with pytest.raises(ValueError, match="past_key_values was filled with 3 rows"):
+        model(ids[:2, :1], past_key_values=cache)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text", "kimi_linear"])
+@torch.no_grad()
+def test_documents_stay_apart_under_a_mask_of_their_own(name, device):
+    model, ids = small_model(name, device), batch("none", device)["input_ids"]
+    expected, given = alone(model, ids), marks("positions", device)
+    accelerate(model)
+    numbers = (given["position_ids"] == 0).cumsum(1)
+    mask = (numbers[:, :, None] == numbers[:, None]).tril()[:, None]
+    assert error(model(ids, attention_mask=mask, **given).logits, expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3_5_text"])

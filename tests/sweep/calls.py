@@ -53,9 +53,11 @@ def packed(model, inputs):
 
 
 @torch.no_grad()
-def is_apart(ours, theirs, inputs):
+def is_apart(ours, theirs, inputs, also_with_a_mask):
     """Whether the documents of `packed` give in our model what they give alone in theirs."""
-    got, inputs = packed(ours, inputs)["output 0"], {name: x[:1] for name, x in inputs.items()}
+    inputs = {name: x[:1] for name, x in inputs.items()}
+    masks = [{}] + [{"attention_mask": torch.ones_like(inputs["input_ids"])}] * also_with_a_mask
+    got = [packed(ours, inputs | mask)["output 0"] for mask in masks]
     parts = []
     for ids in inputs["input_ids"].split([10, 14], 1):
         own = {
@@ -63,7 +65,7 @@ def is_apart(ours, theirs, inputs):
             "position_ids": torch.arange(ids.shape[1], device=ids.device)[None],
         }
         parts.append(floats_in(theirs(**inputs | own, use_cache=False))[0])
-    return not differences({"": got}, {"": torch.cat(parts, 1)})
+    return not any(differences({"": x}, {"": torch.cat(parts, 1)}) for x in got)
 
 
 def labelled(model, inputs):

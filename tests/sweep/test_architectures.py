@@ -13,24 +13,9 @@ from sweep.architectures import CLASSES, Unbuildable, build, small_architecture
 # Each of these has broken an assumption.
 ALWAYS = [
     *("pegasus_x", "minimax_m3_vl_text", "deepseek_v32", "glm_moe_dsa", "gemma4_text", "bloom"),
-    *(
-        "xglm",
-        "swin",
-        "beit",
-        "parakeet_ctc",
-        "doge",
-        "gpt_oss",
-        "llava",
-        "t5",
-        "param2moe",
-        "ergo",
-        "inkling2",
-        "qwen4_exp_text",
-        "bamba",
-        "bridgetower",
-        "clipseg",
-        "mask2former",
-    ),
+    *("xglm", "swin", "beit", "parakeet_ctc", "doge", "gpt_oss", "llava", "t5", "param2moe"),
+    *("ergo", "inkling2", "qwen4_exp_text", "bamba", "bridgetower", "clipseg", "mask2former"),
+    *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text"),
 ]
 SAMPLE = 30
 
@@ -98,8 +83,13 @@ def accelerated(label, expected, model, inputs):
     report = accelerate(other := calls.copy_of(model))
     found = compare(label, expected, other, inputs) if report.swapped else {}
     # These are changes for the better, where transformers' own code leaks.
-    if isinstance(found.get((label, calls.packed)), dict) and calls.is_apart(other, model, inputs):
-        del found[label, calls.packed]
+    by_token = expected.get(calls.packed, {}).get("output 0", torch.empty(0)).shape[:2] == (1, 24)
+    is_promised = by_token and len(inputs) == 1 and "packed documents" in str(report.swapped)
+    if is_promised or isinstance(found.get((label, calls.packed)), dict):
+        if not calls.is_apart(other, model, inputs, is_promised):
+            found.setdefault((label, calls.packed), "the documents are mixed")
+        elif isinstance(found.get((label, calls.packed)), dict):
+            del found[label, calls.packed]
     if model.config.model_type == "rwkv":
         found = {key: x for key, x in found.items() if key[1] in (calls.plain, calls.labelled)}
     return settled(found, model, other, inputs), report

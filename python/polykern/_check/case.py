@@ -53,3 +53,8 @@ class Case:
 
     def generator(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng(zlib.crc32(f"{self}/{purpose}".encode()))
+
+
+def copy_of(tensor: Any) -> Any:
+    """For an operator to write to. OneFlow has no arithmetic on bfloat16 to make one with."""
+    return tensor.clone() if hasattr(tensor, "clone") else tensor.copy()

@@ -37,8 +37,8 @@ def with_whole_pools(run):
     """Any rank's sequences may index any row, so a pool can't be split."""
 
     def whole(name, x):
-        # A cache without pages may be split only as q is, so q is made whole too.
-        is_pool = name in ("state", "k_cache", "v_cache", "q")
+        # One without indices may be split only as the tokens are, so they are made whole too.
+        is_pool = name in ("state", "k_cache", "v_cache", "q", "x")
         return x.to_global(sbp=[WHOLE] * len(x.sbp)) if is_pool else x
 
     return lambda **arguments: run(**{name: whole(name, x) for name, x in arguments.items()})

@@ -10,8 +10,8 @@ from polykern.models._hugging_face import (
     attention,
     convolution,
     delta_rule,
-    documents,
     loss,
+    packing,
     residuals,
     rotation,
     rwkv,
@@ -27,7 +27,7 @@ RULES = (
     delta_rule.RULE,
     *rwkv.RULES,
     residuals.RULE,
-    documents.RULE,
+    packing.RULE,
     loss.RULE,
 )
 

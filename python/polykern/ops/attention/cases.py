@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import polykern as pk
-from polykern._check.case import Arguments, Case, Family, Named
+from polykern._check.case import Arguments, Case, Family, Named, copy_of
 from polykern._operator import Array, Tensor
 from polykern.ops.attention import reference
 
@@ -29,7 +29,7 @@ def _reference_grads(grads: Named, **arguments: Any) -> Named:
 
 def _decode(k_cache: Tensor, v_cache: Tensor, **arguments: Any) -> Named:
     given = {"k_cache": k_cache, "v_cache": v_cache}
-    caches = {name: x.clone() if hasattr(x, "clone") else x.copy() for name, x in given.items()}
+    caches = {name: copy_of(x) for name, x in given.items()}
     out, lse = pk.attention_decode(**caches, **arguments, return_lse=True)
     return {"out": out, "lse": lse, **caches}
 

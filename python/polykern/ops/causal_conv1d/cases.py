@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 import polykern as pk
-from polykern._check.case import Arguments, Case, Family, Named
+from polykern._check.case import Arguments, Case, Family, Named, copy_of
 from polykern.ops.causal_conv1d import reference
 
 _OUTPUTS = ("y", "final_state")
 
 
 def _decode(state: Any, **arguments: Any) -> Named:
-    pool = state * 1
+    pool = copy_of(state)
     return {"y": pk.causal_conv1d_decode(state=pool, **arguments), "state": pool}
 
 
