@@ -54,7 +54,8 @@ def _torch_is_compiling() -> bool:
     # Paddle's to_static would move this test out of a branch, and leave the import behind.
     import torch
 
-    return bool(torch.compiler.is_dynamo_compiling())
+    is_compiling: bool = torch.compiler.is_dynamo_compiling()
+    return is_compiling
 
 
 def find_shim(function: str, argument: str, tensor: object) -> Shim:

@@ -29,6 +29,22 @@ POLYKERN_INLINE void for_each_task(const Context& context, int workers, int64_t 
   });
 }
 
+/// The row itself, if it is whole, contiguous vectors of R, and otherwise null.
+template <class R>
+POLYKERN_INLINE R* whole_vectors(const RowsView& rows, int64_t row) {
+  const bool fits =
+      rows.dtype() == kRealDType<R> && rows.stride() == 1 && rows.size % kLanes<R> == 0;
+  return fits ? rows.at<R>(row) : nullptr;
+}
+
+/// With zeros in the other lanes.
+template <class R>
+POLYKERN_INLINE Vec<R> first_lanes(Vec<R> value, int count) {
+  Vec<R> places;
+  for (int lane = 0; lane < kLanes<R>; ++lane) places[lane] = lane;
+  return places < R(count) ? value : Vec<R>{};
+}
+
 /// Fills whole vectors, with zeros past `size`.
 template <class R, int Rank>
 void read_row(const Strided<Rank>& tensor, int64_t offset, int size, R* to) {

@@ -14,12 +14,15 @@ POLYKERN_INLINE R sum_along(int size, const Term& term) {
   double total = 0;
   for (int first = 0; first < size; first += kBlock) {
     const int end = lesser(first + kBlock, size);
-    Vec<R> even{}, odd{};
+    Vec<R> parts[4] = {};  // Enough to hide the latency of an addition.
     int i = first;
-    for (; i + kLanes<R> < end; i += 2 * kLanes<R>) even += term(i), odd += term(i + kLanes<R>);
-    if (i < end) even += term(i);
-    if (size <= kBlock) return sum_of_lanes(even + odd);
-    total += sum_of_lanes(even + odd);
+    for (; i + 3 * kLanes<R> < end; i += 4 * kLanes<R>) {
+      for (int part = 0; part < 4; ++part) parts[part] += term(i + part * kLanes<R>);
+    }
+    for (; i < end; i += kLanes<R>) parts[0] += term(i);
+    const R block = sum_of_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
+    if (size <= kBlock) return block;
+    total += block;
   }
   return total;
 }

@@ -1,6 +1,6 @@
-// RMS norm and layer norm. A worker reads a row into scratch memory, and makes its passes there.
-// The backward pass cuts the rows into parts by the shape alone, and adds their parameters'
-// gradients in order.
+// RMS norm and layer norm. A worker makes its passes over one row at a time, in scratch memory
+// where the row's dtype or layout needs that. The backward pass cuts the rows into parts by the
+// shape alone, and adds their parameters' gradients in order.
 #include "cpu/rows.h"
 #include "math/column_sums.h"
 #include "math/reductions.h"
@@ -30,20 +30,31 @@ void read_scale(const Inputs& in, R* to) {
     store(to + i, in.weight ? load(to + i) + R(in.offset) : splat<Vec<R>>(1));
 }
 
-/// Subtracts the mean if it is to, and returns the reciprocal of the RMS.
+/// What normalises a row. Its mean has two parts, of which `rest` is what the rounding of the first
+/// one left.
 template <class R>
-R center_and_measure(const Inputs& in, R* x) {
-  const int size = in.x.size;
-  if (in.centered) {
-    // The second round takes off what the first one's rounding left.
-    for (int round = 0; round < 2; ++round) {
-      const R mean = sum(x, size) / size;
-      for (int i = 0; i < size; i += kLanes<R>)
-        store(x + i, 1, lanes_for<R>(size - i), load(x + i) - mean);
+struct Moments {
+  R mean = 0, rest = 0, factor;
+
+  POLYKERN_INLINE Moments(const Inputs& in, const R* x) {
+    const int size = in.x.size;
+    R variance = dot(x, x, size) / size;
+    if (in.centered) mean = sum(x, size) / size;
+    // Only a small mean can be taken off afterwards without cancellation.
+    if (!in.centered || (4 * mean * mean <= variance && __builtin_isfinite(variance))) {
+      variance -= mean * mean;
+    } else {
+      const auto deviation = [&](int i) {
+        return first_lanes<R>(load(x + i) - mean - rest, size - i);
+      };
+      rest = sum_along<R>(size, deviation) / size;
+      variance = sum_along<R>(size, [&](int i) { return deviation(i) * deviation(i); }) / size;
     }
+    factor = 1 / __builtin_sqrt(variance + in.eps);
   }
-  return 1 / __builtin_sqrt(dot(x, x, size) / size + in.eps);
-}
+
+  Vec<R> normal(const R* x) const { return (load(x) - mean - rest) * factor; }
+};
 
 template <class R>
 auto activated(const Inputs& in, const R* gate) {
@@ -56,23 +67,34 @@ auto activated(const Inputs& in, const R* gate) {
 template <class R>
 void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias, R* x, R* other) {
   const int size = pass.x.size;
-  read_row(pass.x, row, 0, size, x);
+  const R* from = pass.residual ? nullptr : whole_vectors<R>(pass.x, row);
+  if (!from) read_row(pass.x, row, 0, size, x), from = x;
   if (pass.residual) {
     read_row(pass.residual, row, 0, size, other);
     for (int i = 0; i < size; i += kLanes<R>) store(x + i, load(x + i) + load(other + i));
     write_row(pass.total, row, 0, size, x);
     if (size_of(pass.total.dtype()) == 2) read_row(pass.total, row, 0, size, x);
   }
-  const R factor = center_and_measure(pass, x);
-  const bool gated = bool(pass.gate), biased = bool(pass.bias);
-  if (gated) read_row(pass.gate, row, 0, size, other);
-  for (int i = 0; i < size; i += kLanes<R>) {
-    Vec<R> y = load(x + i) * factor * load(scale + i);
-    if (biased) y += load(bias + i);
-    if (gated) y *= activated(pass, other + i).value;
-    store(x + i, y);
+  const Moments<R> moments(pass, from);
+  if (pass.gate) read_row(pass.gate, row, 0, size, other);
+  R* const direct = whole_vectors<R>(pass.y, row);
+  R* const to = direct ? direct : x;
+  // The next row is fetched while this one is written.
+  const R* const next = whole_vectors<R>(pass.x, lesser(row + 1, pass.x.count - 1));
+  const auto write = [&](const auto& finish) {
+    for (int i = 0; i < size; i += kLanes<R>) {
+      __builtin_prefetch((next ? next : from) + i, 0, 2);
+      store(to + i, finish(moments.normal(from + i) * load(scale + i), i));
+    }
+  };
+  if (pass.gate) {
+    write([&](Vec<R> y, int i) { return y * activated(pass, other + i).value; });
+  } else if (pass.bias) {
+    write([&](Vec<R> y, int i) { return y + load(bias + i); });
+  } else {
+    write([](Vec<R> y, int) { return y; });
   }
-  write_row(pass.y, row, 0, size, x);
+  if (!direct) write_row(pass.y, row, 0, size, x);
 }
 
 template <class R>
@@ -80,11 +102,11 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
                   R* grad_weight, R* grad_bias) {
   const int size = pass.x.size;
   read_row(pass.x, row, 0, size, x), read_row(pass.grad_y, row, 0, size, grad);
-  const R factor = center_and_measure(pass, x);
+  const Moments<R> moments(pass, x);
   const bool gated = bool(pass.gate), centered = pass.centered, added = bool(pass.grad_total);
   if (gated) read_row(pass.gate, row, 0, size, other);
   for (int i = 0; i < size; i += kLanes<R>) {
-    const Vec<R> normal = load(x + i) * factor;
+    const Vec<R> normal = moments.normal(x + i);
     Vec<R> g = load(grad + i);
     if (gated) {
       const auto [value, slope] = activated(pass, other + i);
@@ -99,7 +121,7 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   const R along = dot(grad, x, size) / size, mean = centered ? sum(grad, size) / size : 0;
   if (added) read_row(pass.grad_total, row, 0, size, other);
   for (int i = 0; i < size; i += kLanes<R>) {
-    const Vec<R> result = (load(grad + i) - mean - load(x + i) * along) * factor;
+    const Vec<R> result = (load(grad + i) - mean - load(x + i) * along) * moments.factor;
     store(grad + i, added ? result + load(other + i) : result);
   }
   write_row(pass.grad_x, row, 0, size, grad);

@@ -44,7 +44,8 @@ def rope(
     Returns:
         A tensor for one input, and a tuple for more.
     """
-    check_scalars("rope", inplace=inplace)
+    if inplace is not False:  # The check is a twentieth of a small call.
+        check_scalars("rope", inplace=inplace)
     count = len(xs)
     if not 1 <= count <= 3:
         raise ValueError(f"rope: xs must be one to three tensors, got {count}")
