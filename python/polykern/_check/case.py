@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,4 +58,4 @@ class Case:
 
 def copy_of(tensor: Any) -> Any:
     """For an operator to write to. OneFlow has no arithmetic on bfloat16 to make one with."""
-    return tensor.clone() if hasattr(tensor, "clone") else tensor.copy()
+    return tensor.clone() if hasattr(tensor, "clone") else copy.copy(tensor)
