@@ -106,7 +106,9 @@ def test_documents_stay_apart_where_an_outer_model_makes_the_masks(with_types, d
     assert error(torch.cat([first.logits[:, 10:], second.logits], 1), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["minimax", "recurrent_gemma", "deepseek_v4", "paligemma"])
+@pytest.mark.parametrize(
+    "name", ["minimax", "recurrent_gemma", "deepseek_v4", "paligemma", "llama4_text"]
+)
 def test_the_report_says_where_documents_are_still_mixed(name):
     report = accelerate(small_architecture(name, "cpu")[2])
     assert "packed documents" in str(report.skipped)

@@ -15,7 +15,7 @@ ALWAYS = [
     *("pegasus_x", "minimax_m3_vl_text", "deepseek_v32", "glm_moe_dsa", "gemma4_text", "bloom"),
     *("xglm", "swin", "beit", "parakeet_ctc", "doge", "gpt_oss", "llava", "t5", "param2moe"),
     *("ergo", "inkling2", "qwen4_exp_text", "bamba", "bridgetower", "clipseg", "mask2former"),
-    *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text"),
+    *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text", "moshi"),
 ]
 SAMPLE = 30
 
@@ -85,6 +85,8 @@ def accelerated(label, expected, model, inputs):
     # These are changes for the better, where transformers' own code leaks.
     by_token = expected.get(calls.packed, {}).get("output 0", torch.empty(0)).shape[:2] == (1, 24)
     is_promised = by_token and len(inputs) == 1 and "packed documents" in str(report.swapped)
+    # In transformers 5.17, a document that Doge runs alone sees its own future.
+    is_promised &= model.config.model_type != "doge"
     if is_promised or isinstance(found.get((label, calls.packed)), dict):
         if not calls.is_apart(other, model, inputs, is_promised):
             found.setdefault((label, calls.packed), "the documents are mixed")

@@ -27,7 +27,7 @@ class Source:
         self._function, self._own = function, inspect.unwrap(function)
         self.tree = copy.deepcopy(_definition(self._own))
         self.module = sys.modules[self._own.__globals__["__name__"]]
-        self.names: tuple[str, ...] = self._own.__code__.co_names
+        self.names = names_in_code(self._own.__code__)
         self._helpers: dict[str, object] = {}
 
     def use(self, name: str, helper: object) -> str:
@@ -103,6 +103,11 @@ def expression(text: str) -> ast.expr:
 
 def names_in(*nodes: ast.AST) -> list[str]:
     return [x.id for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name)]
+
+
+def names_in_code(code: CodeType) -> tuple[str, ...]:
+    """Its globals and attributes, with those of its lambdas and comprehensions."""
+    return tuple(dict.fromkeys(name for part in _codes(code) for name in part.co_names))
 
 
 def copy_function(function: Any, code: CodeType, closure: Any) -> Any:

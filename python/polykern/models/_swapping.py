@@ -12,7 +12,7 @@ import torch
 
 from polykern.models._declining import report_to
 from polykern.models._report import Report
-from polykern.models._rewriting import copy_function
+from polykern.models._rewriting import copy_function, names_in_code
 from polykern.torch._private import has_hooks
 
 # Makes the new forward from a class and any options. Pickles name it, and hold the options.
@@ -51,7 +51,7 @@ def own_forward(cls: Any) -> Any:
 def names_in_forward(cls: Any) -> tuple[str, ...]:
     """The globals and attributes that it mentions."""
     code = getattr(own_forward(cls), "__code__", None)
-    return code.co_names if code else ()
+    return names_in_code(code) if code else ()
 
 
 def options_of(module: Any) -> tuple[Any, ...]:

@@ -30,10 +30,9 @@ from polykern.models._swapping import names_in_forward, own_forward
 
 # It takes no mask function, so its own calls are redirected.
 _VISION_MASKS = "create_masks_for_vision_model"
-_MASKS = (
-    rf"^(create_(sliding_window_|chunked_)?causal_mask|create_masks_for_generate|{_VISION_MASKS})$"
-)
+_MASKS = rf"^(create_(sliding_window_)?causal_mask|create_masks_for_generate|{_VISION_MASKS})$"
 _HARMLESS_MASKS = r"^create_(bidirectional|recurrent)_"
+_ONLY_IF_PADDED = r"if attention_mask is not None:\n +\w+ = create_causal_mask\(.*\)"
 _RECURRENCES = r"causal_conv1d|delta_rule|delta_attention"
 _ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _CACHES = ("cache", "past_key_values")
@@ -180,6 +179,8 @@ def _rewrite(source: Source) -> None:
     source.tree.body[:0] = statements(f"{KEYWORD}, {positions} = {call}")
     record = source.use("record_documents", partial(_record, cache))
     for node in source.tree.body:
+        if isinstance(node, ast.If) and re.fullmatch(_ONLY_IF_PADDED, ast.unparse(node)):
+            node.test = expression(f"attention_mask is not None or {KEYWORD} is not None")
         if isinstance(node, ast.Return) and node.value:
             node.value = expression(f"{record}({KEYWORD}, {ast.unparse(node.value)}, {cache})")
     _redirect_masks(source)
