@@ -25,6 +25,8 @@ if(SKBUILD)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
   add_subdirectory(bindings)
+  # As source, since the adapters need the headers of the user's own framework.
+  install(DIRECTORY native DESTINATION .)
 endif()
 include(Notices)
 if(POLYKERN_TESTS)

@@ -45,7 +45,8 @@ def operators_in_shims(root: Path) -> Iterator[str]:
     families = [path.parent.name for path in package.glob("ops/*/__init__.py")]
     name = re.compile(rf"(?<![a-z])({'|'.join(families)})(?![a-z])", re.IGNORECASE)
     for shim in ("torch", "paddle", "oneflow", "_arrays"):
-        for path in sorted(package.glob(f"{shim}/*.py")):
+        # nn.py is no shim, but the face of the layers.
+        for path in sorted(set(package.glob(f"{shim}/*.py")) - {package / shim / "nn.py"}):
             for match in name.finditer(path.read_text()):
                 yield f"{path} names an operator: {match[0]}"
 

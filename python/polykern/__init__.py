@@ -9,6 +9,7 @@ from types import ModuleType as _ModuleType
 
 from polykern import _native, amp
 from polykern._audit import GateReport, kda_gate_report, record_kda_gates
+from polykern._dispatch import trace_whole as _trace_whole
 from polykern._gpu_errors import raise_gpu_errors
 from polykern._kernel_choice import explain, use_kernel
 from polykern.ops.attention import attention, attention_decode
@@ -61,6 +62,7 @@ __all__ = [
     "weight_only_linear",
     "wkv",
 ]
+_trace_whole(globals())
 
 
 def __getattr__(name: str) -> _ModuleType:

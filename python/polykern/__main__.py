@@ -1,21 +1,25 @@
-"""The command line: `python -m polykern info`, `check`, `audit` and `--cmake-dir`."""
+"""The command line, `python -m polykern`."""
 
 from __future__ import annotations
 
 import argparse
 import io
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from polykern import __version__, _audit, _native
+from polykern._adapters import BuildError
 from polykern._check.drivers import DRIVERS
 from polykern._check.report import check
+from polykern._dispatch import is_implicit_import
 from polykern._operator import Array
 from polykern.ops.kda import GATES
+
+_ADAPTED = ("paddle", "oneflow")
 
 
 def _installed_version(library: str, distributions: dict[str, list[str]]) -> str:
@@ -83,6 +87,12 @@ def _print_audit(options: argparse.Namespace) -> None:
         print(f"Array {number} of {len(reports)}\n{report}" if len(reports) > 1 else report)
 
 
+def _build_native(frameworks: list[str]) -> None:
+    is_implicit_import.set(True)  # Or Paddle's shim would try first, and only warn.
+    for name in frameworks:
+        print(import_module(f"polykern.{name}._adapter").ADAPTER.build())
+
+
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m polykern")
     parser.add_argument(
@@ -98,6 +108,15 @@ def _main() -> int:
         action="append",
         choices=list(DRIVERS),
         help="check only this one; may be repeated (default: all that are installed)",
+    )
+    builder = commands.add_parser(
+        "build-native", help="compile the adapters that Paddle's and OneFlow's graphs need"
+    )
+    builder.add_argument(
+        "--framework",
+        action="append",
+        choices=_ADAPTED,
+        help="build only for this one; may be repeated (default: all that are installed)",
     )
     audit = commands.add_parser("audit", help="say which KDA gates overflow other chunked kernels")
     audit.add_argument(
@@ -117,7 +136,7 @@ def _main() -> int:
     if options.cmake_dir:
         print(Path(_native.__file__).parent / "lib" / "cmake" / "polykern")
         return 0
-    if options.command != "check":
+    if options.command in ("info", "audit"):
         try:
             _print_info() if options.command == "info" else _print_audit(options)
         except ValueError as error:
@@ -126,7 +145,16 @@ def _main() -> int:
     for name in options.framework or ():
         if not find_spec(name):
             parser.error(f"--framework {name} is not installed")
-    return 0 if check(options.framework) else 1
+    if options.command == "check":
+        return 0 if check(options.framework) else 1
+    frameworks = options.framework or [name for name in _ADAPTED if find_spec(name)]
+    if not frameworks:
+        parser.error("build-native needs Paddle or OneFlow, and neither is installed")
+    try:
+        _build_native(frameworks)
+    except BuildError as error:
+        parser.exit(1, f"{error}\n")
+    return 0
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from importlib import import_module
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from polykern._arguments import type_name
@@ -19,7 +21,30 @@ _SHIM_MODULES = {
     "numpy": "polykern._arrays.numpy",
     "cupy": "polykern._arrays.cupy",
 }
+_OPERATORS = ("polykern.ops.", "polykern.compat.")
 _shims: dict[type, Shim] = {}
+# True while a call, and not the user, imports a shim.
+is_implicit_import = ContextVar("polykern_is_implicit_import", default=False)
+
+
+class _TracedWhole:
+    """What `paddle.jit.marker.unified` attaches to a function. Ours needs no import of Paddle."""
+
+    def need_transform(self, mode: object) -> bool:
+        return False
+
+    def need_capture_control_flow(self) -> bool:
+        return False
+
+
+def trace_whole(namespace: Mapping[str, Any]) -> None:
+    """Makes `paddle.jit.to_static` take each public operator as one step, and not translate it."""
+    for name in namespace["__all__"]:
+        public = namespace[name]
+        members = [getattr(public, x) for x in vars(public)] if type(public) is type else [public]
+        for member in members:
+            if isinstance(member, FunctionType) and member.__module__.startswith(_OPERATORS):
+                vars(member)["___jit_transform_options___"] = _TracedWhole()
 
 
 def compile_call(op: Operator) -> Callable[..., Tensors]:
@@ -51,7 +76,6 @@ def shim_for(op: Operator, lead: object) -> Shim:
 
 
 def _torch_is_compiling() -> bool:
-    # Paddle's to_static would move this test out of a branch, and leave the import behind.
     import torch
 
     is_compiling: bool = torch.compiler.is_dynamo_compiling()
@@ -59,9 +83,8 @@ def _torch_is_compiling() -> bool:
 
 
 def find_shim(function: str, argument: str, tensor: object) -> Shim:
-    # Paddle's to_static rewrites this at a first call, and trips over returns inside a loop.
     libraries = [base.__module__.partition(".")[0] for base in type(tensor).__mro__]
-    shims = [import_module(_SHIM_MODULES[name]).shim for name in libraries if name in _SHIM_MODULES]
+    shims = [_import_shim(name) for name in libraries if name in _SHIM_MODULES]
     if not shims or not isinstance(tensor, shims[0].tensor_types):
         raise TypeError(
             f"{function}: {argument} must be a torch, Paddle or OneFlow tensor "
@@ -69,3 +92,12 @@ def find_shim(function: str, argument: str, tensor: object) -> Shim:
         )
     _shims[type(tensor)] = shims[0]
     return _shims[type(tensor)]
+
+
+def _import_shim(library: str) -> Shim:
+    token = is_implicit_import.set(True)
+    try:
+        shim: Shim = import_module(_SHIM_MODULES[library]).shim
+    finally:
+        is_implicit_import.reset(token)
+    return shim

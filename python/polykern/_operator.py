@@ -85,6 +85,8 @@ class Operator:
             caller. An attr is a place in `DTYPES`. Without one, the dtype is float32.
         batched: Names the inputs and outputs of a call whose first axis is a batch of independent
             rows, so that ranks can share them out. If it names none, every rank does all the work.
+        by_channel: Likewise gives the axis of each tensor that has independent heads or channels.
+            The first that the call has decides whether it is split so.
         overrides: Gives the attrs that the framework's settings change, whenever it runs.
         aliases: Fields of the core that take an input or output of another name.
         constants: Fields of the core that are fixed.
@@ -108,6 +110,7 @@ class Operator:
         read_only: str = "",
         dtype: str | None = None,
         batched: Callable[[Call], Collection[str]] = lambda _: (),
+        by_channel: Callable[[Call], Mapping[str, int]] = lambda _: {},
         overrides: Callable[[Settings], Mapping[str, object]] | None = None,
         aliases: Mapping[str, str] | None = None,
         constants: Mapping[str, object] | None = None,
@@ -116,6 +119,7 @@ class Operator:
         self.function = function or name
         self.core = _native.operators[core or name]
         self.batched = batched
+        self.by_channel = by_channel
         self.overrides = overrides
         constants = constants or {}
         fields = dict(zip(self.core.fields, map(_Field._make, self.core.kinds), strict=True))

@@ -75,6 +75,24 @@ class Shim(Allocator, ABC):
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
+    def zeros(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return self.library.zeros_like(self.empty(shape, dtype, beside))
+
+    def arange(self, count: Any, beside: Tensor) -> Tensor:
+        return self.library.arange(count, dtype=self.library.int64, device=beside.device)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x @ weight.T`, for one matrix or a batch of them."""
+        return x @ weight.transpose(-1, -2)
+
+    def assign(self, target: Tensor, new: Tensor) -> None:
+        """Overwrites `target`, outside autograd."""
+        target.copy_(new.detach())
+
+    def is_traced(self) -> bool:
+        """Whether a graph is being built that can't call `to_host`."""
+        return False
+
     def softplus(self, tensor: Tensor) -> Tensor:
         return self.library.nn.functional.softplus(tensor)
 

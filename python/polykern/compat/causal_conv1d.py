@@ -10,6 +10,7 @@ import polykern as pk
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
 from polykern._dispatch import find_shim as _find_shim
+from polykern._dispatch import trace_whole
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
 from polykern.compat import _checks
@@ -113,3 +114,6 @@ def causal_conv1d_update(
         state_indices=conv_state_indices,
     )
     return y[:, 0] if is_one else shim.transposed(y)
+
+
+trace_whole(globals())

@@ -8,6 +8,7 @@ from typing import Any
 from polykern._arguments import check_scalars as _check_scalars
 from polykern._arguments import wrong_shape as _wrong_shape
 from polykern._dispatch import find_shim as _find_shim
+from polykern._dispatch import trace_whole
 from polykern._operator import Tensor
 from polykern._shim import Shim as _Shim
 from polykern.ops import attention as _attention
@@ -318,3 +319,6 @@ def _filled(shim: _Shim, shape: tuple[int, ...], value: int, beside: Tensor) -> 
 def _positions(shim: _Shim, first: Tensor, tokens: Tensor, in_order: bool) -> Tensor:
     steps = _filled(shim, tuple(tokens.shape[:2]), int(in_order), tokens)
     return shim.cast(first, "int64")[:, None] + steps.cumsum(1) - steps
+
+
+trace_whole(globals())

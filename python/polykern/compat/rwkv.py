@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from polykern._dispatch import trace_whole
 from polykern._operator import Tensor
 from polykern.ops import wkv as _wkv
 
@@ -49,3 +50,6 @@ class wkv_cuda:
             grad_v=grad_v,
             add_parameter_grads=len(tensors) == 5,
         )
+
+
+trace_whole(globals())

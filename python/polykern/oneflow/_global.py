@@ -1,25 +1,26 @@
-"""Runs operators on OneFlow's global tensors, with each rank working on its share of the batch."""
+"""Runs operators on OneFlow's global tensors, with each rank working on its share."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import oneflow as flow
 
 from polykern._operator import Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
 
-_BY_BATCH = flow.sbp.split(0)
+BROADCAST, PARTIAL_SUM = -1, -2  # Beside these, a number is the axis that is split.
 
 
-class GlobalLaunch:
-    """Stands in for `Shim.launch`, for one forward call and its backward.
+class Sharing:
+    """How the ranks share out one forward call and its backward.
 
-    The lead input's batch split is kept. Any other layout is first made whole on every rank.
+    Each axis of the placement keeps the main input's split, if that is by batch, head or channel.
+    Any other layout is first made whole on every rank.
     """
 
-    def __init__(self, shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> None:
-        self._shim = shim
+    def __init__(self, op: Operator, inputs: Tensors, attrs: Attrs) -> None:
         lead, lead_name = inputs[op.lead], op.inputs[op.lead].name
         given = {spec.name: x for spec, x in zip(op.inputs, inputs, strict=True) if x is not None}
         for name, tensor in given.items():
@@ -27,46 +28,68 @@ class GlobalLaunch:
                 raise TypeError(
                     f"{op.function}: {name} must be global like the other tensors, got a local one"
                 )
-        self._placement = lead.placement
+        self.placement = lead.placement
         for name, tensor in given.items():
-            if tensor.placement != self._placement:
+            if tensor.placement != self.placement:
                 raise ValueError(
                     f"{op.function}: {name} must have the placement of {lead_name}, "
-                    f"{self._placement}, got {tensor.placement}"
+                    f"{self.placement}, got {tensor.placement}"
                 )
 
-        self._batched = set(op.batched(op.Arguments(*inputs, *attrs)))
-        # Wrong batch sizes stay whole, so that every rank raises the core's error about them.
-        agree = all(given[n].shape[:1] == lead.shape[:1] for n in self._batched & set(given))
-        self._split = [bool(self._batched) and agree and sbp == _BY_BATCH for sbp in lead.sbp]
+        call, mesh = op.Arguments(*inputs, *attrs), self.placement.ranks.shape
+        self._splits: list[Mapping[str, int]] = [{} for _ in mesh]
+        for split in (dict.fromkeys(op.batched(call), 0), op.by_channel(call)):
+            axes = [(given[name], axis) for name, axis in split.items() if name in given]
+            # Wrong shapes stay whole, so that every rank raises the core's error about them.
+            if not axes or not all(-x.ndim <= axis < x.ndim for x, axis in axes):
+                continue
+            main, sizes = axes[0][0], {x.shape[axis] for x, axis in axes}
+            sbp = flow.sbp.split(axes[0][1] % main.ndim)
+            sharing = [i for i, x in enumerate(main.sbp) if x == sbp and not self._splits[i]]
+            # Each rank needs the key heads of its own query heads.
+            if len(sizes) == 1 or not any(n % math.prod(mesh[i] for i in sharing) for n in sizes):
+                self._splits = [split if i in sharing else x for i, x in enumerate(self._splits)]
+
         for index in op.written:
             name = op.inputs[index].name
-            if name in given and given[name].sbp != self._sbp(name, flow.sbp.broadcast):
+            if name in given and given[name].sbp != self.sbp(name, given[name].ndim):
                 raise ValueError(
                     f"{op.function}: {name} is written in place, so its sbp must be "
-                    f"{self._sbp(name, flow.sbp.broadcast)}, got {given[name].sbp}"
+                    f"{self.sbp(name, given[name].ndim)}, got {given[name].sbp}"
                 )
 
-    def _sbp(self, name: str, if_unbatched: object) -> tuple[object, ...]:
-        shared = _BY_BATCH if name.removeprefix("grad_") in self._batched else if_unbatched
-        return tuple(shared if split else flow.sbp.broadcast for split in self._split)
+    def axes(self, name: str, rank: int, is_output: bool = False) -> list[int]:
+        """What each axis of the placement does with a tensor.
 
-    def __call__(self, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
-        local = tuple(
-            None
-            if x is None
-            else x.to_global(sbp=self._sbp(spec.name, flow.sbp.broadcast)).to_local()
+        An output that is not split, such as a parameter's gradient, is a sum over the ranks.
+        """
+        name, whole = name.removeprefix("grad_"), PARTIAL_SUM if is_output else BROADCAST
+        return [x[name] % rank if name in x else whole if x else BROADCAST for x in self._splits]
+
+    def sbp(self, name: str, rank: int, is_output: bool = False) -> tuple[object, ...]:
+        wholes = {BROADCAST: flow.sbp.broadcast, PARTIAL_SUM: flow.sbp.partial_sum}
+        axes = self.axes(name, rank, is_output)
+        return tuple(wholes[axis] if axis < 0 else flow.sbp.split(axis) for axis in axes)
+
+    def distribute(self, op: Operator, inputs: Tensors) -> Tensors:
+        def moved(name: str, tensor: Tensor) -> Tensor:
+            sbp = self.sbp(name, tensor.ndim)
+            return tensor if tensor.sbp == sbp else tensor.to_global(sbp=sbp)
+
+        return tuple(
+            None if x is None else moved(spec.name, x)
             for spec, x in zip(op.inputs, inputs, strict=True)
         )
-        if flow.env.get_rank() in self._placement.ranks:
-            outputs = self._shim.launch(op, local, attrs)
+
+    def launch(self, shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Runs an eager call."""
+        local = tuple(None if x is None else x.to_local() for x in self.distribute(op, inputs))
+        if flow.env.get_rank() in self.placement.ranks:
+            outputs = shim.launch(op, local, attrs)
         else:
-            outputs = op.allocate(_Bystander(self._shim), *inputs, *attrs)
-        # An output without a batch axis, such as a parameter's gradient, is a sum over the batch.
+            outputs = op.allocate(_Bystander(shim), *inputs, *attrs)
         return tuple(
-            None
-            if x is None
-            else x.to_global(self._placement, self._sbp(spec.name, flow.sbp.partial_sum))
+            None if x is None else x.to_global(self.placement, self.sbp(spec.name, x.ndim, True))
             for spec, x in zip(op.outputs, outputs, strict=True)
         )
 

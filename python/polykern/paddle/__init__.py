@@ -1,9 +1,20 @@
-"""Importing this readies every operator for Paddle, eager and under `paddle.jit.to_static`."""
+"""Importing this readies every operator for Paddle, and for models that were saved with them."""
+
+import warnings as _warnings
 
 import paddle
 
 import polykern
-from polykern.paddle import _shim  # noqa: F401
+from polykern._adapters import BuildError as _BuildError
+from polykern._dispatch import is_implicit_import as _is_implicit_import
+from polykern.paddle import _adapter, _shim  # noqa: F401
 
 # Our Python runs as it is while a graph is traced, so Paddle need not rewrite it.
 paddle.jit.ignore_module([polykern])
+
+# Loading a saved model runs no Python of ours, so it can't wait. An eager call compiles nothing.
+if _adapter.ADAPTER.path.exists() or not _is_implicit_import.get():
+    try:
+        _adapter.load()
+    except _BuildError as _error:
+        _warnings.warn(str(_error), stacklevel=2)

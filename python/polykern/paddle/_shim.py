@@ -13,8 +13,10 @@ from paddle.base import core
 from polykern._operator import Array, Attrs, GradientError, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
+from polykern.paddle import _writes
+from polykern.paddle._graph import call_in_graph
+from polykern.paddle._private import breaking_the_graph, in_graph
 from polykern.paddle._saved import Saved
-from polykern.paddle._static import call_in_graph, dtype_name, in_graph
 
 _FLAGS = core.globals()
 _DETERMINISM = "FLAGS_cudnn_deterministic"  # Only Paddle's GPU builds have it.
@@ -80,23 +82,40 @@ class PaddleShim(Shim):
         return replace(outputs, tape.tracked_outputs, as_sequence(attached))
 
     def dtype(self, tensor: Tensor) -> str:
-        return dtype_name(tensor.dtype)
+        return str(tensor.dtype).rpartition(".")[2].lower()
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
-        return paddle.empty(list(shape), dtype, device=beside.place)
+        return paddle.empty(list(shape), dtype, device=_place_of(beside))
 
     def to_host(self, tensor: Tensor) -> Array:
         if not paddle.in_dynamic_mode():
-            raise NotImplementedError(
-                "polykern: a result whose shape depends on the data can't be made under to_static"
-            )
+            message = "polykern: this call reads its tensors' values, which a graph doesn't have"
+            raise breaking_the_graph(NotImplementedError(message))
         return np.asarray(tensor.numpy())
 
     def from_host(self, array: Array, beside: Tensor) -> Tensor:
-        return paddle.to_tensor(array, place=beside.place)
+        return paddle.to_tensor(array, place=_place_of(beside))
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return (tensor if paddle.in_dynamic_mode() else in_graph(tensor)).astype(dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return paddle.zeros(list(shape), dtype, device=_place_of(beside))
+
+    def arange(self, count: Any, beside: Tensor) -> Tensor:
+        return paddle.arange(count, dtype="int64", device=_place_of(beside))
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return paddle.matmul(x, weight, transpose_y=True)
+
+    def assign(self, target: Tensor, new: Tensor) -> None:
+        if paddle.in_dynamic_mode():
+            paddle.assign(new.detach(), target)
+        else:
+            _writes.finish(in_graph(target), new)
+
+    def is_traced(self) -> bool:
+        return not paddle.in_dynamic_mode()
 
     def random_seed(self, beside: Tensor) -> Tensor:
         seed = paddle.randint(0, 2**31 - 1, [1], "int64")
@@ -116,6 +135,11 @@ class PaddleShim(Shim):
 
     def mark_written(self, tensor: Tensor) -> None:
         tensor._bump_inplace_version()
+
+
+def _place_of(tensor: Tensor) -> Any:
+    """A graph's values have none."""
+    return tensor.place if paddle.in_dynamic_mode() else None
 
 
 shim = PaddleShim()

@@ -108,6 +108,11 @@ class TorchShim(Shim):
     def random_seed(self, beside: Tensor) -> Tensor:
         return torch.randint(2**62, (1,), device=beside.device)
 
+    def is_traced(self) -> bool:
+        if torch.compiler.is_compiling():
+            return True
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
     def wants_determinism(self) -> bool:
         return bool(torch.are_deterministic_algorithms_enabled())
 

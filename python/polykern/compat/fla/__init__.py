@@ -1,5 +1,6 @@
 """Drop-ins for flash-linear-attention."""
 
+from polykern._dispatch import trace_whole
 from polykern.compat.fla._delta_rules import (
     chunk_gated_delta_rule,
     chunk_kda,
@@ -18,3 +19,6 @@ __all__ = [
     "fused_recurrent_kda",
     "rms_norm_gated",
 ]
+
+
+trace_whole(globals())

@@ -1,5 +1,6 @@
 """Drop-ins for Paddle's fused operators."""
 
+from polykern._dispatch import trace_whole
 from polykern.compat.paddle._attention import (
     flash_attention,
     flash_attn_qkvpacked,
@@ -47,3 +48,6 @@ __all__ = [
     "weight_only_linear",
     "weight_quantize",
 ]
+
+
+trace_whole(globals())

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -47,27 +48,35 @@ def multiclass_nms3(
     )
     by_class, classes = len(scores.shape) == 2, scores.shape[1]
 
-    def detect(bboxes: Tensor, scores: Tensor) -> list[tuple[Array, Array]]:
-        """Each image's detections and their boxes, in Paddle's order."""
-        boxes = scores.shape[0 if by_class else 2]
-        candidates = boxes if nms_top_k < 0 else min(boxes, nms_top_k)
-        limit = classes * candidates if keep_top_k < 0 else min(classes * candidates, keep_top_k)
-        background = background_label if 0 <= background_label < classes else None
+    def suppress(bboxes: Tensor, scores: Tensor) -> Tensors:
+        candidates = _least(scores.shape[0 if by_class else 2], nms_top_k)
+        limit = _least(-1 if min(classes, candidates) < 0 else classes * candidates, keep_top_k)
+        if limit < 0:
+            raise ValueError(
+                f"{_NAME}: keep_top_k must be at least 0 where the number of candidates is unknown, "
+                f"got {keep_top_k}"
+            )
+        background = (
+            None if background_label < 0 or 0 <= classes <= background_label else background_label
+        )
         # Paddle's attributes are float32, even beside float64 tensors.
         score, iou, eta = np.array([score_threshold, nms_threshold, nms_eta], np.float32).tolist()
-        detections, index, counts = NMS_EXACT.call(
+        return NMS_EXACT.call(
             boxes=bboxes,
             scores=scores,
             score_threshold=score,
             iou_threshold=iou,
-            pre_top_k=max(candidates, 0),
-            max_detections=max(limit, 0),
+            pre_top_k=None if candidates < 0 else candidates,
+            max_detections=limit,
             background=background,
             normalized=normalized,
             eta=eta,
             boxes_by_class=by_class,
         )
 
+    def detect(bboxes: Tensor, scores: Tensor) -> list[tuple[Array, Array]]:
+        """Each image's detections and their boxes, in Paddle's order."""
+        detections, index, counts = suppress(bboxes, scores)
         lengths = shim.to_host(counts)
         longest = int(lengths.max(initial=0))
         rows, numbers = (shim.to_host(x[:, :longest]) for x in (detections, index))
@@ -78,6 +87,8 @@ def multiclass_nms3(
             images.append((rows[image, order], numbers[image, order].astype(np.int64)))
         return images
 
+    if not by_class and shim.library.__name__ == "paddle" and shim.is_traced():
+        return _compact_in_graph(shim, shim.sizes(scores)[2], *suppress(bboxes, scores))
     if by_class:
         if list(bboxes.shape) != [*scores.shape, 4]:
             raise wrong_shape(_NAME, "bboxes", f"[M,C,4] = {[*scores.shape, 4]}", bboxes)
@@ -96,6 +107,28 @@ def multiclass_nms3(
     counts = np.array([len(rows) for rows, _ in images], np.int32)
     results = [shim.from_host(array, scores) for array in (out, index, counts)]
     return shim.cast(results[0], shim.dtype(scores)), results[1], results[2]
+
+
+def _least(*limits: int) -> int:
+    """A negative limit is none, or a size that is not known yet."""
+    return min((limit for limit in limits if limit >= 0), default=-1)
+
+
+def _compact_in_graph(
+    shim: Shim, boxes: Any, detections: Tensor, index: Tensor, counts: Tensor
+) -> Tensors:
+    """Drops the padding and sorts by image and class, with Paddle's own operators."""
+    paddle = shim.library
+    places = paddle.nonzero(index.flatten() >= 0).flatten()
+    images = places // max(index.shape[1], 1)
+    rows = paddle.gather(detections.flatten(0, 1), places)
+    numbers = paddle.gather(index.flatten(), places).astype("int64") + images * boxes
+    order = paddle.argsort(images * 2**31 + rows[:, 0].astype("int64"), stable=True)
+    return (
+        paddle.gather(rows, order),
+        paddle.gather(numbers, order).astype("int32")[:, None],
+        counts,
+    )
 
 
 def _box_offsets(shim: Shim, rois_num: Tensor, boxes: int) -> list[int]:

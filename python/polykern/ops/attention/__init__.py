@@ -179,6 +179,16 @@ def _decode_batched(call: Call) -> list[str]:
     return names + ["alibi_slopes"] * (slopes is not None and len(slopes.shape) == 2)
 
 
+def _by_head(call: Call) -> dict[str, int]:
+    if getattr(call, "dropout", 0):
+        return {}
+    names = ("q", "k", "v", "k_cache", "v_cache", "out", "lse", "lse_rest")
+    axes = dict.fromkeys(names, -2) | {"alibi_slopes": -1}
+    mask = getattr(call, "mask", None)
+    has_heads = mask is not None and len(mask.shape) >= 3 and mask.shape[-3] != 1
+    return axes | {"mask": -3} if has_heads else axes
+
+
 def _follow_determinism(settings: Settings) -> dict[str, bool]:
     asked = settings.wants_determinism() or os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
     return {"deterministic": True} if asked else {}
@@ -205,6 +215,7 @@ ATTENTION = Operator(
     backward=BACKWARD,
     autocast="q k v",
     batched=_batched,
+    by_channel=_by_head,
 )
 
 
@@ -219,6 +230,7 @@ def _decode(name: str, appends: bool) -> Operator:
         autocast="q k v",
         read_only="" if appends else "k_cache v_cache",
         batched=_decode_batched,
+        by_channel=_by_head,
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
-from polykern._operator import Operator, Tensor
+from polykern._operator import Call, Operator, Tensor
 
 
 def batch_norm(
@@ -58,6 +58,13 @@ _backward = partial(
     outputs="grad_x grad_weight grad_bias",
 )
 _IN_PLACE = {"next_mean": "running_mean", "next_var": "running_var"}
+_CHANNELS = {"running_mean": 0, "running_var": 0, "weight": 0, "bias": 0, "moments": -1}
+
+
+def _by_channel(call: Call) -> dict[str, int]:
+    axis = call.channel_axis
+    return {"x": axis, "y": axis, **_CHANNELS} if isinstance(axis, int) else {}
+
 
 TRAIN = _forward(
     "batch_norm_train",
@@ -66,6 +73,7 @@ TRAIN = _forward(
     outputs="y moments",
     backward=_backward("batch_norm_train_backward"),
     autocast="x",
+    by_channel=_by_channel,
     aliases=_IN_PLACE,
 )
 
@@ -76,6 +84,7 @@ EVALUATE = _forward(
     outputs="y moments",
     backward=_backward("batch_norm_eval_backward", constants={"training": False}),
     autocast="x",
+    by_channel=_by_channel,
     constants={"training": False},
 )
 

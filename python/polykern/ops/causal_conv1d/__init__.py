@@ -91,6 +91,11 @@ def _decode_batched(call: Call) -> tuple[str, ...]:
     return ("x", "y", "state") if call.cu_seqlens is None and call.state_indices is None else ()
 
 
+def _by_channel(_: Call) -> dict[str, int]:
+    tokens = dict.fromkeys(("x", "y", "initial_state", "final_state", "state"), -1)
+    return tokens | {"weight": 0, "bias": 0}
+
+
 def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
     inputs = "x weight bias cu_seqlens initial_state valid"
     backward = Operator(
@@ -111,6 +116,7 @@ def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
         backward=backward,
         autocast="x initial_state",
         batched=_batched,
+        by_channel=_by_channel,
     )
 
 
@@ -123,6 +129,7 @@ DECODE = Operator(
     outputs="y",
     autocast="x",
     batched=_decode_batched,
+    by_channel=_by_channel,
 )
 OPERATORS = (CONVOLUTION, WITHOUT_STATE, DECODE)
 

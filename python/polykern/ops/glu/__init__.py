@@ -41,6 +41,7 @@ GLU = Operator(
     backward=_backward("glu_backward", "grad_gate grad_up"),
     autocast="gate up",
     batched=lambda call: ("gate", "up", "out") if len(call.gate.shape) > 1 else (),
+    by_channel=lambda call: {} if call.up is None else {"gate": -1, "up": -1, "out": -1},
 )
 # For a layer that does not keep the forward pass's result.
 RECOMPUTING = _backward("_glu_recomputing_backward", "grad_gate grad_up recomputed")

@@ -170,6 +170,11 @@ def _decode_batched(call: Call) -> tuple[str, ...]:
     return (*_TOKENS, "state") if call.cu_seqlens is None and call.state_indices is None else ()
 
 
+def _by_head(call: Call) -> dict[str, int]:
+    tokens = dict.fromkeys(_TOKENS, len(call.q.shape) - 2)
+    return tokens | {"A_log": 0, "dt_bias": 0, "initial_state": 1, "final_state": 1, "state": 1}
+
+
 def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
     backward = Operator(
         f"{name}_backward",
@@ -190,6 +195,7 @@ def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
         autocast="q k v",
         float32="initial_state",
         batched=_batched,
+        by_channel=_by_head,
     )
 
 
@@ -203,6 +209,7 @@ DECODE = Operator(
     outputs="out",
     autocast="q k v",
     batched=_decode_batched,
+    by_channel=_by_head,
 )
 
 OPERATORS = (KDA, KDA_WITHOUT_STATE, DECODE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polykern._arguments import activations, number_of
 from polykern._autocast import declare_autocast
-from polykern._operator import Operator, Tensor
+from polykern._operator import Call, Operator, Tensor
 from polykern.ops.quantize import tensor_or_number
 
 ACTIVATIONS = activations(None, "relu", "gelu", "silu")
@@ -65,8 +65,16 @@ def _rows_are_batched(name: str, tensor: Tensor) -> list[str]:
     return [name, "out"] if len(tensor.shape) > 1 else []
 
 
+def _by_column(_: Call) -> dict[str, int]:
+    return {"b": 1, "qweight": 0, "scale": 0, "bias": 0, "out": -1}
+
+
 INT8_MATMUL = Operator(
-    "int8_matmul", inputs="a b", outputs="out", batched=lambda call: _rows_are_batched("a", call.a)
+    "int8_matmul",
+    inputs="a b",
+    outputs="out",
+    batched=lambda call: _rows_are_batched("a", call.a),
+    by_channel=_by_column,
 )
 
 A8W8 = Operator(
@@ -77,6 +85,7 @@ A8W8 = Operator(
     autocast="x",
     dtype="x",
     batched=lambda call: _rows_are_batched("x", call.x) if call.x_scale is None else [],
+    by_channel=_by_column,
 )
 
 # For an x that is quantised already.
@@ -103,6 +112,7 @@ WEIGHT_ONLY = Operator(
     ),
     autocast="x",
     batched=lambda call: _rows_are_batched("x", call.x),
+    by_channel=_by_column,
 )
 
 MATMUL = Operator(
@@ -115,6 +125,7 @@ MATMUL = Operator(
     ),
     autocast="a b",
     batched=lambda call: _rows_are_batched("a", call.a),
+    by_channel=_by_column,
 )
 
 OPERATORS = (INT8_MATMUL, A8W8, SCALED_INT8, WEIGHT_ONLY, MATMUL)

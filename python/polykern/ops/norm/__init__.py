@@ -78,11 +78,16 @@ def _batched(call: Call) -> tuple[str, ...]:
     return ("x", "residual", "gate", "y", "total") if len(call.x.shape) > 1 else ()
 
 
+def _by_head(call: Call) -> dict[str, int]:
+    return dict.fromkeys(_batched(call), -2) if len(call.x.shape) > 2 else {}
+
+
 def _operators(function: str, extra: str, attrs: str) -> tuple[Operator, Operator]:
     """With a residual, the backward pass keeps only the total."""
     grads = f"grad_x grad_weight grad_{extra}"
     shared: dict[str, Any] = {"function": function, "attrs": attrs}
-    forward: dict[str, Any] = shared | {"core": function, "autocast": "x gate", "batched": _batched}
+    forward: dict[str, Any] = shared | {"core": function, "autocast": "x gate"}
+    forward |= {"batched": _batched, "by_channel": _by_head}
     backward: dict[str, Any] = shared | {"core": f"{function}_backward", "lead": "grad_y"}
     plain = Operator(
         function,

@@ -108,6 +108,10 @@ def _batched(call: Call) -> list[str]:
     return names
 
 
+def _by_head(_: Call) -> dict[str, int]:
+    return dict.fromkeys(("q", "k", "v", "q_out", "k_out", "v_out"), -2)
+
+
 _ATTRS = "interleaved base rotary_dim time_major"
 
 ROPE_BACKWARD = Operator(
@@ -129,6 +133,7 @@ ROPE = Operator(
     backward=ROPE_BACKWARD,
     autocast="q k v",
     batched=_batched,
+    by_channel=_by_head,
 )
 
 ROPE_IN_PLACE = Operator(
@@ -138,6 +143,7 @@ ROPE_IN_PLACE = Operator(
     inputs="q k v cos sin positions",
     attrs=_ATTRS,
     batched=_batched,
+    by_channel=_by_head,
     aliases={f"{x}_out": x for x in "qkv"},
 )
 
@@ -159,6 +165,7 @@ NORM_ROPE = Operator(
     ),
     autocast="q k v",
     batched=_batched,
+    by_channel=_by_head,
 )
 
 OPERATORS = (ROPE, ROPE_IN_PLACE, NORM_ROPE)

@@ -76,6 +76,11 @@ def _batched(call: Call) -> tuple[str, ...]:
     return ("k", "v", "state", "valid", "y", "final_state", "checkpoints")
 
 
+def _by_channel(_: Call) -> dict[str, int]:
+    names = ("k", "v", "time_decay", "time_first", "state", "y", "final_state", "checkpoints")
+    return dict.fromkeys(names, -1)
+
+
 _INPUTS = "time_decay time_first k v"
 _GRADS = "grad_time_decay grad_time_first grad_k grad_v"
 
@@ -96,6 +101,7 @@ WKV = Operator(
     autocast="k v",
     float32="state",
     batched=_batched,
+    by_channel=_by_channel,
 )
 
 # RWKV-4's extension is handed w = -exp(time_decay), and fills its caller's buffers.
