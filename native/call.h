@@ -25,7 +25,7 @@ class Call {
       outputs.back().shape.resize(POLYKERN_MAX_RANK);
     }
     const PolykernCall call = bind(/*describing=*/true);
-    require(polykern_describe_outputs(&call));
+    if (has_operator()) require(polykern_describe_outputs(&call));
     for (size_t i = 0; i < arguments_.size(); ++i) {
       if (description.fields[i].source != Description::Field::kOutput) continue;
       const DLTensor& described = *arguments_[i].value.tensor;
@@ -49,16 +49,18 @@ class Call {
   size_t workspace_bytes() {
     const PolykernCall call = bind(/*describing=*/false);
     size_t bytes = 0;
-    require(polykern_workspace_bytes(&call, &bytes));
+    if (has_operator()) require(polykern_workspace_bytes(&call, &bytes));
     return bytes;
   }
 
   void run(void* workspace, size_t bytes) {
     const PolykernCall call = bind(/*describing=*/false);
-    require(polykern_run(&call, workspace, bytes));
+    if (has_operator()) require(polykern_run(&call, workspace, bytes));
   }
 
  private:
+  bool has_operator() const { return !description_.operator_name.empty(); }
+
   static void require(PolykernStatus status) {
     if (status != POLYKERN_OK) throw Error(status, polykern_last_error());
   }

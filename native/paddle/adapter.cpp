@@ -33,8 +33,7 @@ template <class Body>
 auto raising(const Body& body) try {
   return body();
 } catch (const std::exception& error) {
-  throw common::enforce::EnforceNotMet(
-      common::ErrorSummary(common::ErrorCode::INVALID_ARGUMENT, "%s", error.what()), "polykern", 0);
+  throw common::enforce::EnforceNotMet(common::errors::InvalidArgument("%s", error.what()), "polykern", 0);
 }
 
 const Description& description_in(const Attributes& attributes, Attribute which) {

@@ -81,6 +81,12 @@ class TracedCall:
         return "; ".join(records)
 
 
+def passing_on(tensor: Traced, copy: bool) -> str:
+    """Describes a node that runs no operator. It returns its first input, and may add a copy."""
+    layout = " ".join([tensor.dtype, *map(str, tensor.shape)])
+    return f"{VERSION}; alias 0 {layout}" + f"; copy 0 {layout}" * copy
+
+
 def refusal(function: str, message: str) -> str:
     """Describes a call that raises when it runs."""
     return f"{VERSION} {function}; refuse {message}"

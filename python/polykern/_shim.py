@@ -89,6 +89,10 @@ class Shim(Allocator, ABC):
         """Overwrites `target`, outside autograd."""
         target.copy_(new.detach())
 
+    def has_views(self) -> bool:
+        """Whether a write to a slice or a transpose reaches the whole."""
+        return True
+
     def is_traced(self) -> bool:
         """Whether a graph is being built that can't call `to_host`."""
         return False

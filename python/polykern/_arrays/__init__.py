@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
+
+import numpy as np
 
 from polykern._operator import Attrs, Operator, Tensor, Tensors
 from polykern._shim import Shim
@@ -39,6 +42,9 @@ class ArrayShim(Shim):
 
     def transposed(self, tensor: Tensor) -> Tensor:
         return tensor.swapaxes(1, 2)
+
+    def arange(self, count: Any, beside: Tensor) -> Tensor:
+        return self.from_host(np.arange(count), beside)
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -105,14 +105,18 @@ def causal_conv1d_update(
     x, weight, bias = (
         shim.detach(t) if isinstance(t, shim.tensor_types) else t for t in (x, weight, bias)
     )
+    # Paddle's graphs write neither to a view nor to a tensor that has one.
+    state = shim.transposed(conv_state) if shim.has_views() else shim.transposed(conv_state * 1) * 1
     y = pk.causal_conv1d_decode(
         x[:, None] if is_one else shim.transposed(x),
         weight,
-        shim.transposed(conv_state),
+        state,
         bias,
         activation=_checks.silu_or_none(function, activation),
         state_indices=conv_state_indices,
     )
+    if not shim.has_views():
+        shim.assign(conv_state, shim.transposed(state))
     return y[:, 0] if is_one else shim.transposed(y)
 
 

@@ -27,7 +27,7 @@ def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Te
         for x in values
     ]
     written = [i for i in op.written if values[i] is not None]
-    if not _private.is_converting() and any(needs_grad[i] for i in written):
+    if not op.outputs:  # No backward pass would meet it.
         op.check_differentiable(needs_grad)
 
     tracked = [x for x, needed in zip(traced, needs_grad, strict=True) if x and needed]
@@ -40,7 +40,8 @@ def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Te
 
     _adapter.load()
     value_of = dict(zip(traced, values, strict=True))
-    value_of |= {traced[i]: _writes.begin(values[i]) for i in written}
+    for i in written:
+        _writes.assign(values[i], values[i])
     made = _private.run_custom_op(
         f"polykern_{len(with_grads)}_{len(results) - len(with_grads)}",
         [value_of[x] for x in first],
@@ -52,7 +53,7 @@ def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Te
         value.stop_gradient = result not in with_grads
         value_of[result] = value
     for i in written:
-        _writes.finish(values[i], value_of[traced[i]])
+        _writes.assign(values[i], value_of[traced[i]])
     return tuple(x and value_of[x] for x in call.outputs)
 
 

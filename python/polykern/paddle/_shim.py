@@ -15,7 +15,7 @@ from polykern._shim import Shim
 from polykern._tape import Tape, as_sequence, replace
 from polykern.paddle import _writes
 from polykern.paddle._graph import call_in_graph
-from polykern.paddle._private import breaking_the_graph, in_graph
+from polykern.paddle._private import breaking_the_graph, dtype_name, in_graph
 from polykern.paddle._saved import Saved
 
 _FLAGS = core.globals()
@@ -82,7 +82,7 @@ class PaddleShim(Shim):
         return replace(outputs, tape.tracked_outputs, as_sequence(attached))
 
     def dtype(self, tensor: Tensor) -> str:
-        return str(tensor.dtype).rpartition(".")[2].lower()
+        return dtype_name(tensor)
 
     def empty(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
         return paddle.empty(list(shape), dtype, device=_place_of(beside))
@@ -112,7 +112,10 @@ class PaddleShim(Shim):
         if paddle.in_dynamic_mode():
             paddle.assign(new.detach(), target)
         else:
-            _writes.finish(in_graph(target), new)
+            _writes.assign(in_graph(target), new.detach())
+
+    def has_views(self) -> bool:
+        return bool(paddle.in_dynamic_mode())
 
     def is_traced(self) -> bool:
         return not paddle.in_dynamic_mode()

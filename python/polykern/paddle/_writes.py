@@ -1,11 +1,12 @@
-"""Makes a static graph order the writes that our operators do in place, and keep them.
+"""Makes a static graph order the writes that our operators do in place.
 
 A custom operator looks pure to Paddle. So each write stands between two of Paddle's own in-place
-assignments, from the tensor to itself. They copy nothing, and every pass respects them.
+assignments, from the tensor to itself. They copy nothing, and the executor orders them.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from polykern._operator import Tensor
@@ -14,25 +15,14 @@ from polykern.paddle import _private
 _MARK = "polykern_write"
 
 
-def begin(target: Tensor) -> Tensor:
-    """Returns `target`, once all that read it earlier have finished."""
-    return _private.assign_in_place(target, target)
+def assign(target: Tensor, new: Tensor) -> None:
+    _private.assign_in_place(new, target).get_defining_op().set_int_array_attr(_MARK, [1])
 
 
-def finish(target: Tensor, new: Tensor) -> None:
-    result = _private.assign_in_place(new, target)
-    result.get_defining_op().set_int_array_attr(_MARK, [1])
-    if not new.stop_gradient:  # So that a backward pass meets the operator, which refuses it.
-        _private.redirect_reads(target, new)
-
-
-def _results_of_writes(program: Any) -> list[Tensor]:
-    return [x for op in program.global_block().ops if _writes(op) for x in op.results()]
-
-
-def _writes(op: Any) -> bool:
-    return op.has_attr(_MARK) or any(_writes(x) for block in op.blocks() for x in block.ops)
-
-
-# Saving a model drops all that its outputs don't need, which would lose a cache's updates.
-_private.keep_when_pruning(_results_of_writes)
+def assignments_in(op: Any) -> Iterator[Any]:
+    """The operation itself if `assign` made it, and those in its branches and loops."""
+    if op.has_attr(_MARK):
+        yield op
+    for block in op.blocks():
+        for inner in block.ops:
+            yield from assignments_in(inner)

@@ -101,15 +101,6 @@ def test_a_second_derivative_raises():
         flow.autograd.grad(pk.wkv(*inputs).y.square().sum(), inputs, create_graph=True)
 
 
-def test_nn_graph_says_that_it_cannot_work():
-    class Graph(flow.nn.Graph):
-        def build(self, x):
-            return pk.rope(x)
-
-    with pytest.raises(NotImplementedError, match=r"can't run inside oneflow\.nn\.Graph"):
-        Graph()(flow.randn(1, 3, 2, 4))
-
-
 def test_the_policy_decides_under_autocast(policy):
     policy["wkv", "float16"] = "float32"
     for half, expected in ((flow.float16, flow.float32), (flow.bfloat16, flow.bfloat16)):

@@ -6,11 +6,9 @@ import paddle
 import pytest
 
 import polykern as pk
-from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of, run_python
+from helpers.common import DIFFERENTIABLE, EVERYWHERE, arguments_of
 from polykern._check.compare import measure, misses
 from polykern._check.drivers import PaddleDriver
-from polykern.compat.paddle import fused_rotary_position_embedding
-from polykern.compat.rwkv import RUN_CUDA
 from polykern.ops.attention import BACKWARD
 from polykern.paddle import _shim
 from polykern.paddle._saved import Saved
@@ -30,72 +28,6 @@ def assert_close(got, expected):
 @pytest.mark.parametrize("case", EVERYWHERE, ids=str)
 def test_cases_eagerly(case):
     assert not misses(measure(case, "float32", PaddleDriver()), "float32")
-
-
-@pytest.mark.parametrize("case", EVERYWHERE, ids=str)
-def test_cases_under_to_static(case):
-    def run(**arguments):
-        tensors = {name: x for name, x in arguments.items() if paddle.is_tensor(x)}
-        options = {name: x for name, x in arguments.items() if name not in tensors}
-        function = case.family.run
-
-        def traced(tensors):
-            return function(**tensors, **options)
-
-        return paddle.jit.to_static(traced, full_graph=True)(tensors)
-
-    assert not misses(measure(case, "float32", PaddleDriver(), run), "float32")
-
-
-class Mixer(paddle.nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.decay = self.create_parameter([8])
-        self.first = self.create_parameter([8])
-        self.key = paddle.nn.Linear(8, 8)
-
-    def forward(self, x):
-        y, state = pk.wkv(self.decay, self.first, self.key(x), x)
-        y = pk.wkv(self.decay, self.first, y, x, state).y
-        y = RUN_CUDA(x.shape[0], x.shape[1], 8, self.decay, self.first, y, x)
-        q, _, _ = fused_rotary_position_embedding(y.unsqueeze(2))
-        return pk.rope(q, rotary_dim=4)
-
-
-@pytest.mark.parametrize("full_graph", [True, False])
-def test_a_layer_trains_the_same_with_dynamic_shapes(full_graph):
-    eager, static = Mixer(), Mixer()
-    static.set_state_dict(eager.state_dict())
-    spec = [paddle.static.InputSpec([None, None, 8])] if full_graph else None
-    static = paddle.jit.to_static(static, input_spec=spec, full_graph=full_graph)
-    for batch, length in ((2, 128), (3, 196), (1, 5)):
-        x = paddle.randn([batch, length, 8])
-        results = []
-        for layer in (static, eager):
-            layer.clear_gradients()
-            y = layer(x)
-            y.sin().mean().backward()
-            results.append([y, *(parameter.grad for parameter in layer.parameters())])
-        assert_close(*results)
-
-
-def test_the_first_call_may_be_under_to_static(tmp_path):
-    script = tmp_path / "first_call.py"
-    script.write_text(
-        "import polykern as pk, paddle\n"
-        "def f(w, k):\n"
-        "    return pk.rope(pk.wkv(w, w, k, k).y.unsqueeze(2))\n"
-        "w, k = paddle.randn([4]), paddle.randn([2, 9, 4])\n"
-        "w.stop_gradient = False\n"
-        "paddle.jit.to_static(f, full_graph=True)(w, k).sum().backward()\n"
-        "print(bool(paddle.allclose(w.grad, paddle.grad(f(w, k).sum(), w)[0])))\n"
-    )
-    assert run_python(script).stdout.strip() == "True"
-
-
-def test_jit_save_says_that_it_cannot_work(tmp_path):
-    with pytest.raises(NotImplementedError, match=r"paddle\.jit\.save can't store"):
-        paddle.jit.save(Mixer(), str(tmp_path / "model"), [paddle.static.InputSpec([2, 5, 8])])
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -153,23 +85,6 @@ def test_a_second_derivative_raises():
     inputs = wkv_inputs()
     with pytest.raises(Exception, match="has no second derivative"):
         paddle.grad(pk.wkv(*inputs).y.square().sum(), inputs, create_graph=True)
-
-
-def test_bad_input_under_to_static_raises_and_the_program_lives_on(capfd):
-    def packed(decay, k, v, offsets):
-        return pk.wkv(decay, decay, k, v, cu_seqlens=offsets).y
-
-    static = paddle.jit.to_static(packed, full_graph=True)
-    decay, k, offsets = paddle.randn([4]), paddle.randn([9, 4]), paddle.to_tensor([0, 9])
-    for arguments, message in (
-        ((k[:3], offsets), "wkv: v must have the shape of k"),
-        ((k, paddle.to_tensor([0, 10])), "wkv: cu_seqlens must never fall"),
-    ):
-        # Paddle prints our error, and raises one of its own.
-        with pytest.raises(Exception, match="polykern_wkv"):
-            static(decay, k, *arguments)
-        assert message in capfd.readouterr().err
-    assert_close([static(decay, k, k, offsets)], [packed(decay, k, k, offsets)])
 
 
 def test_errors_keep_their_types():

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 import polykern as pk
 from polykern._arguments import check_scalars, number_of, wrong_shape
 from polykern._operator import Tensor
@@ -65,22 +63,15 @@ def _last_inputs(
     shim: Shim, x: Tensor, state: Tensor | None, offsets: Tensor | None, width: int
 ) -> Tensor:
     """fla's states hold one step more than ours."""
-    library, (rows, length, channels) = shim.library, x.shape
-    offsets = (
-        shim.from_host(np.arange(rows + 1) * length, x)
-        if offsets is None
-        else shim.cast(offsets, "int64")
-    )
-    count = offsets.shape[0] - 1
+    library, (rows, length, channels) = shim.library, shim.sizes(x)
+    offsets = shim.arange(rows + 1, x) * length if offsets is None else shim.cast(offsets, "int64")
+    count = shim.sizes(offsets)[0] - 1
     if state is None:
-        state = shim.cast(
-            shim.from_host(np.zeros((count, width, channels), np.float32), x), shim.dtype(x)
-        )
-    if rows * length * count > 0:
-        places = offsets[1:, None] + shim.from_host(np.arange(-width, 0), x)
-        ages = (places - offsets[:-1, None] + width).clip(0, width - 1) + shim.from_host(
-            np.arange(count)[:, None] * width, x
-        )
+        state = shim.zeros((count, width, channels), shim.dtype(x), x)
+    if 0 not in x.shape and offsets.shape[0] != 1:
+        places = offsets[1:, None] + (shim.arange(width, x) - width)
+        firsts = shim.arange(count, x)[:, None] * width
+        ages = (places - offsets[:-1, None] + width).clip(0, width - 1) + firsts
         recent = shim.flatten(x, 0, 1)[places.clip(0, rows * length - 1)]
         is_recent = (places >= offsets[:-1, None])[:, :, None]
         state = library.where(is_recent, recent, shim.flatten(state, 0, 1)[ages])

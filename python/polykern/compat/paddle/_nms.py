@@ -53,7 +53,7 @@ def multiclass_nms3(
         limit = _least(-1 if min(classes, candidates) < 0 else classes * candidates, keep_top_k)
         if limit < 0:
             raise ValueError(
-                f"{_NAME}: keep_top_k must be at least 0 where the number of candidates is unknown, "
+                f"{_NAME}: keep_top_k must be at least 0 where the candidates are not known yet, "
                 f"got {keep_top_k}"
             )
         background = (
@@ -66,8 +66,8 @@ def multiclass_nms3(
             scores=scores,
             score_threshold=score,
             iou_threshold=iou,
-            pre_top_k=None if candidates < 0 else candidates,
-            max_detections=limit,
+            pre_top_k=0 if limit == 0 else None if candidates < 0 else candidates,
+            max_detections=max(limit, 1),
             background=background,
             normalized=normalized,
             eta=eta,
@@ -117,18 +117,16 @@ def _least(*limits: int) -> int:
 def _compact_in_graph(
     shim: Shim, boxes: Any, detections: Tensor, index: Tensor, counts: Tensor
 ) -> Tensors:
-    """Drops the padding and sorts by image and class, with Paddle's own operators."""
-    paddle = shim.library
-    places = paddle.nonzero(index.flatten() >= 0).flatten()
-    images = places // max(index.shape[1], 1)
-    rows = paddle.gather(detections.flatten(0, 1), places)
-    numbers = paddle.gather(index.flatten(), places).astype("int64") + images * boxes
-    order = paddle.argsort(images * 2**31 + rows[:, 0].astype("int64"), stable=True)
-    return (
-        paddle.gather(rows, order),
-        paddle.gather(numbers, order).astype("int32")[:, None],
-        counts,
-    )
+    """Sorts by image and class with Paddle's own operators, and then drops the padding.
+
+    Dropping comes last, because a predictor's oneDNN kernels fail on empty tensors.
+    """
+    paddle, images = shim.library, shim.arange(shim.sizes(index)[0], index).unsqueeze(1)
+    order = paddle.argsort((images * 2**31 + detections[:, :, 0].astype("int64")).flatten(), stable=True)
+    numbers = (index.astype("int64") + images * boxes).astype("int32").reshape([-1, 1])
+    kept = paddle.nonzero(index.flatten()[order] >= 0)
+    out, numbers = (paddle.gather_nd(x[order], kept) for x in (detections.flatten(0, 1), numbers))
+    return out, numbers, counts
 
 
 def _box_offsets(shim: Shim, rois_num: Tensor, boxes: int) -> list[int]:
