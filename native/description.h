@@ -102,6 +102,7 @@ class Description {
     words.imbue(std::locale::classic());
     std::string kind;
     words >> kind;
+    if (kind == "node") return true;
     if (kind == "refuse") return bool(std::getline(words >> std::ws, refusal));
     if (kind == "alias" || kind == "copy") {
       Output output{kind == "alias" ? Output::kAlias : Output::kCopy, 0, {}};

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwkv.frameworks import Framework, Tensor
+from common.frameworks import Framework, Tensor
 
 Wkv = Callable[..., tuple[Tensor, Any]]
 

@@ -87,6 +87,11 @@ def passing_on(tensor: Traced, copy: bool) -> str:
     return f"{VERSION}; alias 0 {layout}" + f"; copy 0 {layout}" * copy
 
 
+def numbered(description: str, number: int) -> str:
+    """Tells apart the nodes of calls that are alike."""
+    return f"{description}; node {number}"
+
+
 def refusal(function: str, message: str) -> str:
     """Describes a call that raises when it runs."""
     return f"{VERSION} {function}; refuse {message}"

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -49,6 +50,15 @@ def run_ranks(count, *arguments):
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *arguments),
         env={"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
     ).stdout
+
+
+def oneflow_launcher(count):
+    """Python's arguments before a script that is to run on several ranks, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "oneflow.distributed.launch", "--nproc_per_node", count]
+    return [*launcher, "--master_addr", "127.0.0.1", "--master_port", port]
 
 
 def run_script(source, env=None):

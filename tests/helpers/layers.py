@@ -60,7 +60,7 @@ def assert_close(got, expected):
 
 def results_and_gradients(layer, driver, run=None, sizes=(2, 9)):
     x = tokens(driver, *sizes, needs_grad=True)
-    y = (run or layer)(x)
+    y = (layer if run is None else run)(x)
     parameters = dict(layer.named_parameters())
     weights = tokens(driver, *sizes).flip([1])
     grads = driver.grads([y], [weights], [x, *parameters.values()])

@@ -55,7 +55,9 @@ def misses_in_a_graph(case, driver, checkpointing=False):
         for name, x in arguments.items()
         if isinstance(x, np.ndarray)
     }
-    tracked = {f"shift_{x}": flow.zeros_like(tensors[x]) for x in family.differentiable if x in tensors}
+    tracked = {
+        f"shift_{x}": flow.zeros_like(tensors[x]) for x in family.differentiable if x in tensors
+    }
     weights = {f"weight_{name}": driver.tensor(x, "float32") for name, x in output_grads.items()}
 
     def call(module):
@@ -71,7 +73,9 @@ def misses_in_a_graph(case, driver, checkpointing=False):
     errors = {}
     for (name, output), result in zip(outputs.items(), results, strict=True):
         got = family.parts(name, driver.array(result))
-        errors |= {part: relative_error(got[part], x) for part, x in family.parts(name, output).items()}
+        errors |= {
+            part: relative_error(got[part], x) for part, x in family.parts(name, output).items()
+        }
     for name in tracked:
         errors[name] = relative_error(-driver.array(getattr(module, name)), grads[name[6:]])
     return misses(errors, "float32")

@@ -14,7 +14,7 @@ def examples_on_path(monkeypatch):
 
 
 def test_generating_from_the_state_equals_one_pass():
-    from rwkv.frameworks import Framework
+    from common.frameworks import Framework
     from rwkv.model import Model
 
     model = Model(Framework("torch"), pk.wkv, symbols=11, width=16, layers=2, seed=0)
@@ -28,7 +28,7 @@ def test_generating_from_the_state_equals_one_pass():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_files_as_editors_save_them(tmp_path, encoding, newline):
-    from rwkv.text import read_text
+    from common.text import read_text
 
     (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_text(tmp_path / "text", None) == TEXT
@@ -36,7 +36,7 @@ def test_text_files_as_editors_save_them(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_an_unmarked_encoding_must_be_named(tmp_path, encoding):
-    from rwkv.text import read_text
+    from common.text import read_text
 
     (tmp_path / "text").write_bytes(TEXT.encode(encoding))
     with pytest.raises(ValueError, match="--encoding"):

@@ -11,7 +11,7 @@ from polykern.ops.rope import rope
 
 
 class Attention(Layer):
-    """Causal self-attention with grouped keys and RoPE, with the parameter names of Llama and Qwen3.
+    """Causal self-attention with grouped keys and RoPE, with Qwen3's parameter names.
 
     Args:
         num_kv_heads: It divides `num_heads`, which is the default.
@@ -74,7 +74,9 @@ class Attention(Layer):
         valid: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        self._check_call(x, self.hidden_size, cache)
+        self._check_input(x, self.hidden_size)
+        if cache is not None:
+            self._check_cache(cache, ["k", "v", "lengths"], x, cu_seqlens)
         if cache is None:
             # Scores depend only on differences of position, so sequences may start anywhere.
             out = attention(

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polykern._allocation import DTYPES
-from polykern._arguments import check_size, type_name, wrong_shape
+from polykern._arguments import check_size, sequence_count, type_name, wrong_shape
 from polykern._operator import Array, GradientError, Tensor
 from polykern._shim import Shim
 from polykern.ops.quantize import dtype_number
@@ -65,16 +65,27 @@ class Layer:
     def _title(self) -> str:
         return type(self).__name__
 
-    def _check_call(self, x: Tensor, width: int, cache: Cache | None = None) -> None:
+    def _check_input(self, x: Tensor, width: int) -> None:
         name, shim = self._title(), self._shim
         if not isinstance(x, shim.tensor_types):
             raise TypeError(f"{name}: x must be {shim.kind}, got {type_name(x)}")
         if len(x.shape) not in (2, 3) or x.shape[-1] != width:
             raise wrong_shape(name, "x", f"[B,T,{width}], or [total,{width}] with cu_seqlens", x)
-        if cache is None:
-            return
-        if not isinstance(cache, dict):
-            raise TypeError(f"{name}: cache must come from new_cache, got {type_name(cache)}")
+
+    def _check_cache(
+        self, cache: Cache, keys: Iterable[str], x: Tensor, cu_seqlens: Tensor
+    ) -> None:
+        name, shim = self._title(), self._shim
+        if not isinstance(cache, dict) or set(cache) != set(keys):
+            got = list(cache) if isinstance(cache, dict) else type_name(cache)
+            raise ValueError(f"{name}: cache must come from this layer's new_cache, got {got}")
+        count = sequence_count(name, x.shape[0], cu_seqlens)
+        for tensor in cache.values():
+            if count >= 0 and tensor.shape[0] not in (count, -1):
+                raise ValueError(
+                    f"{name}: cache must have a row for each of the {count} sequences, "
+                    f"got {tensor.shape[0]}"
+                )
         if shim.is_traced() or not shim.is_grad_enabled():
             return
         if any(map(shim.needs_grad, (x, *self.parameters()))):

@@ -44,7 +44,9 @@ class ShortConvolution(Layer):
         valid: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        self._check_call(x, self.hidden_size, cache)
+        self._check_input(x, self.hidden_size)
+        if cache is not None:
+            self._check_cache(cache, ["inputs"], x, cu_seqlens)
         weight, state = self._merged(self.weight), None if cache is None else cache["inputs"]
         options: dict[str, Any] = {"activation": self.activation, "cu_seqlens": cu_seqlens}
         if state is None:

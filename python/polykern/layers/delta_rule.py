@@ -94,7 +94,9 @@ class _DeltaRule(Layer):
         valid: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        self._check_call(x, self.hidden_size, cache)
+        self._check_input(x, self.hidden_size)
+        if cache is not None:
+            self._check_cache(cache, ["state", *"qkv" * self.use_short_conv], x, cu_seqlens)
         shim, heads = self._shim, len(x.shape) - 1
         q, k, v = [self._projected(name, x, cu_seqlens, valid, cache) for name in "qkv"]
         beta = self.b_proj(x)
@@ -150,7 +152,7 @@ class _DeltaRule(Layer):
 
 
 class KimiDeltaAttention(_DeltaRule):
-    """Kimi Linear's layer: short convolutions, `kda` with a gate for each channel, and a gated norm.
+    """Kimi Linear's layer: convolutions, `kda` with a gate for each channel, and a gated norm.
 
     Args:
         expand_v: A value head is this many times as wide as `head_dim`.

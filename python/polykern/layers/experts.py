@@ -67,7 +67,7 @@ class Experts(Layer):
         return moe_combine(library.concat(results, 0), routed.weights, routed.rows)
 
     def _in_blocks(self, routed: DispatchResult) -> Tensor:
-        """A graph's shapes can't follow the routing, so this pads each expert's rows to whole blocks.
+        """A graph's shapes can't follow the routing, so each expert's rows fill whole blocks.
 
         A block is a little longer than the mean load. So two for each expert hold any routing.
         """
@@ -134,7 +134,7 @@ class MixtureOfExperts(Layer):
         self.shared_experts = face.GatedMLP(hidden_size, shared, activation) if shared else None
 
     def forward(self, x: Tensor, output_router_logits: bool = False) -> Any:
-        self._check_call(x, self.hidden_size)
+        self._check_input(x, self.hidden_size)
         shim = self._shim
         tokens = shim.flatten(x, 0, len(x.shape) - 2)
         logits = self.gate(tokens)

@@ -16,7 +16,7 @@ class RwkvTimeMix(Layer):
     """RWKV-4's time mixing, with the parameter names of transformers' `RwkvSelfAttention`.
 
     Args:
-        layer_idx: With `num_layers`, it sets the first decays and mixes. Later layers remember more.
+        layer_idx: With `num_layers`, it sets the initial decays and mixes.
     """
 
     def __init__(self, hidden_size: int, layer_idx: int = 0, num_layers: int = 1) -> None:
@@ -60,7 +60,9 @@ class RwkvTimeMix(Layer):
         valid: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        self._check_call(x, self.hidden_size, cache)
+        self._check_input(x, self.hidden_size)
+        if cache is not None:
+            self._check_cache(cache, ["inputs", "state"], x, cu_seqlens)
         shim, sequences = self._shim, {"cu_seqlens": cu_seqlens, "valid": valid}
         before, state = (None, None) if cache is None else (cache["inputs"], cache["state"])
 

@@ -8,7 +8,7 @@ from polykern._description import Traced, TracedCall, refusal
 from polykern._operator import Attrs, GradientError, Operator, Tensor, Tensors
 from polykern._shim import Shim
 from polykern._tape import compact
-from polykern.paddle import _adapter, _private, _writes
+from polykern.paddle import _nodes, _private, _writes
 
 
 def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -38,20 +38,12 @@ def call_in_graph(shim: Shim, op: Operator, inputs: Tensors, attrs: Attrs) -> Te
     results.sort(key=lambda x: x not in with_grads)
     forward = call.describe(first + rest, results, shapes=True)
 
-    _adapter.load()
     value_of = dict(zip(traced, values, strict=True))
     for i in written:
         _writes.assign(values[i], values[i])
-    made = _private.run_custom_op(
-        f"polykern_{len(with_grads)}_{len(results) - len(with_grads)}",
-        [value_of[x] for x in first],
-        [value_of[x] for x in rest] or None,
-        forward,
-        backward,
-    )
-    for result, value in zip(results, made, strict=True):
-        value.stop_gradient = result not in with_grads
-        value_of[result] = value
+    counts = len(with_grads), len(results) - len(with_grads)
+    lists = [value_of[x] for x in first], [value_of[x] for x in rest]
+    value_of |= zip(results, _nodes.add(counts, *lists, forward, backward), strict=True)
     for i in written:
         _writes.assign(values[i], value_of[traced[i]])
     return tuple(x and value_of[x] for x in call.outputs)

@@ -20,10 +20,7 @@ assign_in_place = paddle._C_ops.assign_out_
 def run_custom_op(name: str, *arguments: Any) -> list[Tensor]:
     # The list that this returns may hold a dangling value, if an old one had the same address.
     paddle._C_ops._run_custom_op(name, *arguments)
-    op = paddle.pir.get_current_insertion_point().prev()
-    # Paddle would merge two calls that look alike, even with a write between them.
-    op.set_int_array_attr("polykern_node", [op.id()])
-    return list(op.results())
+    return list(paddle.pir.get_current_insertion_point().prev().results())
 
 
 def unfolded_zero() -> Tensor:

@@ -10,12 +10,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from polykern._operator import Tensor
-from polykern.paddle import _private
+from polykern.paddle import _nodes, _private
 
 _MARK = "polykern_write"
+# The names of operators that work in place end in an underscore.
+_NOT_READERS = ("_", ".shape", ".shape64", ".while", ".yield")
 
 
 def assign(target: Tensor, new: Tensor) -> None:
+    # Paddle would give a later reader the result of an earlier one that looks alike.
+    for user, operand in _nodes.uses(target):
+        if not (_nodes.is_ours(user) or user.name().endswith(_NOT_READERS)):
+            with _nodes.inserting_before(operand.owner()):
+                operand.set_source(_nodes.opaque(target, copy=True))
     _private.assign_in_place(new, target).get_defining_op().set_int_array_attr(_MARK, [1])
 
 

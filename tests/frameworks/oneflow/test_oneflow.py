@@ -1,5 +1,6 @@
 import gc
-import socket
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import polykern as pk
 import polykern.oneflow
-from helpers.common import EVERYWHERE, run_python
+from helpers.common import EVERYWHERE, oneflow_launcher, run_python
 from helpers.drop_ins import (
     check_composed_drop_ins,
     check_kvcache_drop_in,
@@ -116,13 +117,10 @@ def test_the_policy_decides_under_autocast(policy):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_global_tensors(ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     run = run_python(
-        *("-m", "oneflow.distributed.launch", "--nproc_per_node", ranks),
-        *("--master_addr", "127.0.0.1", "--master_port", port),
+        *oneflow_launcher(ranks),
         Path(__file__).with_name("oneflow_ranks.py"),
+        env={"PYTHONPATH": os.pathsep.join(sys.path)},
     )
     assert run.stdout.count("all layouts agree") == ranks
 

@@ -21,7 +21,9 @@ def test_cases(case):
     assert not misses_in_a_graph(case, DRIVER)
 
 
-@pytest.mark.parametrize("case", [x for x in graph_cases() if x.family.differentiable][::3], ids=str)
+@pytest.mark.parametrize(
+    "case", [x for x in graph_cases() if x.family.differentiable][::3], ids=str
+)
 def test_cases_under_activation_checkpointing(case):
     assert not misses_in_a_graph(case, DRIVER, checkpointing=True)
 
@@ -74,7 +76,9 @@ def test_buffers_are_written_in_place(function):
     graph = Graph(traced)
     for _ in range(3):
         x = flow.randn(2, 5, 8)
-        for got, expected in zip((*graph(x), *traced.buffers()), (*eager(x), *eager.buffers()), strict=True):
+        for got, expected in zip(
+            (*graph(x), *traced.buffers()), (*eager(x), *eager.buffers()), strict=True
+        ):
             layers.assert_close(got.numpy(), expected.numpy())
 
 
@@ -82,11 +86,20 @@ def test_buffers_are_written_in_place(function):
     ("function", "message"),
     [
         (lambda _, x: pk.rope(x[:, :, None], inplace=True), "q is written in place"),
-        (lambda m, x: pk.causal_conv1d_decode(x, m.weight, m.recent * 1), "must be a module's buffer"),
-        (lambda m, x: pk.causal_conv1d_decode(m.recent * 1, m.weight, x), "must be a module's buffer"),
+        (
+            lambda m, x: pk.causal_conv1d_decode(x, m.weight, m.recent * 1),
+            "must be a module's buffer",
+        ),
+        (
+            lambda m, x: pk.causal_conv1d_decode(m.recent * 1, m.weight, x),
+            "must be a module's buffer",
+        ),
         (lambda m, x: [*decoding(m, x), m.recent + 1], "must not use it again"),
         (lambda m, x: [*decoding(m, x), m.recent], "must not use it again"),
-        (lambda m, x: [pk.causal_conv1d_decode(y, m.weight, m.recent) for y in (x, -x)], "use it again"),
+        (
+            lambda m, x: [pk.causal_conv1d_decode(y, m.weight, m.recent) for y in (x, -x)],
+            "use it again",
+        ),
     ],
 )
 def test_a_write_that_the_graph_cannot_order_raises(function, message):

@@ -38,6 +38,17 @@ def test_to_static_changes_nothing(name, full_graph):
 
 
 @pytest.mark.parametrize("name", layers.MIXERS)
+def test_one_graph_may_decode_several_steps(name):
+    def repeat(x, cache):
+        return paddle.concat([layer(x, cache=cache) for _ in range(3)], 1)
+
+    layer, x = layers.build(name, DRIVER), layers.tokens(DRIVER, 2, 2)
+    with paddle.no_grad():
+        got = paddle.jit.to_static(repeat, full_graph=True)(x, layer.new_cache(2, 6))
+    layers.assert_close(got.numpy(), layer(x.tile([1, 3, 1])).numpy())
+
+
+@pytest.mark.parametrize("name", layers.MIXERS)
 def test_a_saved_layer_decodes_from_a_cache_in_its_buffers(name, tmp_path):
     layer, x = layers.build(name, DRIVER), layers.tokens(DRIVER, 2, 9)
     cache = layer.new_cache(2, 9)

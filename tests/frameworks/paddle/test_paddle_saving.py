@@ -16,6 +16,7 @@ from polykern._check.compare import measure, misses
 from polykern._check.drivers import PaddleDriver
 from polykern.compat import causal_conv1d, fla, flash_attn, rwkv
 from polykern.compat import paddle as ours
+from polykern.paddle import nn
 
 STORED = Path(__file__).parents[2] / "data" / "paddle_format_1"
 
@@ -258,7 +259,13 @@ def reading(layer, x):
     before = layer.recent * 2
     y = pk.causal_conv1d_decode(x, layer.weight, layer.recent)
     fresh = [pk.causal_conv1d_decode(x, layer.weight, paddle.zeros([2, 3, 8])) for _ in range(2)]
-    return before, y, layer.recent * 2, pk.causal_conv1d_decode(x, layer.weight, layer.recent), *fresh
+    return (
+        before,
+        y,
+        layer.recent * 2,
+        pk.causal_conv1d_decode(x, layer.weight, layer.recent),
+        *fresh,
+    )
 
 
 def with_buffers(function):
@@ -290,6 +297,31 @@ def test_running_statistics_move_while_a_loaded_model_trains(tmp_path):
     for length in (5, 3):
         x = paddle.randn([2, length, 8]).requires_grad_()
         assert_close(*([y, *paddle.grad(y.sum(), x)] for y in (loaded(x), eager([x]))), 1e-4)
+
+
+class Looping(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        paddle.seed(0)
+        self.mixer = nn.Attention(8, 2)
+        self.cache = self.mixer.new_cache(1, 20)
+        for name, tensor in self.cache.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, tensors):
+        x, steps = tensors
+        for _ in range(steps):
+            x = x + 50 * self.mixer(x, cache=self.cache)
+        return x
+
+
+def test_a_saved_loop_decodes_from_its_cache(tmp_path):
+    tensors = [paddle.randn([1, 2, 8]), paddle.to_tensor(3)]
+    with paddle.no_grad():
+        save(Looping(), tmp_path / "model", tensors, unknown=0)
+        eager, served = Looping(), predictor(tmp_path / "model")
+        for _ in range(2):
+            assert_close(served(*tensors), [eager(tensors)], 1e-4)
 
 
 SERVE = """

@@ -122,7 +122,9 @@ def _compact_in_graph(
     Dropping comes last, because a predictor's oneDNN kernels fail on empty tensors.
     """
     paddle, images = shim.library, shim.arange(shim.sizes(index)[0], index).unsqueeze(1)
-    order = paddle.argsort((images * 2**31 + detections[:, :, 0].astype("int64")).flatten(), stable=True)
+    order = paddle.argsort(
+        (images * 2**31 + detections[:, :, 0].astype("int64")).flatten(), stable=True
+    )
     numbers = (index.astype("int64") + images * boxes).astype("int32").reshape([-1, 1])
     kept = paddle.nonzero(index.flatten()[order] >= 0)
     out, numbers = (paddle.gather_nd(x[order], kept) for x in (detections.flatten(0, 1), numbers))

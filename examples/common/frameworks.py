@@ -1,8 +1,8 @@
-"""The little that the model must spell differently in each framework."""
+"""The little that the models must spell differently in each framework."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +18,7 @@ class Framework:
         self.library: Any = import_module(name)
         self.functional = self.library.nn.functional
         self.device = "cpu"
+        self.name = name
 
     def has_gpu(self) -> bool:
         return bool(self.library.cuda.is_available())
@@ -28,15 +29,15 @@ class Framework:
     def parameter(self, array: NDArray[Any]) -> Tensor:
         return self.library.nn.Parameter(self.tensor(array))
 
-    def adam(self, parameters: list[Tensor], rate: float) -> Callable[[], None]:
-        """Returns a function that takes a step and clears the gradients."""
-        optimiser = self.library.optim.Adam(parameters, lr=rate, betas=(0.9, 0.99))
+    def place(self, module: Any) -> Any:
+        return module.to(self.device)
 
-        def update() -> None:
-            optimiser.step()
-            optimiser.zero_grad()
+    def adam(self, parameters: Iterable[Tensor], rate: float) -> Any:
+        return self.library.optim.Adam(parameters, lr=rate, betas=(0.9, 0.99))
 
-        return update
+    def update(self, optimiser: Any) -> None:
+        optimiser.step()
+        optimiser.zero_grad()
 
 
 class Paddle(Framework):
@@ -46,14 +47,15 @@ class Paddle(Framework):
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return self.library.to_tensor(array, place="gpu" if self.device == "cuda" else "cpu")
 
-    def adam(self, parameters: list[Tensor], rate: float) -> Callable[[], None]:
-        optimiser = self.library.optimizer.Adam(rate, beta2=0.99, parameters=parameters)
+    def place(self, module: Any) -> Any:
+        return module.to("gpu" if self.device == "cuda" else "cpu")
 
-        def update() -> None:
-            optimiser.step()
-            optimiser.clear_grad()
+    def adam(self, parameters: Iterable[Tensor], rate: float) -> Any:
+        return self.library.optimizer.Adam(rate, beta2=0.99, parameters=list(parameters))
 
-        return update
+    def update(self, optimiser: Any) -> None:
+        optimiser.step()
+        optimiser.clear_grad()
 
 
 FRAMEWORKS: dict[str, Callable[[], Framework]] = {

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -32,6 +34,10 @@ def read_text(path: Path | None, encoding: str | None) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def printable(text: str) -> str:
+    return text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+
+
 class Corpus:
     def __init__(self, text: str) -> None:
         self.text = text
@@ -45,3 +51,19 @@ class Corpus:
     def batch(self, random: np.random.Generator, rows: int, length: int) -> NDArray[np.int64]:
         starts = random.integers(len(self._tokens) - length + 1, size=(rows, 1))
         return self._tokens.take(starts + np.arange(length))
+
+    def sample(
+        self,
+        next_scores: Callable[[NDArray[np.int64]], list[float]],
+        prompt: str,
+        length: int,
+        seed: int,
+    ) -> str:
+        """`next_scores` is given the prompt and then each new token, and must remember them."""
+        random, temperature = np.random.default_rng(seed), 0.7
+        tokens, text = self.encode(prompt), prompt
+        for _ in range(length):
+            scores = np.array(next_scores(tokens)) / temperature
+            tokens = np.array([np.argmax(scores + random.gumbel(size=len(scores)))])
+            text += self.alphabet[tokens[0]]
+        return text
