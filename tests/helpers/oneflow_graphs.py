@@ -65,7 +65,10 @@ def misses_in_a_graph(case, driver, checkpointing=False):
         given |= {name[6:]: given[name[6:]] + getattr(module, name) for name in tracked}
         results = family.run(**(arguments | given))
         used = [name for name in output_grads if tracked and name not in case.unused]
-        loss = sum((results[name] * getattr(module, f"weight_{name}")).sum() for name in used)
+        loss = sum(
+            (results[name] * flow._C.identity(getattr(module, f"weight_{name}"))).sum()
+            for name in used
+        )
         return [loss] * bool(tracked) + [results[name] for name in outputs]
 
     module = Calling(call, tracked, **tensors, **weights)

@@ -37,22 +37,27 @@ class Sharing:
                 )
 
         call, mesh = op.Arguments(*inputs, *attrs), self.placement.ranks.shape
+        written = [name for name in (op.inputs[i].name for i in op.written) if name in given]
         self._splits: list[Mapping[str, int]] = [{} for _ in mesh]
         for split in (dict.fromkeys(op.batched(call), 0), op.by_channel(call)):
             axes = [(given[name], axis) for name, axis in split.items() if name in given]
             # Wrong shapes stay whole, so that every rank raises the core's error about them.
             if not axes or not all(-x.ndim <= axis < x.ndim for x, axis in axes):
                 continue
-            main, sizes = axes[0][0], {x.shape[axis] for x, axis in axes}
-            sbp = flow.sbp.split(axes[0][1] % main.ndim)
-            sharing = [i for i, x in enumerate(main.sbp) if x == sbp and not self._splits[i]]
+            sizes = {x.shape[axis] for x, axis in axes}
+            # What is written can't be moved.
+            fixed = [axes[0], *((given[name], split[name]) for name in written if name in split)]
+            sharing = [
+                i
+                for i, taken in enumerate(self._splits)
+                if not taken and all(x.sbp[i] == flow.sbp.split(axis % x.ndim) for x, axis in fixed)
+            ]
             # Each rank needs the key heads of its own query heads.
             if len(sizes) == 1 or not any(n % math.prod(mesh[i] for i in sharing) for n in sizes):
                 self._splits = [split if i in sharing else x for i, x in enumerate(self._splits)]
 
-        for index in op.written:
-            name = op.inputs[index].name
-            if name in given and given[name].sbp != self.sbp(name, given[name].ndim):
+        for name in written:
+            if given[name].sbp != self.sbp(name, given[name].ndim):
                 raise ValueError(
                     f"{op.function}: {name} is written in place, so its sbp must be "
                     f"{self.sbp(name, given[name].ndim)}, got {given[name].sbp}"
@@ -74,7 +79,10 @@ class Sharing:
     def distribute(self, op: Operator, inputs: Tensors) -> Tensors:
         def moved(name: str, tensor: Tensor) -> Tensor:
             sbp = self.sbp(name, tensor.ndim)
-            return tensor if tensor.sbp == sbp else tensor.to_global(sbp=sbp)
+            if tensor.sbp == sbp:
+                return tensor
+            # On the CPU, OneFlow aborts if a graph sends a variable itself to another rank.
+            return (flow._C.identity(tensor) if tensor.is_lazy else tensor).to_global(sbp=sbp)
 
         return tuple(
             None if x is None else moved(spec.name, x)

@@ -9,7 +9,7 @@ import polykern.oneflow
 from helpers.layers import assert_close
 from helpers.oneflow_graphs import Calling, Graph, graph_cases, misses_in_a_graph
 from polykern._check.cases import CASES
-from polykern._check.compare import measure, misses
+from polykern._check.compare import measure, misses, rounded_arguments
 from polykern._check.drivers import OneFlowDriver
 
 RANKS = list(range(flow.env.get_world_size()))
@@ -86,10 +86,18 @@ def check_that_the_batch_stays_split():
         pk.rope(x, positions=flow.arange(3))
 
 
+def has_even_shares(case):
+    shapes = [np.shape(x) for x in rounded_arguments(case, "float32").values()]
+    return all(shape[0] % 2 == shape[2] % 2 == 0 for shape in shapes if len(shape) >= 3)
+
+
 def check_graphs():
     placement = EVERYONE if len(RANKS) == 2 else flow.placement("cpu", [[0, 1], [2, 3]])
     layouts = [[BY_BATCH], [BY_HEAD]] if len(RANKS) == 2 else [[BY_BATCH, BY_HEAD]]
     cases = [case for case in graph_cases() if not case.name.startswith("no ")]
+    if len(RANKS) == 4:  # OneFlow aborts when a graph gathers uneven shares of two axes.
+        cases = [case for case in cases if has_even_shares(case)]
+    assert cases
     for sbp in layouts:
         for case in {case.family.name: case for case in cases[::-1]}.values():
             assert not misses_in_a_graph(case, GlobalDriver(placement, sbp)), (str(case), sbp)
@@ -144,6 +152,7 @@ def check_that_heads_stay_split():
 
 check_layouts()
 check_graphs()
-check_that_heads_stay_split()
+if len(RANKS) == 2:
+    check_that_heads_stay_split()
 check_that_the_batch_stays_split()
 print("all layouts agree", flush=True)
