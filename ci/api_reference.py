@@ -17,6 +17,8 @@ OPENING = """# API reference
 `python ci/api_reference.py` writes this page from the docstrings. [The rules](rules.md) hold for
 every function, and the [drop-ins](compat.md) have the signatures of the originals.
 """
+LAYERS = """`nn` is `polykern.torch.nn`, `polykern.paddle.nn` or `polykern.oneflow.nn`.
+[Layers](layers.md) says how to call them."""
 
 
 def _statements(module: str) -> list[ast.stmt]:
@@ -26,12 +28,23 @@ def _statements(module: str) -> list[ast.stmt]:
     ).body
 
 
+def _exports(module: str) -> list[str]:
+    assignments = (s for s in _statements(module) if isinstance(s, ast.Assign))
+    (listed,) = (s for s in assignments if "__all__" in ast.dump(s))
+    return list(ast.literal_eval(listed.value))
+
+
+def _constructor(layer: ast.ClassDef) -> ast.FunctionDef:
+    (init,) = (x for x in layer.body if isinstance(x, ast.FunctionDef) and x.name == "__init__")
+    init.name, init.args.args = layer.name, init.args.args[1:]
+    return init
+
+
 def _public(module: str) -> Iterator[tuple[ast.FunctionDef | ast.ClassDef, list[ast.stmt]]]:
     """The source is read and not imported, so this needs neither a build nor a framework."""
     statements = _statements(module)
     homes = {x.name: s.module for s in statements if isinstance(s, ast.ImportFrom) for x in s.names}
-    (listed,) = (s for s in statements if isinstance(s, ast.Assign) and "__all__" in ast.dump(s))
-    for name in ast.literal_eval(listed.value):
+    for name in _exports(module):
         for node in (neighbours := _statements(str(homes[name]))):
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
                 yield node, neighbours
@@ -73,6 +86,13 @@ def _page() -> str:
             parts.append(f"### {module}.{node.name}")
             if isinstance(node, ast.FunctionDef):
                 parts.append(f"```\n{_signature(node, neighbours)}\n```")
+            parts.append(_markdown(ast.get_docstring(node) or ""))
+    parts += ["## Layers", LAYERS]
+    faces = _exports("polykern.torch.nn")
+    for node, _ in _public("polykern.layers"):
+        if isinstance(node, ast.ClassDef) and node.name in faces:
+            signature = _signature(_constructor(node), [])
+            parts += [f"### nn.{node.name}", f"```\n{signature}\n```"]
             parts.append(_markdown(ast.get_docstring(node) or ""))
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -33,8 +33,10 @@ def frameworks_in_operators(root: Path) -> Iterator[str]:
     for path in sorted([*root.glob("core/**/*.*"), *root.glob("bindings/*.*")]):
         for match in NATIVE_USE.finditer(path.read_text()):
             yield f"{path} uses a framework: {match[0]}"
-    for path in sorted(root.glob("python/polykern/ops/**/*.py")):
-        allowed = {"numpy"} if path.stem in ("reference", "cases") else set()
+    package = root / "python" / "polykern"
+    for path in sorted([*package.glob("ops/**/*.py"), *package.glob("layers/*.py")]):
+        has_arrays = path.stem in ("reference", "cases") or path.parent.name == "layers"
+        allowed = {"numpy"} if has_arrays else set()
         for module in imported_modules(path):
             if (FRAMEWORKS - allowed) & set(module.split(".")):
                 yield f"{path} imports a framework: {module}"
@@ -44,6 +46,9 @@ def operators_in_shims(root: Path) -> Iterator[str]:
     package = root / "python" / "polykern"
     families = [path.parent.name for path in package.glob("ops/*/__init__.py")]
     name = re.compile(rf"(?<![a-z])({'|'.join(families)})(?![a-z])", re.IGNORECASE)
+    for path in sorted(root.glob("native/**/*.*")):
+        for match in name.finditer(path.read_text()):
+            yield f"{path} names an operator: {match[0]}"
     for shim in ("torch", "paddle", "oneflow", "_arrays"):
         # nn.py is no shim, but the face of the layers.
         for path in sorted(set(package.glob(f"{shim}/*.py")) - {package / shim / "nn.py"}):

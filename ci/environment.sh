@@ -79,7 +79,7 @@ find_python() {
 # create_oneflow_environment <python 3.10>
 create_oneflow_environment() {
   "$1" -m venv .venv-oneflow
-  .venv-oneflow/bin/python -m pip install --quiet oneflow==0.9.0 'numpy<2' pytest tqdm
+  .venv-oneflow/bin/python -m pip install --quiet oneflow==0.9.0 'numpy<2' pytest pytest-xdist tqdm
   # OneFlow's wheel loads these even on a machine without a GPU.
   .venv-oneflow/bin/python -m pip install --quiet --no-deps \
     nvidia-cudnn-cu11==8.5.0.96 nvidia-cublas-cu11==11.10.3.66

@@ -3,7 +3,7 @@ install_groups lint
 ruff check .
 ruff format --check .
 mypy
-find core bindings tests examples \( -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
+find core bindings native tests examples \( -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
   xargs -0 clang-format --dry-run --Werror
 python ci/check_layering.py
 python ci/api_reference.py --check

@@ -23,11 +23,12 @@ if [[ -n $python310 ]]; then
   export ONEFLOW_PYTHON=$PWD/.venv-oneflow/bin/python
 fi
 
+export POLYKERN_CACHE_DIR=$PWD/build/adapters
 # One framework a process.
 pytest_in_parallel --ignore tests/frameworks/paddle
 pytest_in_parallel tests/frameworks/paddle
 if [[ -n $python310 ]]; then
-  "$ONEFLOW_PYTHON" -m pytest -q tests/frameworks/{oneflow,arrays}
+  PATH=${ONEFLOW_PYTHON%/*}:$PATH pytest_in_parallel tests/frameworks/{oneflow,arrays}
 else
   report_missing_oneflow
 fi

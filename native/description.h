@@ -1,5 +1,5 @@
-// Reads the text that describes a call in a framework's graph. Saved models hold this text, so every
-// version must stay readable. docs/development.md gives the format.
+// Reads the text that describes a call in a framework's graph. Saved models hold this text, so
+// every version must stay readable. docs/development.md gives the format.
 #pragma once
 
 #include <locale.h>
@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace polykern_native {
@@ -70,9 +71,11 @@ class Description {
   std::string refusal;
 
   static const Description& of(const std::string& text) {
-    thread_local std::unordered_map<std::string, Description> known;
+    // Two generations bound the memory, and keep what a call still refers to.
+    thread_local std::unordered_map<std::string, Description> known, older;
     const auto found = known.find(text);
     if (found != known.end()) return found->second;
+    if (known.size() >= 4096) older = std::exchange(known, {});
     return known.emplace(text, Description(text)).first->second;
   }
 

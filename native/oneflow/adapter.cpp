@@ -51,14 +51,16 @@ const Description& description_of(const Context* context) {
 
 template <class Shape>
 Tensor tensor_of(const void* data, of::DataType dtype, const Shape& shape) {
-  return {const_cast<void*>(data), place_of(dtype, kOneFlowTypes), {shape.begin(), shape.end()}, {}};
+  return {
+      const_cast<void*>(data), place_of(dtype, kOneFlowTypes), {shape.begin(), shape.end()}, {}};
 }
 
 /// On one rank's shares or on whole tensors, which have no memory yet.
 Call plan(user_op::InferContext* context) {
   std::vector<Tensor> inputs;
   for (int i = 0; i < context->input_size("in"); ++i)
-    inputs.push_back(tensor_of(nullptr, context->InputDType("in", i), context->InputShape("in", i)));
+    inputs.push_back(
+        tensor_of(nullptr, context->InputDType("in", i), context->InputShape("in", i)));
   const int gpu = context->Attr<int32_t>("gpu");
   const DLDevice device = gpu < 0 ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, gpu};
   return {description_of(context), std::move(inputs), device, nullptr};
@@ -134,7 +136,8 @@ class Kernel final : public user_op::OpKernel {
     }
   }
 
-  static Tensor view_of(user_op::KernelComputeContext* context, const std::string& name, int index) {
+  static Tensor view_of(user_op::KernelComputeContext* context, const std::string& name,
+                        int index) {
     const user_op::Tensor* tensor = context->Tensor4ArgNameAndIndex(name, index);
     return tensor_of(tensor->raw_dptr(), tensor->data_type(), tensor->shape_view());
   }

@@ -1,6 +1,6 @@
-// Paddle's custom operators for every call. Paddle fixes an operator's number of outputs, so there is
-// one for each count: polykern_<d>_<c> has d outputs that carry gradients, and then c that don't.
-// Saved models hold these names.
+// Paddle's custom operators for every call. Paddle fixes an operator's number of outputs, so there
+// is one for each count: polykern_<d>_<c> has d outputs that carry gradients, and then c that
+// don't. Saved models hold these names.
 //
 // The inputs are two lists: those that get gradients, and the rest. The gradient operator takes
 // both, then every output, and then the d gradients. Descriptions count tensors in that order.
@@ -9,7 +9,8 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
-// paddle::Tensor::stream(), which only GPU builds have. Paddle declares it only beside CUDA's headers.
+// paddle::Tensor::stream(), which only GPU builds have. Paddle declares it only beside CUDA's
+// headers.
 extern "C" void* current_stream(const paddle::Tensor*) __asm__("_ZNK6paddle6Tensor6streamEv")
     __attribute__((weak));
 
@@ -33,7 +34,8 @@ template <class Body>
 auto raising(const Body& body) try {
   return body();
 } catch (const std::exception& error) {
-  throw common::enforce::EnforceNotMet(common::errors::InvalidArgument("%s", error.what()), "polykern", 0);
+  throw common::enforce::EnforceNotMet(common::errors::InvalidArgument("%s", error.what()),
+                                       "polykern", 0);
 }
 
 const Description& description_in(const Attributes& attributes, Attribute which) {

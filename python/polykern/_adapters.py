@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from polykern import _native
 
@@ -71,7 +72,7 @@ class Adapter:
         print(f"polykern: compiling {self.path}, once. This takes some seconds.", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
             library = Path(scratch, self.path.name)
-            command = [
+            command: list[Any] = [
                 *(*compiler, "-std=c++17", "-O1", "-DNDEBUG", "-w", "-shared", "-fPIC"),
                 *("-o", library, SOURCES / self._framework / "adapter.cpp"),
                 *("-I", _PACKAGE / "include", "-I", _PACKAGE / "include/polykern/external"),

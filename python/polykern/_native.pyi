@@ -22,6 +22,7 @@ class Signature:
     numbers: list[NumberSignature]
 
 class CoreOperator(Protocol):
+    __name__: str
     fields: list[str]
     # For each field: its type, whether it is optional, whether it is written, and its default.
     kinds: tuple[tuple[str, bool, bool, object], ...]

@@ -81,7 +81,7 @@ class Shim(Allocator, ABC):
     def arange(self, count: Any, beside: Tensor) -> Tensor:
         return self.library.arange(count, dtype=self.library.int64, device=beside.device)
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def times_transposed(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`, for one matrix or a batch of them."""
         return x @ weight.transpose(-1, -2)
 

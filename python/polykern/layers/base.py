@@ -41,19 +41,23 @@ class Layer:
     def _add_buffer(self, name: str, values: Array) -> None:
         raise NotImplementedError
 
-    def _linear(self, inputs: int, outputs: int, bias: bool = False) -> Any:
-        """Its weight is `[outputs,inputs]`, and random. Its bias is zero."""
+    def _linear(
+        self, inputs: int, outputs: int, bias: bool = False, values: Array | None = None
+    ) -> Any:
+        """Its weight is `[outputs,inputs]`, and random without `values`. Its bias is zero."""
         raise NotImplementedError
 
     def _sequence(self, *layers: Any) -> Any:
         raise NotImplementedError
 
-    def _set(self, parameter: Tensor, values: Array) -> None:
-        raise NotImplementedError
-
     def _seed(self) -> int:
         """From the framework's generator."""
         raise NotImplementedError
+
+    def _matrix(self, inputs: int, outputs: int, values: Array | None) -> Tensor:
+        return (
+            self._random_parameter(outputs, inputs) if values is None else self._parameter(values)
+        )
 
     def _generator(self) -> np.random.Generator:
         return np.random.default_rng(self._seed())
@@ -67,9 +71,10 @@ class Layer:
 
     def _check_input(self, x: Tensor, width: int) -> None:
         name, shim = self._title(), self._shim
+        shape = getattr(x, "shape", ())
         if not isinstance(x, shim.tensor_types):
             raise TypeError(f"{name}: x must be {shim.kind}, got {type_name(x)}")
-        if len(x.shape) not in (2, 3) or x.shape[-1] != width:
+        if len(shape) not in (2, 3) or shape[-1] != width:
             raise wrong_shape(name, "x", f"[B,T,{width}], or [total,{width}] with cu_seqlens", x)
 
     def _check_cache(

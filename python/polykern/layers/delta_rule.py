@@ -19,6 +19,7 @@ _MODES = ("chunk", "fused_recurrent")
 class _DeltaRule(Layer):
     A_log: Tensor
     dt_bias: Tensor
+    o_norm: Any
     lower_bound: float | None = None
 
     def __init__(
@@ -79,7 +80,7 @@ class _DeltaRule(Layer):
         raise NotImplementedError
 
     def new_cache(self, batch_size: int, max_length: int | None = None, dtype: Any = None) -> Cache:
-        heads, weight = self.num_v_heads * self._parts, self.A_log
+        heads, weight = self.num_v_heads * self._parts, self.o_norm.weight
         shape = (batch_size, heads, self.head_k_dim, self.head_v_dim // self._parts)
         cache = {"state": self._zeros(shape, self._state_dtype(weight), weight)}
         for name in "qkv" * self.use_short_conv:

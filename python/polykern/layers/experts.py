@@ -51,8 +51,8 @@ class Experts(Layer):
         return self._one_by_one(routed)
 
     def _apply_weights(self, y: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        hidden = glu(self._shim.linear(y, gate_up), activation=self.activation)
-        return self._shim.linear(hidden, down)
+        hidden = glu(self._shim.times_transposed(y, gate_up), activation=self.activation)
+        return self._shim.times_transposed(hidden, down)
 
     def _one_by_one(self, routed: DispatchResult) -> Tensor:
         """It waits for the routing."""

@@ -36,14 +36,12 @@ class RwkvTimeMix(Layer):
         self.time_mix_value = self._parameter(ramp**remaining + 0.3 * depth)
         self.time_mix_receptance = self._parameter(ramp ** (remaining / 2))
 
-        self.key = self._linear(hidden_size, hidden_size)
-        self.value = self._linear(hidden_size, hidden_size)
-        self.receptance = self._linear(hidden_size, hidden_size)
-        self.output = self._linear(hidden_size, hidden_size)
         square = (hidden_size, hidden_size)
-        self._set(self.value.weight, np.linalg.qr(self._generator().normal(size=square))[0])
-        for silent in (self.key, self.receptance, self.output):
-            self._set(silent.weight, np.zeros(square))
+        orthogonal = np.linalg.qr(self._generator().normal(size=square))[0]
+        self.key = self._linear(*square, values=np.zeros(square))
+        self.value = self._linear(*square, values=orthogonal)
+        self.receptance = self._linear(*square, values=np.zeros(square))
+        self.output = self._linear(*square, values=np.zeros(square))
 
     def new_cache(self, batch_size: int, max_length: int | None = None, dtype: Any = None) -> Cache:
         """`dtype` is that of x, which autocast leaves alone here."""

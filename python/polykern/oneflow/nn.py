@@ -39,18 +39,17 @@ class _Module(layers.Layer, flow.nn.Module):
     def _add_buffer(self, name: str, values: Array) -> None:
         self.register_buffer(name, flow.tensor(values, dtype=flow.float32))
 
-    def _linear(self, inputs: int, outputs: int, bias: bool = False) -> Any:
+    def _linear(
+        self, inputs: int, outputs: int, bias: bool = False, values: Array | None = None
+    ) -> Any:
         linear = flow.nn.Linear(inputs, outputs, bias)
-        flow.nn.init.normal_(linear.weight, 0, INITIAL_SCALE)
+        linear.weight = self._matrix(inputs, outputs, values)
         if bias:
             flow.nn.init.zeros_(linear.bias)
         return linear
 
     def _sequence(self, *layers: Any) -> Any:
         return flow.nn.Sequential(*layers)
-
-    def _set(self, parameter: Tensor, values: Array) -> None:
-        shim.assign(parameter.data, flow.tensor(values, dtype=parameter.dtype))
 
     def _seed(self) -> int:
         return int(flow.randint(0, 2**31 - 1, (1,)).item())

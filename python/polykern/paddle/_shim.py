@@ -105,7 +105,7 @@ class PaddleShim(Shim):
     def arange(self, count: Any, beside: Tensor) -> Tensor:
         return paddle.arange(count, dtype="int64", device=_place_of(beside))
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def times_transposed(self, x: Tensor, weight: Tensor) -> Tensor:
         return paddle.matmul(x, weight, transpose_y=True)
 
     def assign(self, target: Tensor, new: Tensor) -> None:

@@ -43,31 +43,35 @@ class _Module(layers.Layer, paddle.nn.Layer):
         return self.create_parameter(shape, dtype=dtype, default_initializer=start)
 
     def _add_buffer(self, name: str, values: Array) -> None:
-        self.register_buffer(name, paddle.to_tensor(values, "float32"))
+        if paddle.in_dynamic_mode():
+            self.register_buffer(name, paddle.to_tensor(values, "float32"))
+        else:  # A static program has no buffers.
+            fixed = paddle.ParamAttr(initializer=initializer.Assign(values), trainable=False)
+            setattr(self, name, self.create_parameter(values.shape, fixed, "float32"))
 
-    def _linear(self, inputs: int, outputs: int, bias: bool = False) -> Any:
-        return _Linear(inputs, outputs, bias)
+    def _linear(
+        self, inputs: int, outputs: int, bias: bool = False, values: Array | None = None
+    ) -> Any:
+        return _Linear(inputs, outputs, bias, values)
 
     def _sequence(self, *layers: Any) -> Any:
         return paddle.nn.Sequential(*layers)
 
-    def _set(self, parameter: Tensor, values: Array) -> None:
-        parameter.set_value(paddle.to_tensor(values).astype(parameter.dtype))
-
     def _seed(self) -> int:
-        return int(paddle.randint(0, 2**31 - 1, []))
+        with paddle.base.dygraph.guard():
+            return int(paddle.randint(0, 2**31 - 1, []))
 
 
 class _Linear(_Module):
     """Paddle's own has the transposed weight, so other frameworks' checkpoints would not load."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool, values: Array | None) -> None:
         super().__init__()
-        self.weight = self._random_parameter(outputs, inputs)
+        self.weight = self._matrix(inputs, outputs, values)
         self.bias = self._parameter(np.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = shim.linear(x, self.weight)
+        y = shim.times_transposed(x, self.weight)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
 
 

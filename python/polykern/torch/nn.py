@@ -42,17 +42,16 @@ class _Module(layers.Layer, torch.nn.Module):
     def _add_buffer(self, name: str, values: Array) -> None:
         self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
-    def _linear(self, inputs: int, outputs: int, bias: bool = False) -> Any:
+    def _linear(
+        self, inputs: int, outputs: int, bias: bool = False, values: Array | None = None
+    ) -> Any:
         linear = torch.nn.Linear(inputs, outputs, bias, device="meta")
-        linear.weight = self._random_parameter(outputs, inputs)
+        linear.weight = self._matrix(inputs, outputs, values)
         linear.bias = torch.nn.Parameter(torch.zeros(outputs)) if bias else None
         return linear
 
     def _sequence(self, *layers: Any) -> Any:
         return torch.nn.Sequential(*layers)
-
-    def _set(self, parameter: Tensor, values: Array) -> None:
-        shim.assign(parameter.data, torch.tensor(values, device="cpu"))
 
     def _seed(self) -> int:
         return int(torch.randint(2**62, (), device="cpu"))

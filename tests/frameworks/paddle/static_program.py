@@ -6,12 +6,21 @@ import numpy as np
 import paddle
 
 import polykern as pk
+from polykern.paddle import nn
 
 paddle.enable_static()
 path, executor = f"{sys.argv[1]}/model", paddle.static.Executor()
 x = paddle.static.data("x", [None, None, 8])
 decay = paddle.static.create_parameter([8], "float32")
-y = pk.wkv(decay, decay, paddle.nn.Linear(8, 8)(x), x).y
+y = pk.wkv(
+    decay,
+    decay,
+    nn.KimiDeltaAttention(8, head_dim=4, num_heads=2)(x)
+    + nn.RwkvTimeMix(8)(x)
+    + nn.MixtureOfExperts(8, 8, 4, 2, "sigmoid")(x)
+    + paddle.nn.Linear(8, 8)(x),
+    x,
+).y
 turned = y.detach().unsqueeze(2) * 2
 pk.rope(turned, inplace=True)
 result = turned + 1

@@ -1,12 +1,16 @@
 """Compiling an adapter, with Paddle's as the example."""
 
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import paddle
 import pytest
 
 from helpers.common import run_python
+from polykern._adapters import SOURCES
 from polykern.paddle._adapter import ADAPTER
 
 SCRIPT = """
@@ -65,3 +69,35 @@ def test_a_library_built_ahead_serves_a_machine_without_a_compiler(tmp_path):
     (tmp_path / "my cache").mkdir()
     shutil.copy(built, tmp_path / "my cache")
     assert "static True" in run(tmp_path, CXX="no-such-compiler").stdout
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_it_asks_for_the_stream_by_the_name_that_a_gpu_build_declares(tmp_path):
+    (tmp_path / "cuda_runtime.h").write_text("typedef struct CUstream_st* cudaStream_t;")
+    (tmp_path / "use.cpp").write_text(
+        '#include "paddle/phi/api/include/tensor.h"\n'
+        "void* use(const paddle::Tensor& x) { return x.stream(); }"
+    )
+    headers = [f"-I{tmp_path}", f"-I{Path(paddle.__file__).parent}/include"]
+    output_of(
+        "c++",
+        "-std=c++17",
+        "-DPADDLE_WITH_CUDA",
+        *headers,
+        "-c",
+        tmp_path / "use.cpp",
+        "-o",
+        tmp_path / "use.o",
+    )
+    (declared,) = (x for x in output_of("nm", "-u", tmp_path / "use.o").split() if "6stream" in x)
+    assert declared in output_of("nm", "-Du", ADAPTER.build()).split()
+
+
+def test_a_call_hands_its_device_and_stream_to_the_core(tmp_path):
+    headers = [SOURCES, SOURCES.parent / "include", SOURCES.parent / "include/polykern/external"]
+    source = Path(__file__).with_name("stand_in_core.cpp")
+    output_of("c++", "-std=c++17", *(f"-I{x}" for x in headers), source, "-o", tmp_path / "call")
+    assert output_of(tmp_path / "call") == "twice on 2:3, stream 77, 64 bytes, scale inf\n"
