@@ -71,7 +71,7 @@ class Layer:
 
     def _check_input(self, x: Tensor, width: int) -> None:
         name, shim = self._title(), self._shim
-        shape = getattr(x, "shape", ())
+        shape: Any = getattr(x, "shape", ())
         if not isinstance(x, shim.tensor_types):
             raise TypeError(f"{name}: x must be {shim.kind}, got {type_name(x)}")
         if len(shape) not in (2, 3) or shape[-1] != width:

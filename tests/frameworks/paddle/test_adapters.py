@@ -78,6 +78,10 @@ def output_of(*command):
 def test_it_asks_for_the_stream_by_the_name_that_a_gpu_build_declares(tmp_path):
     (tmp_path / "cuda_runtime.h").write_text("typedef struct CUstream_st* cudaStream_t;")
     (tmp_path / "use.cpp").write_text(
+        '#include "paddle/phi/common/scalar.h"\n'  # With the macro, it would need all of CUDA.
+        '#include "paddle/phi/common/int_array.h"\n'
+        '#include "paddle/phi/common/place.h"\n'
+        "#define PADDLE_WITH_CUDA\n"
         '#include "paddle/phi/api/include/tensor.h"\n'
         "void* use(const paddle::Tensor& x) { return x.stream(); }"
     )
@@ -85,7 +89,6 @@ def test_it_asks_for_the_stream_by_the_name_that_a_gpu_build_declares(tmp_path):
     output_of(
         "c++",
         "-std=c++17",
-        "-DPADDLE_WITH_CUDA",
         *headers,
         "-c",
         tmp_path / "use.cpp",
