@@ -22,7 +22,7 @@ import polykern as pk
 from common.frameworks import Framework
 from common.options import open_framework, parse_options
 from common.text import Corpus, printable
-from hybrid.model import build_model
+from hybrid.model import EXPERTS, build_model
 from hybrid.steps import eager_step, graph_step
 
 IS_FIRST_RANK = os.environ.get("RANK", "0") == "0"
@@ -78,12 +78,15 @@ def main() -> None:
     parser.add_argument(
         "--export", type=Path, metavar="FOLDER", help="keep Paddle's exported model here"
     )
+    parser.add_argument(
+        "--top-k", type=int, choices=range(1, EXPERTS + 1), default=2, help="experts for each token"
+    )
     options, corpus = parse_options(parser, steps=300, layers=4, width=64, context=128)
     if options.export and options.framework != "paddle":
         parser.error("--export needs --framework paddle")
     framework = open_framework(options)
 
-    sizes = len(corpus.alphabet), options.width, options.layers, options.seed
+    sizes = len(corpus.alphabet), options.width, options.layers, options.seed, options.top_k
     model = build_model(framework, *sizes)
     losses = train(framework, model, corpus, options)
     if options.graph and options.framework == "oneflow":

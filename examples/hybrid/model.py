@@ -11,10 +11,12 @@ import polykern as pk
 from common.frameworks import Framework, Tensor
 
 Caches = list[dict[str, Tensor]]
-HEAD_SIZE = 32
+HEAD_SIZE, EXPERTS = 32, 4
 
 
-def build_model(framework: Framework, symbols: int, width: int, layers: int, seed: int) -> Any:
+def build_model(
+    framework: Framework, symbols: int, width: int, layers: int, seed: int, top_k: int = 2
+) -> Any:
     """Every fourth layer and the last are attention. All but the first have experts."""
     own, nn = framework.library.nn, import_module(f"polykern.{framework.name}.nn")
     heads = max(width // HEAD_SIZE, 1)
@@ -33,7 +35,7 @@ def build_model(framework: Framework, symbols: int, width: int, layers: int, see
                 self.mlp = nn.GatedMLP(width, 3 * width)
             else:
                 self.mlp = nn.MixtureOfExperts(
-                    width, width, num_experts=4, top_k=2, scoring="sigmoid", num_shared_experts=1
+                    width, width, EXPERTS, top_k, scoring="sigmoid", num_shared_experts=1
                 )
 
         def forward(self, x: Tensor, residual: Tensor, cache: Any) -> tuple[Tensor, Tensor]:

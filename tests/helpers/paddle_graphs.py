@@ -45,8 +45,7 @@ def save(layer, path, tensors, unknown=2, **options):
             [None] * unknown + list(x.shape[unknown:]) if x.ndim > unknown else x.shape,
             x.dtype,
             f"x{i}",
-            **options,
         )
         for i, x in enumerate(tensors)
     ]
-    paddle.jit.save(layer, str(path), [specs])
+    paddle.jit.save(layer, str(path), [specs], **options)

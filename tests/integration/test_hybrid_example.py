@@ -10,6 +10,8 @@ from helpers.common import oneflow_launcher, run_python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ["--device=cpu", "--width=32", "--layers=3", "--context=40", "--batch=4", "--sample=30"]
+# Every token takes every expert. Otherwise rounding may tip a near tie, on some machines.
+SMALL += ["--top-k=4"]
 
 
 def train(folder, *options, python=sys.executable, launcher=()):
@@ -33,7 +35,7 @@ def in_torch(tmp_path_factory):
 @pytest.mark.parametrize("mode", [[], ["--graph"]], ids=["eager", "static"])
 def test_paddle_follows_torch_and_serves_the_same_text(mode, in_torch, tmp_path):
     losses, printed = train(tmp_path, "--framework=paddle", *mode)
-    np.testing.assert_allclose(losses, in_torch[0], atol=1e-4)
+    np.testing.assert_allclose(losses, in_torch[0], atol=2e-5)
     assert printed.count(in_torch[1]) == 2
 
 
@@ -42,7 +44,7 @@ def test_oneflow_follows_torch(ranks, in_torch, tmp_path, oneflow_python):
     launcher, mode = (oneflow_launcher(ranks), ["--graph"]) if ranks else ((), [])
     options = ["--framework=oneflow", *mode]
     losses, printed = train(tmp_path, *options, python=oneflow_python, launcher=launcher)
-    np.testing.assert_allclose(losses, in_torch[0], atol=1e-4)
+    np.testing.assert_allclose(losses, in_torch[0], atol=2e-5)
     assert in_torch[1] in printed
 
 

@@ -43,6 +43,9 @@ class ArrayShim(Shim):
     def transposed(self, tensor: Tensor) -> Tensor:
         return tensor.swapaxes(1, 2)
 
+    def zeros(self, shape: Sequence[int], dtype: str, beside: Tensor) -> Tensor:
+        return self.from_host(np.zeros(shape, np.int8), beside).astype(dtype)
+
     def arange(self, count: Any, beside: Tensor) -> Tensor:
         return self.from_host(np.arange(count), beside)
 

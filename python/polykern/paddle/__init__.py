@@ -12,7 +12,7 @@ from polykern.paddle import _adapter, _private, _saving, _shim  # noqa: F401
 # Our Python runs as it is while a graph is traced, so Paddle need not rewrite it.
 paddle.jit.ignore_module([polykern])
 _private.never_translate(f"{polykern.__path__[0]}/", "<call of ", "<outputs of ")
-_private.before_pruning(_saving.prepare)
+_private.when_saving(keep=_saving.results_of_writes, change=_saving.protect_from_folding)
 
 # Loading a saved model runs no Python of ours, so it can't wait. An eager call compiles nothing.
 if _adapter.ADAPTER.path.exists() or not _is_implicit_import.get():

@@ -14,6 +14,7 @@ from polykern._operator import Tensor
 
 __all__ = ["in_graph"]
 
+VIEW_OPERATORS = paddle.base.framework.stride_ops
 assign_in_place = paddle._C_ops.assign_out_
 
 
@@ -32,14 +33,18 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).rpartition(".")[2].lower()
 
 
-def before_pruning(values_of: Callable[[Any], list[Tensor]]) -> None:
-    """`values_of` is given each program that is saved, and returns more values to keep."""
-    prune = pir_io.pir_prune_with_input
+def when_saving(keep: Callable[[Any], list[Tensor]], change: Callable[[Any], None]) -> None:
+    """Both are given each program that is saved. `keep` returns values that pruning must spare."""
+    prune, optimise = pir_io.pir_prune_with_input, pir_io._inference_optimize
 
     def prune_the_rest(program: Any, feed_vars: list[Tensor], target_vars: list[Tensor]) -> None:
-        prune(program, feed_vars, [*target_vars, *values_of(program)])
+        prune(program, feed_vars, [*target_vars, *keep(program)])
 
-    pir_io.pir_prune_with_input = prune_the_rest
+    def change_and_optimise(program: Any, **options: Any) -> None:
+        change(program)
+        optimise(program, **options)
+
+    pir_io.pir_prune_with_input, pir_io._inference_optimize = prune_the_rest, change_and_optimise
 
 
 def never_translate(*file_prefixes: str) -> None:

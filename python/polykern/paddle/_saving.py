@@ -17,15 +17,16 @@ from polykern.paddle._writes import assignments_in
 _NEVER_FOLDED = ("pd_op.data", "pd_op.assign_value")
 
 
-def prepare(program: Any) -> list[Tensor]:
-    """Returns the values that must be kept."""
-    writers = [op for op in program.global_block().ops if any(assignments_in(op))]
-    with paddle.static.program_guard(program):
-        for assignment in [each for op in writers for each in assignments_in(op)]:
-            target = assignment.operand_source(1)
-            if _would_be_folded(target.get_defining_op()):
+def results_of_writes(program: Any) -> list[Tensor]:
+    return [x for op in program.global_block().ops if any(assignments_in(op)) for x in op.results()]
+
+
+def protect_from_folding(program: Any) -> None:
+    for assignment in [x for op in program.global_block().ops for x in assignments_in(op)]:
+        target = assignment.operand_source(1)
+        if _would_be_folded(target.get_defining_op()):
+            with paddle.static.program_guard(program):
                 (_protect_buffer if target.persistable else _protect_temporary)(target)
-    return [result for op in writers for result in op.results()]
 
 
 def _would_be_folded(op: Any) -> bool:

@@ -18,12 +18,20 @@ _NOT_READERS = ("_", ".shape", ".shape64", ".while", ".yield")
 
 
 def assign(target: Tensor, new: Tensor) -> None:
-    # Paddle would give a later reader the result of an earlier one that looks alike.
+    source = target.get_defining_op()
+    if source is not None and source.name() in ("pd_op.data", "builtin.parameter"):
+        _copy_for_earlier_readers(target)
+    _private.assign_in_place(new, target).get_defining_op().set_int_array_attr(_MARK, [1])
+
+
+def _copy_for_earlier_readers(target: Tensor) -> None:
+    """Or Paddle would give a later reader the result of an earlier one that looks alike."""
     for user, operand in _nodes.uses(target):
-        if not (_nodes.is_ours(user) or user.name().endswith(_NOT_READERS)):
+        # A view must stay one, so that to_static sees it and refuses the write.
+        is_view = user.name() in _private.VIEW_OPERATORS
+        if not (is_view or _nodes.is_ours(user) or user.name().endswith(_NOT_READERS)):
             with _nodes.inserting_before(operand.owner()):
                 operand.set_source(_nodes.opaque(target, copy=True))
-    _private.assign_in_place(new, target).get_defining_op().set_int_array_attr(_MARK, [1])
 
 
 def assignments_in(op: Any) -> Iterator[Any]:

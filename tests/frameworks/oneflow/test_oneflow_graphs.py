@@ -43,6 +43,35 @@ def test_the_built_in_trains_as_it_does_eagerly():
     layers.assert_close(traced.u.numpy(), eager.u.numpy())
 
 
+def test_checkpointing_runs_the_call_again_with_the_same_dropout():
+    def attend(module, q):
+        out = pk.attention(q, q, module.v * 1, dropout=0.5)
+        return [out.sin().sum(), (out * out.cos()).sum()]
+
+    start = flow.randn(1, 9, 2, 4)
+    module = Calling(attend, {"v": start.clone()})
+    graph = Graph(module, 1.0, checkpointing=True)
+    for _ in range(2):
+        before = module.v.numpy().copy()
+        _, expected = graph(flow.randn(1, 9, 2, 4))
+        # The result is linear in v, so this holds only if both passes drop the same weights.
+        layers.assert_close(((before - module.v.numpy()) * before).sum(), expected.numpy())
+    calls = [x for x in graph._full_job_proto.net.op if x.user_conf.op_type_name == "polykern"]
+    assert len(calls) == 3
+
+
+def test_gradients_accumulate_over_micro_batches():
+    def mix(module, x):
+        return [pk.wkv(module.w, module.w, x, x).y.square().mean()]
+
+    modules, x = [Calling(mix, {"w": flow.zeros(4)}) for _ in range(2)], flow.randn(4, 6, 4)
+    whole, in_parts = (Graph(module, 1.0) for module in modules)
+    in_parts.config.set_gradient_accumulation_steps(2)
+    whole(x), in_parts(x)
+    assert modules[0].w.numpy().any()
+    layers.assert_close(modules[1].w.numpy(), modules[0].w.numpy())
+
+
 def decoding(module, x):
     before = module.recent * 2
     return [before, pk.causal_conv1d_decode(x, module.weight, module.recent)]

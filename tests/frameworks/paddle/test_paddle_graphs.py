@@ -174,6 +174,17 @@ def test_a_cache_is_written_where_it_lies_and_in_order(full_graph):
     assert states[0].data_ptr() == address
 
 
+def test_a_write_to_a_tensor_with_a_view_is_refused():
+    def step(x, weight, state):
+        first_row = state[0]
+        return pk.causal_conv1d_decode(x, weight, state), first_row + 1
+
+    with pytest.raises(ValueError, match="viewed Tensor"):
+        paddle.jit.to_static(step, full_graph=True)(
+            *map(paddle.ones, ([2, 1, 8], [8, 4], [2, 3, 8]))
+        )
+
+
 def test_a_static_program_trains_and_is_served(tmp_path):
     script = Path(__file__).with_name("static_program.py")
     assert run_python(script, tmp_path).stdout.strip().endswith("served")

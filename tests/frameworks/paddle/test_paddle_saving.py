@@ -278,8 +278,14 @@ def with_buffers(function):
     "load", [predictor, lambda path: paddle.jit.load(str(path))], ids=["served", "loaded"]
 )
 @pytest.mark.parametrize("function", [remembering, reading])
-def test_buffers_that_are_written_in_place_survive_pruning(function, load, tmp_path):
-    save(with_buffers(function), tmp_path / "model", [paddle.randn([2, 5, 8])])
+@pytest.mark.parametrize("whole", [False, True])
+def test_buffers_that_are_written_in_place_survive_saving(function, load, whole, tmp_path):
+    save(
+        with_buffers(function),
+        tmp_path / "model",
+        [paddle.randn([2, 5, 8])],
+        skip_prune_program=whole,
+    )
     eager, loaded = with_buffers(function), load(tmp_path / "model")
     for length in (5, 1, 2):
         x = paddle.randn([2, length, 8])
