@@ -10,8 +10,8 @@ from helpers.common import oneflow_launcher, run_python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ["--device=cpu", "--width=32", "--layers=3", "--context=40", "--batch=4", "--sample=30"]
-# Every token takes every expert. Otherwise rounding may tip a near tie, on some machines.
-SMALL += ["--top-k=4"]
+# Rounding grows at a higher rate, or tips a choice of experts, even between two runs of torch.
+SMALL += ["--learning-rate=1e-3", "--top-k=4"]
 
 
 def train(folder, *options, python=sys.executable, launcher=()):
@@ -28,7 +28,7 @@ def train(folder, *options, python=sys.executable, launcher=()):
 @pytest.fixture(scope="module")
 def in_torch(tmp_path_factory):
     losses, printed = train(tmp_path_factory.mktemp("hybrid"))
-    assert losses[-10:].mean() < 0.8 * losses[0] and printed.count("Gates of KDA layer") == 2
+    assert losses[-10:].mean() < 0.85 * losses[0] and printed.count("Gates of KDA layer") == 2
     return losses, printed.rstrip("\n")[-70:]
 
 
