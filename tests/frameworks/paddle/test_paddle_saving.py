@@ -92,6 +92,7 @@ def drop_in_calls():
         return [y, state * 1]
 
     def filled(x):
+        x = x.detach()
         y = paddle.zeros_like(x)
         rwkv.wkv_cuda.forward(
             x.shape[0], x.shape[1], 8, -constant(w[0, :8]).exp(), constant(w[1, :8]), x, x, y
