@@ -122,9 +122,19 @@ def test_smollm2_generates_the_same_text_with_our_attention(monkeypatch):
     assert len(caches) == model.config.num_hidden_layers
 
 
-def test_weight_only_int8_keeps_smollm2s_perplexity_within_one_percent():
+def test_quantising_costs_smollm2_little_perplexity():
     script = """
-        from benchmarks.perplexity import perplexity
-        print(perplexity("weight-only int8", 6) / perplexity("float32", 6))
+        from benchmarks.perplexity import perplexity, quantized
+        names = ["float32", '`"w8"`', '`"w4"`', '`"w4"`, calibrated']
+        print(*(perplexity(quantized(name, samples=4)[0], 4) for name in names))
     """
-    assert abs(float(run_script(script)) - 1) < 0.01
+    floats, int8, int4, calibrated = map(float, run_script(script).split())
+    assert abs(int8 / floats - 1) < 0.01 and int4 / floats < 1.3 and calibrated / floats < 1.18
+
+
+def test_the_qlora_example_keeps_its_gain(tmp_path):
+    options = ["--steps", "6", "--length", "64", "--held-out", "4"]
+    printed = run_python(EXAMPLES / "qlora.py", tmp_path, *options).stdout
+    before, trained, *later = map(float, re.findall(r"held-out loss (\S+)", printed))
+    assert trained < before - 0.1
+    assert len(later) == 3 and max(abs(loss - trained) for loss in later) < 0.03

@@ -38,6 +38,8 @@ def test_it_does_not_load_without_polykern(tmp_path):
     again = reloaded(model, tmp_path / "saved")
     again.save_pretrained(tmp_path / "saved again")
     model.save_pretrained(tmp_path / "as Trainer does", state_dict=model.state_dict())
+    quantize(experts := small_model("mixtral"), "w4", include="experts")
+    experts.save_pretrained(tmp_path / "experts alone")
     script = f"""
         import glob, polykern, transformers
         for folder in glob.glob("{tmp_path}/*"):
@@ -46,7 +48,7 @@ def test_it_does_not_load_without_polykern(tmp_path):
             except RuntimeError as error:
                 print("mismatched" in str(error))
     """
-    assert run_script(script).split() == ["True"] * 3
+    assert run_script(script).split() == ["True"] * 4
     assert "model.layers.0.mlp.up_proj.weight" not in model.state_dict()
     load_model(again, tmp_path / "saved" / "model.safetensors")
 
@@ -59,13 +61,11 @@ def test_a_model_reloads_whatever_quantize_was_given(given, tmp_path):
     assert torch.equal(logits(reloaded(model, tmp_path)), logits(model))
 
 
-def test_parts_with_different_schemes_are_not_saved(tmp_path):
+def test_parts_keep_their_different_schemes(tmp_path):
     model = small_model("llama")
     for block, scheme in zip(model.model.layers, ("w8", "w4"), strict=True):
         quantize(block, scheme)
-    with pytest.raises(ValueError, match=r"must have one scheme, got \['w4', 'w8'\]"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert torch.equal(logits(reloaded(model, tmp_path)), logits(model))
 
 
 def test_a_model_that_shares_the_configuration_is_saved_as_it_is(tmp_path):
@@ -128,30 +128,12 @@ def test_the_float32_layers_of_a_float16_t5_stay_so(tmp_path):
     assert torch.equal(*(x(ids, decoder_input_ids=ids).logits for x in (loaded, model)))
 
 
-def test_float_weights_do_not_load_into_quantised_layers():
-    model = small_model("llama")
-    state = model.state_dict()
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_float_weights_load_as_floats(name):
+    model, other = small_model(name), small_model(name)
     quantize(model, "w8")
-    with pytest.raises(RuntimeError, match="weight can't go into a quantised layer"):
-        model.load_state_dict(state, strict=False)
-
-
-def test_lora_stays_trainable_and_is_never_merged_into_nothing():
-    peft = pytest.importorskip("peft")
-    options = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
-    model = peft.get_peft_model(small_model("llama"), options)
-    trained, expected = [x for x in model.parameters() if x.requires_grad], logits(model)
-    report = quantize(model, "w8")
-    assert all(name.endswith("base_layer") for name in report.swapped)
-    tuned = logits(model)
-    assert error(tuned, expected) < 0.05
-    assert all(grad.any() for grad in torch.autograd.grad(tuned.sum(), trained))
-    for safely in (False, True):
-        with pytest.raises(RuntimeError, match="this update would be lost"):
-            model.merge_and_unload(safe_merge=safely)
-    assert torch.equal(logits(model), tuned)
-    report.undo()
-    assert error(logits(model.merge_and_unload()), expected) < 1e-5
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(logits(model), logits(other))
 
 
 @pytest.mark.parametrize("name", ["llama", "rwkv"])

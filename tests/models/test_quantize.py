@@ -21,7 +21,7 @@ STORED = Path(__file__).parents[1] / "data" / "checkpoints_format_1"
 def test_results_stay_near_and_undo_restores_them(name, scheme, device):
     model, inputs = small_model(name, device).eval(), batch("none", device)
     report = quantize(model, scheme)
-    assert set(report.swapped.values()) == {scheme}
+    assert {x for name, x in report.swapped.items() if not name.endswith(".experts")} == {scheme}
     assert "it is the output layer" in report.skipped.values()
     logits = model(**inputs).logits
     assert model.generate(inputs["input_ids"][:1], max_new_tokens=3).shape == (1, 24)
@@ -63,10 +63,21 @@ def test_checkpoints_of_format_1_load_whole(scheme):
     assert error(logits, load_file(STORED / "logits.safetensors")[scheme]) < 1e-5
 
 
+def test_a_checkpoint_of_format_2_loads_whole():
+    """It has experts, two schemes and negative scales, and must never be regenerated either."""
+    folder = STORED.with_name("checkpoints_format_2")
+    model, faults = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(faults.values())
+    logits = model(torch.arange(16)[None]).logits
+    assert error(logits, load_file(folder / "logits.safetensors")["logits"]) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format_version must be 1, or polykern is too old, got 2"),
+        ({"format_version": 3}, "format_version must be 1 or 2, or polykern is too old, got 3"),
+        ({"format_version": 2, "experts": {"a.down_proj": [2, 4]}}, r"must be \[E, N, K\]"),
+        ({"format_version": 2, "experts": {}, "schemes": {"a": 4}}, r"schemes\['a'\] must be"),
         ({"scheme": "w2"}, "scheme must be one of .* got 'w2'"),
         ({"layers": None}, "layers must be a mapping"),
         ({"layers": {"lm_head": 32}}, r"layers\['lm_head'\] must be \[N, K\]"),
@@ -93,6 +104,17 @@ def test_any_model_saves_to_safetensors(scheme, tmp_path):
     quantize(model, scheme)
     save_model(model, tmp_path / "model.safetensors")
     quantize(other, scheme)
+    load_model(other, tmp_path / "model.safetensors")
+    assert torch.equal(other(x), model(x))
+
+
+@pytest.mark.parametrize(("scheme", "group_size"), [("w4", 64), ("w8", 64), ("w8", None)])
+def test_a_layer_takes_the_groups_that_it_was_saved_with(scheme, group_size, tmp_path):
+    """The default for "w4" was once 64, and the second layer stays in floats with that."""
+    model, other, x = plain_model(0), plain_model(1), torch.randn(5, 64)
+    quantize(model, scheme, group_size=group_size)
+    save_model(model, tmp_path / "model.safetensors")
+    quantize(other, scheme, group_size=32 if group_size else None)
     load_model(other, tmp_path / "model.safetensors")
     assert torch.equal(other(x), model(x))
 
@@ -138,6 +160,10 @@ def test_wrong_arguments_change_nothing():
         quantize(model, "w2")
     with pytest.raises(ValueError, match=r"quantize: group_size must be .* got 64"):
         quantize(model, "a8w8", group_size=64)
+    with pytest.raises(ValueError, match=r"quantize: exclude must match modules, got 'lm_haed'"):
+        quantize(model, "w8", exclude=["0", "lm_haed"])
+    with pytest.raises(TypeError, match=r"quantize: include must be glob patterns .* got .*Linear"):
+        quantize(model, "w8", include=[model[0]])
     assert type(model[0]) is nn.Linear
     quantize(model, "w8")
     with pytest.raises(ValueError, match="must not be quantised already"):

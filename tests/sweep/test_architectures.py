@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from polykern.models import accelerate, quantize
+from polykern.models import QuantizationConfig, accelerate, dequantize, quantize
 from sweep import calls
 from sweep.architectures import CLASSES, Unbuildable, build, small_architecture
 
@@ -126,9 +126,15 @@ def reloaded(model, inputs, folder):
         assert not compare("", expected, reload(folder / "floats"), inputs)
     except Exception:
         return {}
+    quantize(model, "w8", calibration=[inputs]).undo()
     quantize(model, "w8")
     expected = {outputs: calls.run(outputs, model, inputs)}
-    return compare("quantised", expected, reload(folder / "quantised"), inputs)
+    found = compare("quantised", expected, reload(folder / "quantised"), inputs)
+    config = QuantizationConfig("w8")
+    loaded = type(model).from_pretrained(folder / "floats", quantization_config=config)
+    found |= compare("quantised while loading", expected, loaded.to(model.device), inputs)
+    dequantize(model)
+    return found | compare("dequantised", expected, model, inputs)
 
 
 def test_nothing_changes(name, device, tmp_path, monkeypatch, record_property):

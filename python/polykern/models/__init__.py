@@ -5,7 +5,8 @@ Importing this registers "polykern" with transformers as an `attn_implementation
 """
 
 from polykern.models._accelerate import accelerate
-from polykern.models._quantize import quantize
+from polykern.models._quantization.config import QuantizationConfig
+from polykern.models._quantize import dequantize, quantize
 from polykern.models._report import Report
 
-__all__ = ["Report", "accelerate", "quantize"]
+__all__ = ["QuantizationConfig", "Report", "accelerate", "dequantize", "quantize"]

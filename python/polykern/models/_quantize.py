@@ -1,115 +1,134 @@
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Iterable
 from functools import partial
+from importlib import import_module
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
-import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._accelerate import check_model, hugging_face
-from polykern.models._linear import BITS, QuantizedLinear, parent_of, replace_layer
+from polykern.models._quantization.adapters import adapters_in
+from polykern.models._quantization.choosing import Target, checked_request, choose, is_offloaded
+from polykern.models._quantization.moments import Moments
+from polykern.models._quantization.rounding import round_weight
+from polykern.models._quantization.stored import (
+    BITS,
+    Weight,
+    appoint_witnesses,
+    quantized_weights,
+)
 from polykern.models._report import Report
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")
-_MOST_INT8_TERMS = 131_071
 
+def quantize(
+    model: Any,
+    scheme: str,
+    *,
+    group_size: int | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> Report:
+    """Quantises a torch model's linear layers and stacked experts, in place.
 
-def quantize(model: Any, scheme: str, *, group_size: int | None = None) -> Report:
-    """Quantises a torch model's linear layers, in place.
-
-    The report holds the original layers for `undo`, so drop it to free them.
+    The report holds the original weights for `undo`, so drop it to free them.
 
     Args:
         scheme: "a8w8" multiplies in int8. "w8" and "w4" quantise only the weights.
-        group_size: 32, 64 or 128 weights to a scale. By default "w4" takes 64, or 32 where that
-            does not divide a row, and the others have one scale a row. "a8w8" has no groups.
+        group_size: 32, 64 or 128 weights to a scale. By default "w4" takes 32, and the others have
+            one scale a row. "a8w8" has no groups.
+        include: Glob patterns of module names. Only the layers in those modules are quantised.
+        exclude: Patterns of the modules to leave.
+        calibration: Batches of the model's inputs, each a tensor, or a tuple or mapping of
+            arguments. The weights are rounded so as to keep each layer's outputs on them.
     """
     check_model("quantize", model)
-    if not isinstance(scheme, str) or scheme not in BITS:
-        raise ValueError(f"quantize: scheme must be one of {tuple(BITS)}, got {scheme!r}")
-    sizes = (None,) if scheme == "a8w8" else (None, 32, 64, 128)
-    if group_size not in sizes:
-        raise ValueError(f"quantize: group_size must be one of {sizes}, got {group_size!r}")
-    if any(isinstance(module, QuantizedLinear) for module in model.modules()):
+    request = checked_request("quantize", scheme, group_size, include, exclude)
+    report = Report()
+    targets = choose(model, request, report)
+    if not targets and "it is quantised already" in report.skipped.values():
         raise ValueError("quantize: model must not be quantised already, got one that is")
 
-    report, layers = Report(), {}
-    uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
-    heads = [
-        m.get_output_embeddings() for m in model.modules() if hasattr(m, "get_output_embeddings")
-    ]
-    heads = [x for head in heads if isinstance(head, nn.Module) for x in head.modules()]
-    adapters = _adapters(model)
-    for name, module in model.named_modules():
-        if hasattr(module, "num_experts") and hasattr(module, "down_proj"):
-            report._skip(name, "stacked experts have no quantised grouped product")
-        if (weight := _weight_of(module)) is None:
-            continue
-        size = weight.shape[1]
-        group = group_size or ((32 if size % 64 else 64) if scheme == "w4" else None)
-        reasons = {
-            "it is the model itself, so put it in a container": not name,
-            "it is the output layer": module in heads,
-            "it belongs to an adapter": module in adapters,
-            "its weight is shared": uses[id(module.weight)] > 1,
-            "it routes tokens": name.removesuffix(".base_layer").rpartition(".")[2] in _ROUTERS,
-            f"{type(module).__name__} is not a plain linear layer": not _is_plain(module),
-            f"groups of {group} do not divide its {size} inputs": size % (group or 1),
-            "its sums could overflow int32": scheme == "a8w8" and size > _MOST_INT8_TERMS,
-        }
-        if reason := next((reason for reason, holds in reasons.items() if holds), None):
-            report._skip(name, reason)
-            continue
-        stored = pk.quantize_weight(weight.detach(), bits=BITS[scheme], group_size=group)
-        layers[name] = QuantizedLinear(
-            scheme, *stored, module.bias, weight.dtype, parent_of(model, name)
-        )
-        layers[name].train(module.training)
+    report.bytes_before = _bytes_of(model)
+    try:
+        if calibration is None:
+            for target in targets:
+                _convert(report, target)
+        else:
+            calibrate = import_module("polykern.models._quantization.calibration").calibrate
+            calibrate(model, targets, calibration, partial(_convert, report))
+    except BaseException:
+        report.undo()
+        raise
+    report.swapped = {x.path: x.scheme for x in targets}
+    return _finish(model, report)
 
-    # Only now, so that an error above leaves the model as it was.
-    for name, layer in layers.items():
-        report._undo.append(partial(_restore, model, name, model.get_submodule(name), layer))
-        report._swap(name, scheme)
-        replace_layer(model, name, layer)
+
+def dequantize(model: Any) -> Report:
+    """Turns a model's quantised layers back into float ones, in place.
+
+    They hold the rounded values, and can be trained unless the model has adapters. The report holds
+    the quantised weights for `undo`.
+    """
+    check_model("dequantize", model)
+    weights = quantized_weights(model)
+    for path, weight in weights:
+        if is_offloaded(weight.module):
+            raise ValueError(f"dequantize: model must not be offloaded, got one whose {path} is")
+    report, is_trainable = Report(), not adapters_in(model)
+    report.bytes_before = _bytes_of(model)
+    report._undo.append(partial(appoint_witnesses, model))
+    try:
+        for path, weight in weights:
+            module, floats = weight.module, nn.Parameter(weight.dequantized(), is_trainable)
+            stored = module.scheme, *weight.stored(), module.is_in_rwkv
+            weight.restore(floats)
+            report._undo.append(partial(_store_again, weight, *stored))
+            report.swapped[path] = str(floats.dtype).removeprefix("torch.")
+    except BaseException:
+        report.undo()
+        raise
+    return _finish(model, report)
+
+
+def _convert(report: Report, target: Target, moments: list[Moments] | None = None) -> None:
+    weight = target.weight
+    original = weight.module._parameters[weight.name]
+    matrices = weight.oriented(original.detach())
+    try:
+        stored = round_weight(matrices, BITS[target.scheme], target.group, moments)
+    except FloatingPointError as error:
+        raise ValueError(f"quantize: calibration gives {target.path} {error}") from None
+    weight.store(target.scheme, *stored, target.is_in_rwkv)
+    report._undo.append(partial(_restore, weight, original))
+
+
+def _restore(weight: Weight, original: Tensor) -> None:
+    """The original catches up with what has happened to the model since."""
+    now = getattr(weight.module, weight.name)
+    original.data = original.data.to(now.device, now.dtype)
+    if (factor := getattr(weight.module, "rescaled_by", 1)) != 1:
+        original.data.mul_(factor)
+    weight.restore(original)
+
+
+def _store_again(
+    weight: Weight, scheme: str, qweight: Tensor, scale: Tensor, is_in_rwkv: bool
+) -> None:
+    device = getattr(weight.module, weight.name).device
+    weight.store(scheme, qweight.to(device), scale.to(device), is_in_rwkv)
+
+
+def _finish(model: Any, report: Report) -> Report:
+    appoint_witnesses(model)
+    report.bytes_after = _bytes_of(model)
     if hugging_face:
         hugging_face.record_quantisation(model, report)
     return report
 
 
-def _adapters(model: Any) -> set[Any]:
-    """They are what is trained, and a quantised layer can't be. PEFT's layers list theirs."""
-    found = set()
-    for module in model.modules():
-        listed = getattr(type(module), "adapter_layer_names", ())
-        for name, child in module.named_children():
-            if name in listed or name.startswith("lora_"):
-                found |= set(child.modules())
-    return found
-
-
-def _restore(model: Any, name: str, original: Any, layer: QuantizedLinear) -> None:
-    """The original catches up with what has happened to the model since."""
-    original.to(layer.scale.device, layer.dtype).train(layer.training)
-    original.weight.detach().mul_(layer.rescaled_by)
-    replace_layer(model, name, original)
-
-
-def _weight_of(module: Any) -> Tensor | None:
-    """As `[N,K]`, if it is a linear layer."""
-    if isinstance(module, nn.Linear):
-        return module.weight
-    return module.weight.T if _is_gpt2s_linear(module) else None
-
-
-def _is_gpt2s_linear(module: Any) -> bool:
-    return (type(module).__module__, type(module).__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    )
-
-
-def _is_plain(module: Any) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return (type(module) is nn.Linear or _is_gpt2s_linear(module)) and not hooked
+def _bytes_of(model: Any) -> int:
+    return sum(x.numel() * x.element_size() for x in chain(model.parameters(), model.buffers()))

@@ -31,9 +31,9 @@ def swap_forward(
     def undo() -> None:
         if type(module) is not subclass:
             raise RuntimeError(f"undo: {name} has become a {type(module).__name__} since")
-        _set_class(module, base)
+        set_class(module, base)
 
-    _set_class(module, subclass)
+    set_class(module, subclass)
     report_to(report, name, module)
     report._swap(name, operator)
     report._undo.append(undo)
@@ -78,7 +78,7 @@ def with_own_argument_names(forward: Any, base: Any) -> Callable[..., Any]:
     return renamed
 
 
-def _set_class(module: Any, cls: Any) -> None:
+def set_class(module: Any, cls: Any) -> None:
     module.__class__ = cls
     if "_old_forward" in vars(module):  # Where the hooks of a device map keep it.
         module._old_forward = MethodType(cls.forward, module)

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
     "BatchNorm",
@@ -35,7 +35,9 @@ __all__ = [
     "is_profiling",
     "is_under_torch_func",
     "no_torch_function",
+    "tree_flatten",
     "tree_map_only",
+    "tree_unflatten",
     "without_modes",
 ]
 

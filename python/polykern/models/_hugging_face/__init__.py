@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from polykern.models._hugging_face import by_name, experts, functions, saving
+from polykern.models._hugging_face import (
+    by_name,
+    experts,
+    functions,
+    quantized_experts,
+    quantizer,
+    saving,
+)
 from polykern.models._hugging_face.saving import record_quantisation
 from polykern.models._report import Report
 
 __all__ = ["record_quantisation", "swap_operators"]
 
 by_name.register()
+quantized_experts.register()
+quantizer.register()
 saving.register()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,12 @@ from transformers.integrations.moe import (
 import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._declining import decline, report_to, why_not_now
+from polykern.models._quantization.stored import Quantized
 from polykern.models._report import Report
 from polykern.models._swapping import is_watched
+
+# The sorted rows times their experts' matrices, given the weight's name, the rows and the offsets.
+Product = Callable[[str, Tensor, Tensor], Tensor]
 
 NAME = "polykern"
 _SETTING = "_experts_implementation_internal"
@@ -40,7 +45,7 @@ def swap_experts(model: Any, report: Report) -> None:
     """The setting is a configuration's, which also reaches layers that parallelism has wrapped."""
     by_config: dict[int, dict[str, Any]] = {}
     for name, module in model.named_modules():
-        if hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed"):
+        if are_experts(module) and not isinstance(module, Quantized):
             by_config.setdefault(id(getattr(module, "config", None)), {})[name] = module
 
     for layers in by_config.values():
@@ -64,15 +69,26 @@ def import_on_unpickling(module: Any) -> None:
     module._polykern = run_experts
 
 
-def _why_not_swap(layer: Any) -> str | None:
+def are_experts(module: Any) -> bool:
+    return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def why_unknown(layer: Any) -> str | None:
+    """Why `run_with` might not compute what the layer does."""
     forward = type(layer).forward
     scope = inspect.getclosurevars(forward).nonlocals if hasattr(forward, "__wrapped__") else {}
     if scope.get("experts_interface") is not ALL_EXPERTS_FUNCTIONS:
         return "it has a forward of its own"
-    if (name := getattr(layer.config, _SETTING, None)) not in _PLAIN:
-        return "it is accelerated already" if name == NAME else f'it is set to "{name}"'
     if unknown := set(grouped_mm_experts_forward.__code__.co_names) & set(vars(layer)) - _KNOWN:
         return f"we do not know the meaning of its {min(unknown)}"
+    return None
+
+
+def _why_not_swap(layer: Any) -> str | None:
+    if reason := why_unknown(layer):
+        return reason
+    if (name := getattr(layer.config, _SETTING, None)) not in _PLAIN:
+        return "it is accelerated already" if name == NAME else f'it is set to "{name}"'
     return _why_not(layer)
 
 
@@ -124,6 +140,17 @@ def run_experts(
     if reason := _why_not(self) or why_not_now(hidden_states, top_k_weights):
         decline(self, "moe", reason)
         return type(self).forward.__wrapped__(self, hidden_states, top_k_index, top_k_weights)
+    return run_with(partial(float_product, self), self, hidden_states, top_k_index, top_k_weights)
+
+
+def float_product(layer: Any, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+    weight = getattr(layer, name).to(x.dtype)
+    return _multiply(x, weight if layer.is_transposed else weight.transpose(1, 2), offsets[1:])
+
+
+def run_with(
+    product: Product, self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     count = self.num_experts
     # Other ranks' experts are marked by this number. transformers 5.17 does not say when.
     is_parallel = getattr(self, "_is_expert_parallel", True)
@@ -144,9 +171,7 @@ def run_experts(
         return x if unused is None else x.masked_fill(unused, 0)
 
     def project(x: Tensor, name: str) -> Tensor:
-        weight = getattr(self, name).to(x.dtype)
-        weight = weight if self.is_transposed else weight.transpose(1, 2)
-        y = _multiply(x, weight, offsets[1:])
+        y = product(name, x, offsets)
         if self.has_bias:
             y = y + getattr(self, f"{name}_bias")[expert_of_row].to(y.dtype)
         return used(y)

@@ -1,133 +1,191 @@
-"""Lets `from_pretrained` load quantised layers, whole or not at all."""
+"""Lets `from_pretrained` load quantised layers, whole or not at all, or quantise as it loads.
+
+While it loads, `qweight` and `scale` are parameters, since only those are offloaded.
+"""
 
 from __future__ import annotations
 
+import logging
 import re
 from functools import partial
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightRenaming
-from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from torch import nn
+from transformers.core_model_loading import ConversionOps, WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantizer
 
-from polykern.models._linear import BITS, QuantizedLinear, parent_of, replace_layer
+from polykern._operator import Tensor
+from polykern.models._hugging_face.stored_config import StoredConfig, config_of
+from polykern.models._quantization.choosing import KINDS, Target, choose
+from polykern.models._quantization.config import QuantizationConfig
+from polykern.models._quantization.rounding import round_weight
+from polykern.models._quantization.stored import (
+    BITS,
+    Quantized,
+    Weight,
+    appoint_witnesses,
+    empty_stored,
+    is_in_rwkv,
+    quantized_weights,
+)
+from polykern.models._report import Report
 
-_FORMAT_VERSION = 1
-
-
-def config_of(layers: dict[str, QuantizedLinear]) -> _Config:
-    if len(schemes := {layer.scheme for layer in layers.values()}) > 1:
-        raise ValueError(
-            f"save_pretrained: the quantised layers must have one scheme, got {sorted(schemes)}"
-        )
-    shapes = {
-        name: [x.out_features, x.in_features, *x.scale.shape[1:]] for name, x in layers.items()
-    }
-    return _Config(schemes.pop(), shapes)
-
-
-@register_quantization_config("polykern")
-class _Config(QuantizationConfigMixin):
-    """`layers` holds N, K and any number of groups, by module name."""
-
-    def __init__(
-        self,
-        scheme: str = "",
-        layers: dict[str, list[int]] | None = None,
-        format_version: int = _FORMAT_VERSION,
-        **_: object,
-    ) -> None:
-        for name, value, fits, expected in (
-            ("format_version", format_version, format_version == 1, "1, or polykern is too old"),
-            ("scheme", scheme, scheme in tuple(BITS), f"one of {tuple(BITS)}"),
-            ("layers", layers, isinstance(layers, dict), "a mapping from names to sizes"),
-        ):
-            if not fits:
-                raise ValueError(f"quantization_config: {name} must be {expected}, got {value!r}")
-        for name, sizes in (layers or {}).items():
-            is_list = isinstance(sizes, list) and len(sizes) in (2, 3)
-            if not is_list or any(type(size) is not int or size < 0 for size in sizes):
-                raise ValueError(
-                    f"quantization_config: layers[{name!r}] must be [N, K] or [N, K, groups], "
-                    f"got {sizes!r}"
-                )
-        self.quant_method = "polykern"
-        self.format_version, self.scheme, self.layers = format_version, scheme, layers
+_Config = StoredConfig  # Pickles name it so.
 
 
-@register_quantizer("polykern")
+def register() -> None:
+    register_quantizer("polykern")(_Quantizer)
+
+
 class _Quantizer(HfQuantizer):
-    requires_calibration = True  # That is, it only loads what `quantize` made.
     is_trainable = True
     is_compileable = True
+
+    def __init__(self, quantization_config: Any, **keywords: Any) -> None:
+        super().__init__(quantization_config, **keywords)
+        if not self.pre_quantized and not isinstance(quantization_config, QuantizationConfig):
+            raise TypeError(
+                "from_pretrained: quantization_config must be a polykern.models.QuantizationConfig "
+                "for a checkpoint of floats, got one that describes a quantised model"
+            )
+        self._targets: dict[str, Target] = {}
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
-    def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
-        scheme, prefix = self.quantization_config.scheme, f"{model.base_model_prefix}."
-        modules = dict(model.named_modules())
-        for stored, sizes in self.quantization_config.layers.items():
-            # It may have been saved with a head and be loaded without, or the other way round.
-            names = [stored, stored.removeprefix(prefix), prefix + stored]
-            name = next((x for x in names if x in modules), "")
-            # One whose size has changed, as with a new num_labels, stays plain and is mismatched.
-            if _shape_of(modules[name]) == sizes[:2]:
-                replace_layer(model, name, _empty_layer(model, name, scheme, sizes))
+    def param_needs_quantization(self, model: Any, param_name: str, **_: object) -> bool:
+        return param_name in self._targets
 
-        # The loader splits a fused projection by its parts' sizes, which it seeks among parameters.
-        model.get_parameter = partial(_parameter_or_buffer, model)
-        # It calls this next after it has read the files, with what it found in them.
-        expected = model.state_dict(keep_vars=True)
-        model.mark_tied_weights_as_initialized = partial(_check_what_was_loaded, model, expected)
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if target := self._targets.get(param_name):
+            return BITS[target.scheme] / 8 + 4 / (target.group or max(target.weight.shape[-1], 1))
+        return float(param.element_size())
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self._targets)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         """Where a model's checkpoints omit ".weight", the loader adds it to our names too."""
         ours = [WeightRenaming(rf"\.weight\.{x}$", f".{x}") for x in ("qweight", "scale")]
         return conversions + ours
 
-    def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        del model.get_parameter, model.mark_tied_weights_as_initialized
+    def _process_model_before_weight_loading(self, model: Any, **_: object) -> None:
+        if self.pre_quantized:
+            _make_room(model, self.quantization_config)
+        else:
+            targets = choose(model, self.quantization_config.request, report := Report())
+            self._targets = {f"{x.path}.{x.weight.name}": x for x in targets}
+            report.swapped = {x.path: x.scheme for x in targets}
+            logging.getLogger("polykern").info(f"polykern: {report}")
+        # It calls this next after it has read the files, with what it found in them.
+        expected = model.state_dict(keep_vars=True)
+        model.mark_tied_weights_as_initialized = partial(self._after_reading, model, expected)
+
+    def _after_reading(self, model: Any, expected: dict[str, Any], info: Any) -> None:
+        _check_what_was_loaded(model, expected, info)
+        # The parts of a fused projection come in floats if the first is not to be quantised.
+        for key in self._targets.keys() - info.missing_and_mismatched():
+            weight = self._targets[key].weight
+            if not weight.is_quantized and not getattr(weight.module, weight.name).is_meta:
+                _quantize(self._targets[key], getattr(weight.module, weight.name))
+        self._targets = {}
+        type(model).mark_tied_weights_as_initialized(model, info)
+
+    def _process_model_after_weight_loading(self, model: Any, **__: object) -> None:
+        del model.mark_tied_weights_as_initialized
+        weights = quantized_weights(model)
+        for _, weight in weights:
+            for key, tensor in zip(weight.keys, weight.stored(), strict=True):
+                if not tensor.requires_grad_(False).is_meta:
+                    delattr(weight.module, key)
+                    weight.module.register_buffer(key, tensor.detach())
         # torch rounds a product with few outputs, such as a router's, by its weight's alignment.
         for parameter in model.parameters():
-            if (
-                type(parameter) is torch.nn.Parameter
-                and parameter.is_cpu
-                and parameter.nbytes < 2**20
-            ):
+            if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.nbytes < 2**20:
                 parameter.data = parameter.data.clone()
+        appoint_witnesses(model)
+        if weights:
+            model.config.quantization_config = self.quantization_config = config_of(weights)
+        else:
+            self.remove_quantization_config(model)
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        from polykern.models import dequantize
+
+        dequantize(model)
+        return model
 
 
-def _shape_of(layer: Any) -> list[int] | None:
-    if isinstance(layer, Conv1D):
-        return list(layer.weight.shape[::-1])
-    return list(layer.weight.shape) if isinstance(layer, torch.nn.Linear) else None
+class _Quantize(ConversionOps):
+    def __init__(self, targets: dict[str, Target]) -> None:
+        self.targets = targets
+
+    def convert(self, tensors: dict[str, Any], *_: Any, **keywords: Any) -> dict[str, Any]:
+        """A weight of the wrong shape stays in floats, and is then reported as mismatched."""
+        converted = {}
+        for key, value in tensors.items():
+            floats, target = value[0] if isinstance(value, list) else value, self.targets.get(key)
+            if target is None or not _fits(floats, target.weight):
+                converted[key] = value
+                continue
+            stored = _quantize(target, floats, only_room=True)
+            names = [f"{target.path}.{leaf}" for leaf in target.weight.keys]
+            converted |= dict(zip(names, stored, strict=True))
+            keywords["missing_keys"].discard(key)
+        return converted
 
 
-def _empty_layer(model: Any, name: str, scheme: str, sizes: list[int]) -> QuantizedLinear:
-    layer, bits, (channels, size, *groups) = model.get_submodule(name), BITS[scheme], sizes
-    codes, dtype = torch.int8 if bits == 8 else torch.uint8, layer.weight.dtype
-    qweight = layer.weight.new_empty((channels, size * bits // 8), dtype=codes)
-    scale = layer.weight.new_empty((channels, *groups), dtype=torch.float32)
-    # Some layers of a 16-bit model overflow unless they are float32.
-    for pattern, kept in model._get_dtype_plan(dtype).items():
-        if re.search(pattern.replace("*", ".*"), f"{name}.weight"):
-            dtype = kept
-    return QuantizedLinear(scheme, qweight, scale, layer.bias, dtype, parent_of(model, name))
+def _fits(floats: Tensor, weight: Weight) -> bool:
+    expected = getattr(weight.module, weight.name)
+    if type(expected) is not nn.Parameter:
+        raise ValueError("QuantizationConfig can't quantise a model that is being sharded")
+    return bool(floats.shape == expected.shape)
 
 
-def _parameter_or_buffer(model: Any, name: str) -> Any:
-    if name.endswith((".qweight", ".scale")):
-        path, _, leaf = name.rpartition(".")
-        return getattr(model.get_submodule(path), leaf)
-    return type(model).get_parameter(model, name)
+def _quantize(target: Target, floats: Tensor, only_room: bool = False) -> tuple[Tensor, Tensor]:
+    """With `only_room`, the loader is to put the results in place, or on the disk."""
+    if not floats.is_floating_point():
+        raise ValueError(f"{target.path} must hold floats to be quantised, got {floats.dtype}")
+    weight = target.weight
+    stored = round_weight(weight.oriented(floats.detach()), BITS[target.scheme], target.group)
+    _store(target, floats.dtype, *[x.to("meta") if only_room else x for x in stored])
+    return stored
+
+
+def _store(target: Target, dtype: torch.dtype, qweight: Tensor, scale: Tensor) -> None:
+    weight = target.weight
+    weight.store(target.scheme, qweight, scale, target.is_in_rwkv)
+    weight.module.dtype = dtype
+    for key, tensor in zip(weight.keys, (qweight, scale), strict=True):
+        setattr(weight.module, key, nn.Parameter(tensor, requires_grad=False))
+
+
+def _make_room(model: Any, config: StoredConfig) -> None:
+    modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
+    for stored, name, scheme, shape, groups in config.entries():
+        # It may have been saved with a head and be loaded without, or the other way round.
+        paths = [stored, stored.removeprefix(prefix), prefix + stored]
+        path = next((x for x in paths if x in modules), "")
+        kind = next((x for x in KINDS if name in x.prefixes and x.is_one(modules[path])), None)
+        floats = modules[path]._parameters.get(name)
+        # One whose size has changed, as with a new num_labels, stays plain and is mismatched.
+        if not kind or floats is None or list(Weight(kind, modules[path], name).shape) != shape:
+            continue
+        module, dtype = modules[path], floats.dtype
+        if not isinstance(module, Quantized) and (reason := kind.why_not(module)):
+            raise ValueError(f"quantization_config lists {path} as quantised, but {reason}")
+        # Some layers of a 16-bit model overflow unless they are float32.
+        for pattern, kept in model._get_dtype_plan(dtype).items():
+            if re.search(pattern.replace("*", ".*"), f"{path}.{name}"):
+                dtype = kept
+        target = Target(path, Weight(kind, module, name), scheme, None, is_in_rwkv(model, path))
+        _store(target, dtype, *empty_stored(floats, tuple(shape), BITS[scheme], groups))
 
 
 def _check_what_was_loaded(model: Any, expected: dict[str, Any], info: Any) -> None:
-    layers = [name for name, x in model.named_modules() if isinstance(x, QuantizedLinear)]
-    info.unexpected_keys -= {f"{name}.weight" for name in layers}  # The placeholders.
+    weights = quantized_weights(model)
+    info.unexpected_keys -= {f"{path}.{weight.name}" for path, weight in weights}  # Placeholders.
 
     # transformers 5.17 checks no shape in a quantised checkpoint.
     for name, tensor in model.state_dict().items():
@@ -136,19 +194,19 @@ def _check_what_was_loaded(model: Any, expected: dict[str, Any], info: Any) -> N
             setattr(model.get_submodule(path), leaf, expected[name])
             info.mismatched_keys.add((name, tensor.shape, expected[name].shape))
     # Stored codes that had no quantised layer to go to.
-    for name in [
-        x.removesuffix(".qweight") for x in info.unexpected_keys if x.endswith(".qweight")
-    ]:
-        if (weight := f"{name}.weight") in info.missing_keys:
-            info.missing_keys.remove(weight)
-            info.mismatched_keys.add((weight, torch.Size([0, 0]), expected[weight].shape))
+    for key in info.missing_keys & expected.keys():
+        path, _, name = key.rpartition(".")
+        prefixes = [x.prefixes[name] for x in KINDS if name in x.prefixes]
+        if any(f"{path}.{x}qweight" in info.unexpected_keys for x in prefixes):
+            info.missing_keys.remove(key)
+            info.mismatched_keys.add((key, torch.Size([0, 0]), expected[key].shape))
 
     absent = info.missing_and_mismatched()
-    for key in (f"{name}.{leaf}" for name in layers for leaf in ("qweight", "scale")):
-        if key in absent or model.get_parameter(key).dtype != expected[key].dtype:
-            raise ValueError(
-                f"quantization_config lists {key.rpartition('.')[0]} as quantised, so the "
-                f"checkpoint must hold {key} as {expected[key].dtype} {list(expected[key].shape)}, "
-                "and it does not"
-            )
-    type(model).mark_tied_weights_as_initialized(model, info)
+    for path, weight in weights:
+        for leaf, tensor in zip(weight.keys, weight.stored(), strict=True):
+            like = expected.get(key := f"{path}.{leaf}", tensor)
+            if key in absent or tensor.dtype != like.dtype:
+                raise ValueError(
+                    f"quantization_config lists {path} as quantised, so the checkpoint must hold "
+                    f"{key} as {like.dtype} {list(like.shape)}, and it does not"
+                )

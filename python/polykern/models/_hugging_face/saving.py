@@ -16,11 +16,13 @@ import torch
 from transformers import PreTrainedModel
 
 from polykern._operator import Tensor
-from polykern.models._hugging_face.quantizer import config_of
-from polykern.models._linear import QuantizedLinear
+from polykern.models._hugging_face.stored_config import config_of
+from polykern.models._quantization.stored import Weight, quantized_weights
 from polykern.models._report import Report
 
 _KEY = "quantization_config"
+# By these, transformers refuses to train or convert a model that it has loaded quantised.
+_MARKS = ("hf_quantizer", "is_quantized", "quantization_method")
 
 
 def register() -> None:
@@ -28,52 +30,56 @@ def register() -> None:
 
     @wraps(save)
     def saving(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        layers, recorded = _quantised_layers(model), vars(model.config).get(_KEY)
-        method = (
-            recorded.get("quant_method")
-            if isinstance(recorded, dict)
-            else getattr(recorded, "quant_method", None)
-        )
-        if not layers and method != "polykern":
+        weights = quantized_weights(model)
+        if not weights and not _is_ours(model.config):
             return save(model, *arguments, **keywords)
 
         call = inspect.signature(save).bind(model, *arguments, **keywords)
         with ExitStack() as stack:
-            stack.callback(_record(model.config, layers))
-            for layer in layers.values():
-                stack.enter_context(layer.register_state_dict_post_hook(_add_placeholder))
+            stack.callback(_set(model.config, _KEY, config_of(weights) if weights else None))
+            stack.enter_context(
+                model.register_state_dict_post_hook(
+                    lambda _, state, prefix, __: _add_placeholders(weights, state, prefix)
+                )
+            )
             if (state := call.arguments.get("state_dict")) is not None:
                 call.arguments["state_dict"] = state = dict(state)
-                for name in layers:
-                    _add_placeholder(None, state, f"{name}.")
+                _add_placeholders(weights, state, "")
             return save(*call.args, **call.kwargs)
 
     PreTrainedModel.save_pretrained = saving
 
 
 def record_quantisation(model: Any, report: Report) -> None:
-    if isinstance(model, PreTrainedModel) and report.swapped:
-        report._undo.append(_record(model.config, _quantised_layers(model)))
+    if isinstance(model, PreTrainedModel) and (weights := quantized_weights(model)):
+        report._undo.append(_set(model.config, _KEY, config_of(weights)))
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel) and _is_ours(x.config)]
+    if not quantized_weights(model):
+        for part in parts:
+            report._undo += [_set(part, name, None) for name in _MARKS]
+            report._undo += [_set(part.config, name, None) for name in (_KEY, "_is_quantized")]
 
 
-def _quantised_layers(model: Any) -> dict[str, QuantizedLinear]:
-    return {name: x for name, x in model.named_modules() if isinstance(x, QuantizedLinear)}
+def _is_ours(config: Any) -> bool:
+    recorded = vars(config).get(_KEY)
+    if isinstance(recorded, dict):
+        return recorded.get("quant_method") == "polykern"
+    return getattr(recorded, "quant_method", None) == "polykern"
 
 
-def _record(config: Any, layers: dict[str, QuantizedLinear]) -> Callable[[], None]:
-    """Returns what takes it back."""
-    before = vars(config).get(_KEY)
-    _set(config, config_of(layers) if layers else None)
-    return partial(_set, config, before)
-
-
-def _set(config: Any, value: Any) -> None:
-    vars(config).pop(_KEY, None)
+def _set(owner: Any, name: str, value: Any) -> Callable[[], object]:
+    """None removes the attribute. Returns what takes the change back."""
+    before = vars(owner).pop(name, None)
     if value is not None:
-        setattr(config, _KEY, value)
+        setattr(owner, name, value)
+    return partial(_set, owner, name, before)
 
 
-def _add_placeholder(_: Any, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
+def _add_placeholders(
+    weights: list[tuple[str, Weight]], state: dict[str, Tensor], prefix: str
+) -> None:
     """Without polykern, transformers would draw a missing weight. It refuses a mismatched one."""
-    if f"{prefix}qweight" in state:
-        state[f"{prefix}weight"] = torch.empty(0, 0)
+    for path, weight in weights:
+        if f"{prefix}{path}.{weight.keys[0]}" in state:
+            stack = [1] * (len(weight.shape) - 2)
+            state[f"{prefix}{path}.{weight.name}"] = torch.empty(*stack, 0, 0)

@@ -94,12 +94,12 @@ def _ties(rounding: str) -> Build:
 def random_weight(
     random: np.random.Generator, channels: int, size: int, bits: int, group: int | None
 ) -> Arguments:
-    """Any quantised values, with -8 and -128 among them."""
+    """Any quantised values, with -8 and -128 among them, and scales of either sign."""
     qweight = random_bytes(random, channels, size * bits // 8)
     shape = (channels,) if group is None else (channels, size // group)
     return {
         "qweight": qweight.view(np.uint8) if bits == 4 else qweight,
-        "scale": random.uniform(0.01, 0.1, shape) / 2**bits,
+        "scale": random.uniform(0.01, 0.1, shape) * random.choice([-1, 1], shape) / 2**bits,
     }
 
 

@@ -1,0 +1,74 @@
+"""transformers' stacked experts, with their weights in the stored format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import torch
+
+from polykern._operator import Tensor
+from polykern.models._hugging_face.experts import are_experts, float_product, run_with, why_unknown
+from polykern.models._quantization.choosing import KINDS
+from polykern.models._quantization.grouped import grouped_linear
+from polykern.models._quantization.stored import Quantized, Weight
+
+
+class Experts(Quantized):
+    """Each `[E,N,K]` stack has its own `qweight` and `scale`."""
+
+    # transformers splits and renames whatever has "_proj" in its name as it saves.
+    prefixes: ClassVar = {"gate_up_proj": "gate_up_", "up_proj": "up_", "down_proj": "down_"}
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return run_with(self._product, self, hidden_states, top_k_index, top_k_weights)
+
+    def _product(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+        weight = Weight(Experts, self, name)
+        if not weight.is_quantized:
+            return float_product(self, name, x, offsets)
+        return grouped_linear(x, *weight.stored(), offsets)
+
+    def extra_repr(self) -> str:
+        return ", ".join([*(str(list(x.shape)) for x in self.weights()), self.scheme])
+
+    @staticmethod
+    def is_one(module: Any) -> bool:
+        stacks = (module._parameters.get(name) for name in Experts.prefixes)
+        return are_experts(module) or any(x is not None and x.ndim == 3 for x in stacks)
+
+    @staticmethod
+    def scheme_for(requested: str) -> str:
+        """An expert has too few rows to gain from an integer product."""
+        return "w8" if requested == "a8w8" else requested
+
+    @staticmethod
+    def why_not(module: Any) -> str | None:
+        if not are_experts(module):
+            return "it has a forward of its own"
+        return why_unknown(module) or ("it has over 1024 experts" * (module.num_experts > 1024))
+
+    @staticmethod
+    def is_stored_transposed(module: Any) -> bool:
+        return bool(module.is_transposed)
+
+    @staticmethod
+    def products_in(module: Any, *arguments: Any) -> Iterator[tuple[str, int, Tensor]]:
+        found = []
+
+        def product(name: str, x: Tensor, offsets: Tensor) -> Tensor:
+            stack = Weight(Experts, module, name).oriented(getattr(module, name))
+            y = x.new_zeros(len(x), stack.shape[1])
+            for expert, (begin, end) in enumerate(pairwise(offsets.tolist())):
+                found.append((name, expert, x[begin:end]))
+                if name != "down_proj":  # Nothing that we need comes after it.
+                    y[begin:end] = torch.nn.functional.linear(x[begin:end], stack[expert])
+            return y
+
+        run_with(product, module, *arguments)
+        return iter(found)
+
+
+def register() -> None:
+    KINDS.append(Experts)

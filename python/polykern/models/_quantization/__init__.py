@@ -1,0 +1,1 @@
+"""The parts of `quantize` and `dequantize` that need torch alone."""
