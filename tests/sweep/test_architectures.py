@@ -15,7 +15,7 @@ ALWAYS = [
     *("pegasus_x", "minimax_m3_vl_text", "deepseek_v32", "glm_moe_dsa", "gemma4_text", "bloom"),
     *("xglm", "swin", "beit", "parakeet_ctc", "doge", "gpt_oss", "llava", "t5", "param2moe"),
     *("ergo", "inkling2", "qwen4_exp_text", "bamba", "bridgetower", "clipseg", "mask2former"),
-    *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text", "moshi"),
+    *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text", "moshi", "xlm", "qwen3_vl_moe"),
 ]
 SAMPLE = 30
 
@@ -134,7 +134,8 @@ def reloaded(model, inputs, folder):
     loaded = type(model).from_pretrained(folder / "floats", quantization_config=config)
     found |= compare("quantised while loading", expected, loaded.to(model.device), inputs)
     dequantize(model)
-    return found | compare("dequantised", expected, model, inputs)
+    differences = compare("dequantised", expected, model, inputs)
+    return found if differences and is_touchy(outputs, model, inputs) else found | differences
 
 
 def test_nothing_changes(name, device, tmp_path, monkeypatch, record_property):

@@ -37,14 +37,17 @@ def register() -> None:
         call = inspect.signature(save).bind(model, *arguments, **keywords)
         with ExitStack() as stack:
             stack.callback(_set(model.config, _KEY, config_of(weights) if weights else None))
+            placeholders = {f"{path}.{x.name}": _placeholder(x) for path, x in weights}
+            # Converters that restore a checkpoint's own layout look up the shapes.
+            stack.callback(_set(model, "get_parameter", partial(_parameter, model, placeholders)))
             stack.enter_context(
                 model.register_state_dict_post_hook(
-                    lambda _, state, prefix, __: _add_placeholders(weights, state, prefix)
+                    lambda _, state, *__: state.update(placeholders)
                 )
             )
             if (state := call.arguments.get("state_dict")) is not None:
-                call.arguments["state_dict"] = state = dict(state)
-                _add_placeholders(weights, state, "")
+                present = [f"{p}.{x.name}" for p, x in weights if f"{p}.{x.keys[0]}" in state]
+                call.arguments["state_dict"] = {**state, **{x: placeholders[x] for x in present}}
             return save(*call.args, **call.kwargs)
 
     PreTrainedModel.save_pretrained = saving
@@ -75,11 +78,10 @@ def _set(owner: Any, name: str, value: Any) -> Callable[[], object]:
     return partial(_set, owner, name, before)
 
 
-def _add_placeholders(
-    weights: list[tuple[str, Weight]], state: dict[str, Tensor], prefix: str
-) -> None:
+def _placeholder(weight: Weight) -> Tensor:
     """Without polykern, transformers would draw a missing weight. It refuses a mismatched one."""
-    for path, weight in weights:
-        if f"{prefix}{path}.{weight.keys[0]}" in state:
-            stack = [1] * (len(weight.shape) - 2)
-            state[f"{prefix}{path}.{weight.name}"] = torch.empty(*stack, 0, 0)
+    return torch.empty(*[1] * (len(weight.shape) - 2), 0, 0)
+
+
+def _parameter(model: Any, placeholders: dict[str, Tensor], name: str) -> Tensor:
+    return placeholders[name] if name in placeholders else type(model).get_parameter(model, name)

@@ -12,6 +12,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -66,6 +67,12 @@ class _Batch:
         calls = self.calls = deque()
         outputs: list[Any] = []
         places: dict[tuple[int, int] | None, int] = {}
+        caches: dict[int, Any] = {}
+
+        def unused(x: Any) -> Any:
+            if _is_cache(x) and id(x) not in caches:
+                caches[id(x)] = deepcopy(x)
+            return caches.get(id(x), x)
 
         def before(block: Any, *call: Any) -> None:
             leaves, structure = tree_flatten(call)
@@ -76,7 +83,7 @@ class _Batch:
             is_repeated = any(x.block is block for x in calls)
             if first is None or is_repeated or (calls and first not in sources):
                 raise _Stop
-            leaves = [None if i in sources else x for i, x in enumerate(leaves)]
+            leaves = [None if i in sources else unused(x) for i, x in enumerate(leaves)]
             if not calls:
                 leaves[first] = leaves[first].clone()
             calls.append(_Call(block, leaves, structure, first, sources))
@@ -108,6 +115,7 @@ class _Batch:
         call = self.calls[0]
         own = {call.first, *call.sources}
         leaves = [x.clone() if i in own else x for i, x in enumerate(call.leaves)]
+        leaves = [deepcopy(x) if _is_cache(x) else x for x in leaves]
         arguments, keywords = tree_unflatten(leaves, call.structure)
         return call.block(*arguments, **keywords)
 
@@ -125,6 +133,11 @@ class _Batch:
         if is_flat and x.shape[:-1] in (mask.shape, (mask.numel(),)):
             return rows[mask.to(x.device).flatten().bool()]
         return rows
+
+
+def _is_cache(x: Any) -> bool:
+    """Some models make one though they are told not to."""
+    return hasattr(x, "get_seq_length")
 
 
 def _identity(x: Any) -> tuple[int, int] | None:
