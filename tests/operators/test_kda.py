@@ -131,6 +131,42 @@ def test_gradcheck(cpu):
     assert torch.autograd.gradcheck(run, [arguments[name] for name in names])
 
 
+@pytest.mark.parametrize("gate_per_head", [False, True])
+def test_few_heads_have_the_same_bits_however_threads_divide_them(gate_per_head, cpu):
+    """Threads take heads, value columns or segments of tokens, by how many there are."""
+    sizes = [(1, 40), (1, 40), (2, 136), (2,) if gate_per_head else (2, 40), (2,)]
+    tokens = [torch.randn(1, 700, *size, requires_grad=True) for size in sizes]
+    state, rate = (
+        torch.randn(3, 2, 40, 136).requires_grad_(),
+        torch.full((2,), -3.0).requires_grad_(),
+    )
+    options = {"l2norm": True, "gate": "softplus", "beta_sigmoid": True, "output_final_state": True}
+    options |= {
+        "initial_state": state,
+        "A_log": rate,
+        "cu_seqlens": torch.tensor([0, 129, 129, 700]),
+    }
+    results, before = [], torch.get_num_threads()
+    for threads in (1, 2, 5, 24):
+        torch.set_num_threads(threads)
+        try:
+            out, final = pk.kda(*tokens, **options)
+            grads = torch.autograd.grad((out, final), [*tokens, state, rate], (tokens[2], state))
+        finally:
+            torch.set_num_threads(before)
+        results.append((out, final, *grads))
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("later", [1e30, torch.nan])
+def test_on_the_cpu_later_tokens_leave_earlier_outputs_alone(later, cpu):
+    arguments = arguments_of("kda-softplus", TorchDriver())
+    expected = pk.kda(**arguments).out
+    for name in TOKENS:
+        arguments[name][:, 21:] = later
+    assert torch.equal(pk.kda(**arguments).out[:, :21], expected[:, :21])
+
+
 def test_denormals_are_flushed_on_the_cpu_and_the_callers_mode_stays(cpu):
     """Arithmetic on them is many times slower, and over zeroed padding a state decays to them."""
     q = torch.zeros(1, 1, 1, 4)

@@ -1,6 +1,7 @@
 // The GEMM micro-kernel, for small matrices that are already in the cache.
 #pragma once
 
+#include "cpu/bfloat16_pairs.h"
 #include "cpu/vector.h"
 
 namespace polykern::cpu {
@@ -9,8 +10,9 @@ namespace {
 /// As many vectors across as leave registers for six rows of accumulators.
 constexpr int kGemmVectors = kIsa == Isa::avx512 ? 4 : 2;
 
-/// c (+)= a b. The rows of b and c are whole vectors, and a has any strides.
-template <class R>
+/// c (+)= a b. The rows of b and c are whole vectors, and a has any strides. With `Pairs`, each
+/// element of a and b holds two bfloat16 numbers, which are neighbours along the depth.
+template <class R, bool Pairs = false>
 struct MicroGemm {
   const R* a;
   int64_t a_row_pitch, a_pitch;
@@ -20,6 +22,8 @@ struct MicroGemm {
   int64_t c_pitch;
   int depth;
   bool add;
+  /// If there are factors, each row of `scaled` times its factor is added. It is laid out as c is.
+  const R *factors = nullptr, *scaled = nullptr;
 
   void run(int rows, int vectors) const {
     int vector = 0;
@@ -30,6 +34,14 @@ struct MicroGemm {
   }
 
  private:
+  POLYKERN_INLINE static void add_product(Vec<R>& sum, Vec<R> row, const R* factor) {
+    if constexpr (Pairs) {
+      add_pair_products(sum, row, factor);
+    } else {
+      sum += row * *factor;
+    }
+  }
+
   template <int Vectors>
   POLYKERN_INLINE void column_block(int rows, int vector) const {
     constexpr int kMost = Vectors == 1 ? 8 : 6;
@@ -50,11 +62,21 @@ struct MicroGemm {
       for (int i = 0; i < Vectors; ++i) b_row[i] = load(right + i * kLanes<R>);
 #pragma GCC unroll 32
       for (int i = 0; i < Rows * Vectors; ++i) {
-        acc[i / Vectors][i % Vectors] += b_row[i % Vectors] * left[i / Vectors * a_row_pitch];
+        add_product(acc[i / Vectors][i % Vectors], b_row[i % Vectors],
+                    left + i / Vectors * a_row_pitch);
       }
     }
     R* const corner = c + row * c_pitch + column;
     const int64_t pitch = c_pitch;
+    if (factors) {
+      const R *const from = scaled + row * pitch + column, *const own = factors + row;
+#pragma GCC unroll 32
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const int64_t at = i / Vectors * pitch + i % Vectors * kLanes<R>;
+        store(corner + at, acc[i / Vectors][i % Vectors] + load(from + at) * own[i / Vectors]);
+      }
+      return;
+    }
     const bool adding = add;
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * Vectors; ++i) {
