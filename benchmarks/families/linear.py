@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ _Sizes = tuple[int, int, int]
 _CHECKED = 200
 
 
-def _layer(sizes: _Sizes, device: str) -> tuple[Tensor, Tensor, dict[str, Callable[[], Run]]]:
+def _layer(
+    sizes: _Sizes, device: str, dtype: Any = None
+) -> tuple[Tensor, Tensor, dict[str, Callable[[], Run]]]:
     """x, the weight, and their unquantised product as a peer."""
     rows, channels, size = sizes
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     x, weight = (torch.randn(count, size, device=device, dtype=dtype) for count in (rows, channels))
-    name = "torch float32" if device == "cpu" else "cuBLAS bfloat16"
+    name = f"{'torch' if device == 'cpu' else 'cuBLAS'} {str(dtype).removeprefix('torch.')}"
     return x, weight, {name: lambda: partial(linear, x, weight)}
 
 
@@ -30,8 +33,8 @@ def _last(qweight: Tensor, scale: Tensor) -> tuple[Array, Array]:
     return qweight[-_CHECKED:].cpu().numpy(), array(scale[-_CHECKED:])
 
 
-def _a8w8(sizes: _Sizes, device: str) -> Setup:
-    x, weight, peers = _layer(sizes, device)
+def _a8w8(sizes: _Sizes, device: str, dtype: Any = None) -> Setup:
+    x, weight, peers = _layer(sizes, device, dtype)
     qweight, scale = pk.quantize_weight(weight)
     ours = partial(pk.a8w8_linear, x, qweight, scale)
 
@@ -42,8 +45,8 @@ def _a8w8(sizes: _Sizes, device: str) -> Setup:
     return Setup(ours, check, peers, [x.nbytes + qweight.nbytes + ours().nbytes])
 
 
-def _weight_only(sizes: _Sizes, bits: int, device: str) -> Setup:
-    x, weight, peers = _layer(sizes, device)
+def _weight_only(sizes: _Sizes, bits: int, device: str, dtype: Any = None) -> Setup:
+    x, weight, peers = _layer(sizes, device, dtype)
     qweight, scale = pk.quantize_weight(weight, bits=bits, group_size=128 if bits == 4 else None)
     ours = partial(pk.weight_only_linear, x, qweight, scale)
 
@@ -116,7 +119,8 @@ def _int8_rows(sizes: _Sizes, device: str) -> list[Workload]:
     ]
 
 
-_SQUARE = (4096, 4096, 4096)
+_SQUARE, _TOKENS = (4096, 4096, 4096), (512, 4096, 4096)
+_IN_BFLOAT16 = partial(_weight_only, dtype=torch.bfloat16)
 
 WORKLOADS = [
     *(
@@ -137,6 +141,11 @@ WORKLOADS = [
     *(row for rows in (512, 1) for row in _int8_rows((rows, 4096, 4096), "cpu")),
     _row("a8w8_linear {}", (512, 4096, 4096), "cpu", _a8w8),
     *(row for rows in (1, 512) for row in _weight_only_rows((rows, 4096, 4096), "cpu")),
+    _row("a8w8_linear {}, bfloat16", _TOKENS, "cpu", partial(_a8w8, dtype=torch.bfloat16)),
+    *(
+        _row(f"weight_only_linear {{}}, int{bits}, bfloat16", _TOKENS, "cpu", _IN_BFLOAT16, bits)
+        for bits in (8, 4)
+    ),
     *(
         _row(
             f"matmul {{}}, {accumulate} accumulators", (512, 1024, 4096), "cpu", _matmul, accumulate

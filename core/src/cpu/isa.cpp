@@ -50,4 +50,13 @@ const char* why_no_vnni() {
   return "this CPU lacks the instructions";
 }
 
+bool prefers_bfloat16_pairs() {
+#if defined(__x86_64__)
+  // AMD's cores do twice the work that way. No gain has been measured on Intel's.
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 }  // namespace polykern

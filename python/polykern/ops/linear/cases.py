@@ -98,6 +98,7 @@ _SHAPES = [
     ((5, 13), 48, 70),
     ((300,), 520, 1152),
     ((130,), 259, 2),
+    ((790,), 41, 258),
     ((0,), 8, 32),
     ((3,), 0, 32),
     ((70,), 8, 0),
@@ -155,6 +156,8 @@ CASES = (
         )
         for bits, group in [(8, None), (4, 32)]
     ),
+    Case(WEIGHT_ONLY, "odd sizes", layer((21,), 35, 67)),
+    Case(MATMUL, "odd sizes", factors((21,), 35, 67)),
     Case(MATMUL, "plain", factors((2, 40), 72, 136), everywhere=True),
     *(Case(MATMUL, _named(*shape), factors(*shape)) for shape in _SHAPES),
 )

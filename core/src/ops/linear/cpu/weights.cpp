@@ -7,25 +7,6 @@
 namespace polykern::linear {
 namespace {
 
-/// The tokens, or else the weights.
-struct Source : DenseSource {
-  const quantize::Quantized* weight = nullptr;
-
-  template <class R>
-  void read(int64_t row, int64_t column, int size, R* to) const {
-    weight ? quantize::decode(*weight, row, column, size, to)
-           : DenseSource::read(row, column, size, to);
-  }
-};
-
-Source source_of(const RowsView& x) { return {{Operand{x}.natural()}}; }
-
-Source source_of(const quantize::Quantized& weight, bool mn_major) {
-  RowsView shape = weight.q;
-  shape.size = weight.size;
-  return {{{shape, mn_major}}, &weight};
-}
-
 constexpr int kFewTokens = 12, kTaskRows = 64, kFloats = kLanes<float>;
 using Ints = VectorOf<int32_t, kFloats>::type;
 
@@ -48,6 +29,55 @@ POLYKERN_INLINE Vec<float> low_nibbles(Ints bytes) {
 #else
   return __builtin_convertvector((bytes & 15) - 8, Vec<float>);
 #endif
+}
+
+/// As many pairs of vectors as there are from `first`, which 32 divides. Returns how
+/// many numbers that was.
+int decode_vectors(const quantize::Quantized& weight, int64_t row, int64_t first, int count,
+                   float* to) {
+  if (weight.q.stride() != 1) return 0;
+  constexpr std::make_integer_sequence<int, kFloats> kEach;
+  const bool nibbles = weight.nibbles();
+  const int8_t* const from = weight.q.at<int8_t>(row) + (first >> nibbles);
+  const float* const scales = weight.scale.at<float>(row);
+  const int64_t stride = weight.scale.stride();
+  // Without groups, the shift leaves 0.
+  const int shift = weight.scale.size > 1 ? __builtin_ctz(weight.group) : 62;
+  int i = 0;
+  for (; i + 2 * kFloats <= count; i += 2 * kFloats) {
+    const float scale = scales[((first + i) >> shift) * stride];
+    if (nibbles) {
+      const Ints bytes = load_bytes(from + i / 2);
+      const Vec<float> even = low_nibbles(bytes) * scale, odd = low_nibbles(bytes >> 4) * scale;
+      store(to + i, interleave<0>(even, odd, kEach));
+      store(to + i + kFloats, interleave<1>(even, odd, kEach));
+    } else {
+      for (const int j : {i, i + kFloats})
+        store(to + j, __builtin_convertvector(load_bytes(from + j), Vec<float>) * scale);
+    }
+  }
+  return i;
+}
+
+/// The tokens, or else the weights.
+struct Source : DenseSource {
+  const quantize::Quantized* weight = nullptr;
+
+  template <class R>
+  void read(int64_t row, int64_t column, int size, R* to) const {
+    if (!weight) return DenseSource::read(row, column, size, to);
+    int done = 0;
+    if constexpr (std::is_same_v<R, float>) done = decode_vectors(*weight, row, column, size, to);
+    if (done < size) quantize::decode(*weight, row, column + done, size - done, to + done);
+  }
+};
+
+Source source_of(const RowsView& x) { return {{Operand{x}.natural()}}; }
+
+Source source_of(const quantize::Quantized& weight, bool mn_major) {
+  RowsView shape = weight.q;
+  shape.size = weight.size;
+  return {{{shape, mn_major}}, &weight};
 }
 
 /// For 4 bits, each two vectors of x hold their even elements and then their odd ones.
