@@ -76,6 +76,16 @@ def test_a_merged_model_can_be_quantised_again():
     assert error(logits(merged), expected) < 0.02
 
 
+def test_an_adapter_for_experts_is_never_loaded_in_part(tmp_path):
+    adapted(build("mixtral")).save_pretrained(tmp_path)
+    quantize(model := build("mixtral"), "w8")
+    with pytest.raises(RuntimeError, match='exclude="experts"'):
+        peft.PeftModel.from_pretrained(model, tmp_path)
+    quantize(model := build("mixtral"), "w8", exclude="experts")
+    loaded = peft.PeftModel.from_pretrained(model, tmp_path)
+    assert error(logits(loaded), logits(adapted(build("mixtral")))) < 0.2
+
+
 def test_modules_to_save_are_trained_whole():
     quantize(model := build("llama"), "w4")
     tuned = adapted(model, target_modules=["q_proj"], modules_to_save=["mlp", "o_proj"])

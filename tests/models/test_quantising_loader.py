@@ -5,7 +5,12 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 from helpers.small_models import batch, error, small_model
 from polykern.models import QuantizationConfig, accelerate, dequantize, quantize
@@ -63,6 +68,21 @@ def test_patterns_and_tied_weights_are_respected(tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     body = load(tmp_path, "w8", auto=AutoModel, choice={"group_size": 32})
     assert body.layers[0].mlp.up_proj.scale.shape == (96, 2)
+
+
+@pytest.mark.parametrize("left", ["q_proj", "v_proj"])
+def test_a_part_of_a_fused_projection_can_be_left_in_floats(left, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 96}
+    expected = AutoModel.from_config(
+        AutoConfig.for_model("nomic_bert", num_hidden_layers=1, **sizes)
+    )
+    expected.eval().save_pretrained(tmp_path / "floats")
+    quantize(expected, "w8", exclude=left)
+    model = load(tmp_path / "floats", "w8", auto=AutoModel, choice={"exclude": left})
+    for number, saved in enumerate((model, expected)):
+        saved.save_pretrained(tmp_path / str(number))
+        again = load(tmp_path / str(number), auto=AutoModel)
+        assert torch.equal(again(**batch())[0], expected(**batch())[0])
 
 
 def test_a_new_head_stays_in_floats(tmp_path):

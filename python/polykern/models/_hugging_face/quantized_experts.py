@@ -33,6 +33,15 @@ class Experts(Quantized):
     def extra_repr(self) -> str:
         return ", ".join([*(str(list(x.shape)) for x in self.weights()), self.scheme])
 
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """PEFT finds no parameter to adapt here, and would drop that part of an adapter unseen."""
+        if any(key.startswith(prefix) and ".lora_" in key for key in state):
+            rest[-1].append(
+                f"the adapter changes {prefix[:-1]}, which can't be done to quantised experts. "
+                'Quantise with exclude="experts".'
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
     @staticmethod
     def is_one(module: Any) -> bool:
         stacks = (module._parameters.get(name) for name in Experts.prefixes)

@@ -7,6 +7,8 @@ other models may share its configuration.
 from __future__ import annotations
 
 import inspect
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -14,9 +16,12 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from polykern._operator import Tensor
 from polykern.models._hugging_face.stored_config import config_of
+from polykern.models._linear import Linear
 from polykern.models._quantization.stored import Weight, quantized_weights
 from polykern.models._report import Report
 
@@ -48,6 +53,8 @@ def register() -> None:
             if (state := call.arguments.get("state_dict")) is not None:
                 present = [f"{p}.{x.name}" for p, x in weights if f"{p}.{x.keys[0]}" in state]
                 call.arguments["state_dict"] = {**state, **{x: placeholders[x] for x in present}}
+            if _has_unlike_parts(model, weights):
+                call.arguments["save_original_format"] = False
             return save(*call.args, **call.kwargs)
 
     PreTrainedModel.save_pretrained = saving
@@ -76,6 +83,21 @@ def _set(owner: Any, name: str, value: Any) -> Callable[[], object]:
     if value is not None:
         setattr(owner, name, value)
     return partial(_set, owner, name, before)
+
+
+def _has_unlike_parts(model: Any, weights: list[tuple[str, Weight]]) -> bool:
+    """Whether its checkpoints fuse projections that no longer have one form."""
+    conversions = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+    forms = {x.module: (x.module.scheme, x.stored()[1].shape[1:]) for _, x in weights}
+    targets = [x.target_patterns for x in conversions if isinstance(x, WeightConverter)]
+    for patterns in (x for x in targets if len(x) > 1):
+        by_parent = defaultdict(set)
+        for path, module in model.named_modules():
+            if Linear.is_one(module) and any(re.search(x, f"{path}.weight") for x in patterns):
+                by_parent[path.rpartition(".")[0]].add(forms.get(module))
+        if any(len(found) > 1 for found in by_parent.values()):
+            return True
+    return False
 
 
 def _placeholder(weight: Weight) -> Tensor:
