@@ -57,6 +57,13 @@ def test_calibration_lowers_the_error_on_other_inputs(scheme, samples, most, dev
     assert errors[1] < most * errors[0]
 
 
+def test_huge_inputs_that_move_together_are_calibrated():
+    weight, x = torch.randn(8, 2048), torch.randn(4096, 2048)
+    x[:, :4] = 1e4 * x[:, :1]
+    quantize(model := layer_with(weight), "w4", calibration=x.split(512))
+    assert error(model(x), x @ weight.T) < 0.05
+
+
 def recorded_inputs(model, batches, monkeypatch):
     """The Gram matrix that each weight was rounded by."""
     grams, gather = {}, calibration._gather

@@ -120,7 +120,8 @@ def _hessian(moments: Moments) -> Tensor:
     if not mean.isfinite():
         raise FloatingPointError("inputs that are not finite")
     damping = _DAMPING + _SCARCITY * moments.size / max(moments.count, 1)
-    gram.div_(mean if mean > 0 else 1).diagonal().add_(damping)
+    # The factor outweighs float32's rounding in the few channels that hold huge inputs.
+    gram.div_(mean if mean > 0 else 1).diagonal().mul_(1 + 1e-4).add_(damping)
     return gram
 
 
