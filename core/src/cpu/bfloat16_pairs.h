@@ -4,6 +4,11 @@
 
 #include "cpu/transpose.h"
 
+namespace polykern {
+/// Whether this CPU has them, and is faster with them than in float32. isa.cpp defines it.
+bool prefers_bfloat16_pairs();
+}  // namespace polykern
+
 namespace polykern::cpu {
 namespace {
 

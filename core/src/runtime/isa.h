@@ -11,7 +11,5 @@ const char* name_of(Isa isa);
 const char* why_unavailable(Isa isa);
 /// Likewise for AVX-512 with its products of bytes.
 const char* why_no_vnni();
-/// Whether AVX-512's products of bfloat16 pairs are to be used in place of float32 ones.
-bool prefers_bfloat16_pairs();
 
 }  // namespace polykern
