@@ -15,9 +15,10 @@ Step = Callable[[NDArray[np.int64]], float]
 
 def eager_step(framework: Framework, model: Any, rate: float, forward: Any = None) -> Step:
     optimiser = framework.adam(model.parameters(), rate)
+    forward = model if forward is None else forward
 
     def step(tokens: NDArray[np.int64]) -> float:
-        loss = (forward or model)(framework.tensor(tokens[:, :-1]), framework.tensor(tokens[:, 1:]))
+        loss = forward(framework.tensor(tokens[:, :-1]), framework.tensor(tokens[:, 1:]))
         loss.backward()
         framework.update(optimiser)
         return float(loss.item())

@@ -32,6 +32,10 @@ def in_torch(tmp_path_factory):
     return losses, printed.rstrip("\n")[-70:]
 
 
+def test_compiled_torch_follows_eager_torch(in_torch, tmp_path):
+    np.testing.assert_allclose(train(tmp_path, "--graph")[0], in_torch[0], atol=2e-5)
+
+
 @pytest.mark.parametrize("mode", [[], ["--graph"]], ids=["eager", "static"])
 def test_paddle_follows_torch_and_serves_the_same_text(mode, in_torch, tmp_path):
     losses, printed = train(tmp_path, "--framework=paddle", *mode)
