@@ -98,9 +98,11 @@ def _why_not(layer: Any) -> str | None:
         return f"torch's grouped product takes no {getattr(weight, 'dtype', 'packed weights')}"
     if weight.shape[1] % 8 or weight.shape[2] % 8:
         return "torch's grouped product needs sizes that 8 divides"
-    if layer.num_experts > 1024:
-        return "it has over 1024 experts"
-    return None
+    return why_not_permute(layer)
+
+
+def why_not_permute(layer: Any) -> str | None:
+    return "it has over 1024 experts" if layer.num_experts > 1024 else None
 
 
 def _apply_gate(layer: Any, gate_up: Tensor) -> Tensor:

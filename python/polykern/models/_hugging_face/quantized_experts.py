@@ -9,7 +9,13 @@ from typing import Any, ClassVar
 import torch
 
 from polykern._operator import Tensor
-from polykern.models._hugging_face.experts import are_experts, float_product, run_with, why_unknown
+from polykern.models._hugging_face.experts import (
+    are_experts,
+    float_product,
+    run_with,
+    why_not_permute,
+    why_unknown,
+)
 from polykern.models._quantization.choosing import KINDS
 from polykern.models._quantization.grouped import grouped_linear
 from polykern.models._quantization.stored import Quantized, Weight
@@ -56,7 +62,7 @@ class Experts(Quantized):
     def why_not(module: Any) -> str | None:
         if not are_experts(module):
             return "it has a forward of its own"
-        return why_unknown(module) or ("it has over 1024 experts" * (module.num_experts > 1024))
+        return why_unknown(module) or why_not_permute(module)
 
     @staticmethod
     def is_stored_transposed(module: Any) -> bool:

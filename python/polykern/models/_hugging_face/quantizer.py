@@ -86,9 +86,10 @@ class _Quantizer(HfQuantizer):
         _check_what_was_loaded(model, expected, info)
         # The parts of a fused projection come in floats if the first is not to be quantised.
         for key in self._targets.keys() - info.missing_and_mismatched():
-            weight = self._targets[key].weight
-            if not weight.is_quantized and not getattr(weight.module, weight.name).is_meta:
-                _quantize(self._targets[key], getattr(weight.module, weight.name))
+            target = self._targets[key]
+            floats = target.weight.module._parameters[target.weight.name]
+            if floats is not None and not floats.is_meta:
+                _store(target, floats.dtype, *_rounded(target, floats))
         self._targets = {}
         type(model).mark_tied_weights_as_initialized(model, info)
 
@@ -129,7 +130,9 @@ class _Quantize(ConversionOps):
             if target is None or not _fits(floats, target.weight):
                 converted[key] = value
                 continue
-            stored = _quantize(target, floats, only_room=True)
+            stored = _rounded(target, floats)
+            # Only room for them, since the loader puts them in place or on the disk.
+            _store(target, floats.dtype, *[x.to("meta") for x in stored])
             names = [f"{target.path}.{leaf}" for leaf in target.weight.keys]
             converted |= dict(zip(names, stored, strict=True))
             keywords["missing_keys"].discard(key)
@@ -143,14 +146,10 @@ def _fits(floats: Tensor, weight: Weight) -> bool:
     return bool(floats.shape == expected.shape)
 
 
-def _quantize(target: Target, floats: Tensor, only_room: bool = False) -> tuple[Tensor, Tensor]:
-    """With `only_room`, the loader is to put the results in place, or on the disk."""
+def _rounded(target: Target, floats: Tensor) -> tuple[Tensor, Tensor]:
     if not floats.is_floating_point():
         raise ValueError(f"{target.path} must hold floats to be quantised, got {floats.dtype}")
-    weight = target.weight
-    stored = round_weight(weight.oriented(floats.detach()), BITS[target.scheme], target.group)
-    _store(target, floats.dtype, *[x.to("meta") if only_room else x for x in stored])
-    return stored
+    return round_weight(target.weight.oriented(floats.detach()), BITS[target.scheme], target.group)
 
 
 def _store(target: Target, dtype: torch.dtype, qweight: Tensor, scale: Tensor) -> None:

@@ -66,16 +66,15 @@ struct alignas(64) Chunk {
   R beta[kChunk], beta_slope[kChunk], q_factor[kChunk], k_factor[kChunk];
   int64_t first_step;
   int count;
-  bool has_queries;
 
   /// Carrying a state forward needs no queries.
   void prepare(const TokenReader<R>& reader, int64_t step, bool with_queries) {
     const int keys = reader.in.key_size;
-    first_step = step, has_queries = with_queries;
+    first_step = step;
     count = lesser<int64_t>(kChunk, reader.steps.end - step);
     for (int c = 0; c < keys; c += kLanes<R>) store(whole + c, V{});
     for (int i = 0; i < count; ++i) {
-      if (has_queries) q_factor[i] = reader.read_normalised(reader.in.q, step + i, q[i]);
+      if (with_queries) q_factor[i] = reader.read_normalised(reader.in.q, step + i, q[i]);
       k_factor[i] = reader.read_normalised(reader.in.k, step + i, k[i]);
       reader.read_decay(step + i, decay[i], whole);
       reader.read_beta(step + i, beta[i], beta_slope[i]);
@@ -87,10 +86,10 @@ struct alignas(64) Chunk {
       for (int i = 0; i < count; ++i) {
         so_far *= load(decay[i] + c);
         store(from_start[i] + c, -load(k[i] + c) * so_far);
-        if (has_queries) store(from_start[count + i] + c, load(q[i] + c) * so_far);
+        if (with_queries) store(from_start[count + i] + c, load(q[i] + c) * so_far);
       }
     }
-    has_queries ? find_pairs<true>(keys) : find_pairs<false>(keys);
+    with_queries ? find_pairs<true>(keys) : find_pairs<false>(keys);
   }
 
   /// Leaves each token's residual in `rows`, and beta times that in `writes`. With queries, the
