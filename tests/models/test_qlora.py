@@ -81,6 +81,11 @@ def test_an_adapter_for_experts_is_never_loaded_in_part(tmp_path):
     quantize(model := build("mixtral"), "w8")
     with pytest.raises(RuntimeError, match='exclude="experts"'):
         peft.PeftModel.from_pretrained(model, tmp_path)
+    quantize(model := build("mixtral"), "w8")
+    before = logits(model)
+    with pytest.raises(RuntimeError, match='exclude="experts"'):
+        model.load_adapter(tmp_path)
+    assert torch.equal(logits(model), before)
     quantize(model := build("mixtral"), "w8", exclude="experts")
     loaded = peft.PeftModel.from_pretrained(model, tmp_path)
     assert error(logits(loaded), logits(adapted(build("mixtral")))) < 0.2

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import wraps
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
+from transformers import PreTrainedModel
 
 from polykern._operator import Tensor
 from polykern.models._hugging_face.experts import (
@@ -40,12 +42,7 @@ class Experts(Quantized):
         return ", ".join([*(str(list(x.shape)) for x in self.weights()), self.scheme])
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """PEFT finds no parameter to adapt here, and would drop that part of an adapter unseen."""
-        if any(key.startswith(prefix) and ".lora_" in key for key in state):
-            rest[-1].append(
-                f"the adapter changes {prefix[:-1]}, which can't be done to quantised experts. "
-                'Quantise with exclude="experts".'
-            )
+        rest[-1].extend(_refusals([prefix[:-1]], state))
         super()._load_from_state_dict(state, prefix, *rest)
 
     @staticmethod
@@ -85,5 +82,30 @@ class Experts(Quantized):
         return iter(found)
 
 
+def _refusals(paths: list[str], keys: Iterable[str]) -> list[str]:
+    """PEFT finds no parameter to adapt in these, and would drop that part of an adapter."""
+    adapted = [key for key in keys if ".lora_" in key]
+    return [
+        f"the adapter changes {path}, which can't be done to quantised experts. "
+        'Quantise with exclude="experts".'
+        for path in paths
+        if any(key.startswith(f"{path}.") for key in adapted)
+    ]
+
+
 def register() -> None:
     KINDS.append(Experts)
+    load = PreTrainedModel.load_adapter
+
+    # transformers' own loader asks no module, and only warns of what it had no place for.
+    @wraps(load)
+    def loading_whole(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        before = set(getattr(model, "peft_config", ()))
+        info = load(model, *arguments, **keywords)
+        paths = [path for path, x in model.named_modules() if isinstance(x, Experts)]
+        if paths and (refusals := _refusals(paths, info.unexpected_keys)):
+            model.delete_adapter(sorted(set(model.peft_config) - before))
+            raise RuntimeError(f"load_adapter: {refusals[0]}")
+        return info
+
+    PreTrainedModel.load_adapter = loading_whole
