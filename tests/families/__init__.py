@@ -13,7 +13,7 @@ from polykern import ops
 __all__ = ["FAMILIES", "FORWARD_ONLY", "kernels_for"]
 
 # These have no backward pass, so they can't be forced on a case with gradients.
-FORWARD_ONLY = ("gpu_recurrent", "gpu_split")
+FORWARD_ONLY = ("gpu_mixed", "gpu_recurrent", "gpu_split")
 
 _MODULES = [import_module(x.__name__.replace(ops.__name__, __name__)) for x in ops.FAMILIES]
 _MODULE_OF = {case.family.name: module for module in _MODULES for case in module.cases.CASES}

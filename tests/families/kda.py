@@ -2,6 +2,7 @@ import math
 
 from hypothesis import strategies as st
 
+import polykern as pk
 from helpers.strategies import (
     cases_of,
     few,
@@ -17,8 +18,12 @@ from polykern.ops.kda import cases
 def gpu_kernels(case, arguments, dtype):
     q, packing = arguments["q"], arguments.get("cu_seqlens")
     short = math.prod(q.shape[:-2]) <= 16 * (len(q) if packing is None else len(packing) - 1)
+    mixed = q.shape[-3] > 16 and bool({"cu_seqlens", "valid", "draft_indices"} & set(arguments))
     aligned_halves = dtype != "float32" and not case.name.startswith("odd heads")
-    return ["gpu_recurrent"] * short + ["gpu_tensor_cores"] * aligned_halves + ["gpu_portable"]
+    fits = q.shape[-1] <= 128 or "hip" not in pk._native.info().back_ends
+    chunked = ["gpu_tensor_cores"] * (aligned_halves and fits) + ["gpu_portable"]
+    choosing = ["gpu_mixed"] * mixed + ["gpu_recurrent"] * short
+    return choosing + chunked * ("draft_indices" not in arguments)
 
 
 def kda_options(draw):

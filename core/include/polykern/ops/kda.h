@@ -7,6 +7,7 @@
 namespace POLYKERN_PUBLIC polykern {
 
 inline constexpr int kKdaMaxHeadSize = 256;
+inline constexpr int kKdaMaxDrafts = 16;
 
 /// How g becomes a log decay. z is g + dt_bias, and A is exp(A_log).
 enum KdaGate : int64_t {
@@ -53,8 +54,11 @@ struct KdaDecode : KdaInputs {
   Output state;                 ///< A pool of states, which is read and updated.
   OptionalInput state_indices;  ///< [N] distinct rows of the pool. -1 marks padding.
   Output out;
+  OptionalInput valid;
+  /// [N,D] further rows of the pool, which get the state after each of the first D steps, or -1.
+  OptionalInput draft_indices;
 
-  POLYKERN_KDA_OPERATOR("kda_decode", state, state_indices, out)
+  POLYKERN_KDA_OPERATOR("kda_decode", state, state_indices, out, valid, draft_indices)
 };
 
 /// Needs nothing that the forward pass computed.

@@ -56,8 +56,15 @@ POLYKERN_DECLARE(KdaDecode) {
   const Shapes shapes = declare_inputs(op, declare);
   Axes pool = shapes.state;
   pool.front() = Size("N", either(given(op.state_indices), axis_of(op.state, 0), shapes.N));
+  declare_padding(declare, op.valid, shapes.B, given(op.cu_seqlens));
   declare.tensor(op.state, accumulator_of(op.q), pool).spelled("[N,HV,K,V]").updated();
   declare.tensor(op.state_indices, kIndex, {shapes.N});
+  const Size D("D");
+  declare.require(op.draft_indices, given(op.state_indices) || !given(op.draft_indices),
+                  "must be None unless state_indices is given, got a tensor");
+  declare.tensor(op.draft_indices, kIndex, {shapes.N, D});
+  declare.require(op.draft_indices, !given(op.draft_indices) || D <= kKdaMaxDrafts,
+                  "must have at most {} rows for each sequence, got {}", {kKdaMaxDrafts, D});
   declare.like(op.out, op.v);
 }
 

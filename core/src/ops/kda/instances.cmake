@@ -1,4 +1,9 @@
-polykern_instantiate(gpu/scan.cuh "void start_scan<@>(const Context&, const Round&, bool)"
-  "Float16,64,true Float16,64,false Float16,128,true Float16,128,false Float16,256,true Float16,256,false"
-  "float,64,true float,64,false float,128,true float,128,false"
-  float,256,false float,256,true)
+polykern_instantiate(gpu/float32/scan.cuh "void float32::start_scan<@>(const Context&, const Job&)"
+  "64,true 64,false" "128,true 128,false" 256,false 256,true)
+polykern_instantiate(gpu/tensor_cores/sweep.cuh
+  "void tensor_cores::start_scan<@>(const Context&, const Job&)"
+  "64,false 64,true" "128,false 128,true" 256,false)
+polykern_instantiate(gpu/tensor_cores/gradients_by_channel.cuh
+  "void tensor_cores::start_gradients_by_channel<@>(const Context&, const Job&)" 64 128 256)
+polykern_instantiate(gpu/tensor_cores/gradients_by_head.cuh
+  "void tensor_cores::start_gradients_by_head<@>(const Context&, const Job&)" 64 128 256)

@@ -65,9 +65,11 @@ Forward::Forward(const Kda& op)
       in_place(false) {}
 
 Forward::Forward(const KdaDecode& op)
-    : Inputs(op, op.state, {}), out(op.out), final_state(initial_state), in_place(true) {
+    : Inputs(op, op.state, op.valid), out(op.out), final_state(initial_state), in_place(true) {
   state_indices = op.state_indices;
   pool_size = op.state.size(0);
+  draft_indices = op.draft_indices;
+  drafts = draft_indices ? op.draft_indices.size(1) : 0;
 }
 
 Gradients::Gradients(const KdaBackward& op)

@@ -97,7 +97,9 @@ def kda_decode(
     state: Tensor,
     *,
     state_indices: Tensor | None = None,
+    draft_indices: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    valid: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = False,
     gate: str = "log",
@@ -112,6 +114,9 @@ def kda_decode(
         state: `[rows,HV,K,V]`, the pool. Without `state_indices`, it has a row for each sequence.
         state_indices: `[N]` distinct rows of the pool. A sequence with -1 is padding: it touches
             no state, and its output is zero.
+        draft_indices: `[N,D]` further rows of the pool, or -1, with D at most 16. Row `[n,d]` gets
+            sequence n's state after its step d, if it has that step. To roll back to there, pass
+            that row in the next call's `state_indices`.
 
     The other arguments are those of `kda`, and T may be any length. Returns `out`, like `v`.
     """
@@ -126,6 +131,8 @@ def kda_decode(
         cu_seqlens=cu_seqlens,
         state=state,
         state_indices=state_indices,
+        valid=valid,
+        draft_indices=draft_indices,
         scale=scale,
         l2norm=l2norm,
         gate=gate_number("kda_decode", gate),
@@ -167,7 +174,8 @@ def _batched(call: Call) -> tuple[str, ...]:
 
 
 def _decode_batched(call: Call) -> tuple[str, ...]:
-    return (*_TOKENS, "state") if call.cu_seqlens is None and call.state_indices is None else ()
+    whole_rows = call.cu_seqlens is None and call.state_indices is None
+    return (*_TOKENS, "state", "valid") if whole_rows else ()
 
 
 def _by_head(call: Call) -> dict[str, int]:
@@ -204,7 +212,7 @@ KDA_WITHOUT_STATE = _differentiable("kda_without_state", "out", "grad_out")
 
 DECODE = Operator(
     "kda_decode",
-    inputs=f"{_INPUTS} state state_indices",
+    inputs=f"{_INPUTS} state state_indices valid draft_indices",
     attrs=_ATTRS,
     outputs="out",
     autocast="q k v",

@@ -105,13 +105,17 @@ def inputs(
     return build
 
 
-def _pool(rows: int, indices: Sequence[int] | None = None) -> _Edit:
+def _pool(
+    rows: int, indices: Sequence[int] | None = None, drafts: Sequence[Sequence[int]] | None = None
+) -> _Edit:
     def edit(arguments: Arguments, random: np.random.Generator) -> None:
         arguments["state"] = random.normal(
             0, 0.3, (rows, *arguments.pop("initial_state").shape[1:])
         )
         if indices is not None:
             arguments["state_indices"] = np.array(indices, np.int32)
+        if drafts is not None:
+            arguments["draft_indices"] = np.array(drafts, np.int32)
 
     return edit
 
@@ -160,10 +164,12 @@ def _poison_padding(arguments: Arguments, random: np.random.Generator) -> None:
             arguments[name][arguments["cu_seqlens"][-1] :] = np.nan
 
 
-def _ill(length: int, *edits: _Edit, sizes: tuple[int, int] = (32, 16), heads: int = 1) -> _Build:
+def _ill(
+    length: int, *edits: _Edit, sizes: tuple[int, int] = (32, 16), heads: int = 1, **options: Any
+) -> _Build:
     """Beta near 1 and a gate near 0."""
     edits = (_among("beta", 0.98, 0.99, 1.0), *edits)
-    return inputs(1, length, heads=(heads, heads), sizes=sizes, gate_shift=-9, edits=edits)
+    return inputs(1, length, heads=(heads, heads), sizes=sizes, gate_shift=-9, edits=edits, **options)
 
 
 _INF = float("inf")
@@ -189,6 +195,29 @@ CASES = (
     Case(KDA, "odd heads of 1", inputs(2, 40, sizes=(1, 1), l2norm=False)),
     Case(KDA, "a gate a head", inputs(2, 70, heads=(2, 4), per_head=True)),
     Case(KDA, "a softplus gate a head", inputs(2, 70, **_SMALL, per_head=True, gate="softplus")),
+    *(
+        Case(
+            KDA,
+            f"a gate a head, of {keys} and {values}",
+            inputs(1, 150, heads=(1, group), sizes=(keys, values), per_head=True, gate="softplus"),
+        )
+        for keys, values, group in ((128, 128, 2), (64, 128, 3), (128, 64, 1), (200, 40, 2))
+    ),
+    Case(
+        KDA,
+        "a gate a head, of 0 and -inf",
+        inputs(2, 140, per_head=True, edits=[_among("g", 0, 0, 0, 0, -30, -_INF)]),
+    ),
+    Case(KDA, "a gate a head, of -30", inputs(2, 70, per_head=True, edits=[_among("g", -30)])),
+    Case(KDA, "a gate a head and one key", _ill(1000, _few_keys(1), per_head=True)),
+    Case(KDA, "a gate a head and spans", inputs(1, 1601, **_SMALL, per_head=True, gate_shift=-7)),
+    Case(
+        KDA,
+        "a gate a head, packed",
+        inputs(
+            260, **_SMALL, per_head=True, gate="sigmoid", cu_seqlens=_OFFSETS, edits=[_poison_padding]
+        ),
+    ),
     Case(KDA, "no parameters", inputs(1, 40, gate="sigmoid", edits=[_without("A_log", "dt_bias")])),
     Case(KDA, "one step", inputs(5, 1, sizes=(64, 32))),
     Case(KDA, "only the state is used", inputs(2, 70), unused=["out"]),
@@ -213,6 +242,7 @@ CASES = (
         for length in (16, 64, 16384)
     ),
     Case(KDA, "nearly parallel keys", _ill(300, _few_keys(1, 0.05), sizes=_FULL)),
+    Case(KDA, "one key and any queries", _ill(1000, _few_keys(1), _without("initial_state"))),
     Case(KDA, "leaning keys", _ill(300, _few_keys(1, 0.7), sizes=_FULL)),
     Case(KDA, "two keys in turn", _ill(300, _few_keys(2))),
     Case(KDA, "twenty keys in turn", _ill(600, _few_keys(20))),
@@ -280,6 +310,27 @@ CASES = (
     Case(DECODE, "odd heads", inputs(2, 3, sizes=(201, 67), per_head=True, edits=[_pool(2)])),
     Case(DECODE, "infinite gates", inputs(2, 9, edits=[_among("g", 0, -_INF), _pool(2)])),
     Case(DECODE, "prefill", inputs(3, 1600, **_SMALL, gate_shift=-7, edits=[_pool(4, (3, -1, 1))])),
+    Case(
+        DECODE,
+        "padded",
+        inputs(5, 90, **_SMALL, valid=_BOUNDS, edits=[_poison_padding, _pool(6, (5, 0, -1, 1, 3))]),
+        everywhere=True,
+    ),
+    Case(
+        DECODE,
+        "drafts",
+        inputs(3, 4, edits=[_pool(11, (5, -1, 0), ((1, 2, 3), (4, 6, 7), (8, -1, 10)))]),
+        everywhere=True,
+    ),
+    Case(
+        DECODE,
+        "drafts beside a prompt",
+        inputs(
+            120,
+            cu_seqlens=(0, 1, 4, 4, 90, 120),
+            edits=[_pool(12, (0, 1, 2, 3, 4), ((5, 6), (7, 8), (9, -1), (-1, -1), (-1, 11)))],
+        ),
+    ),
     Case(DECODE, "prefill of one key", _ill(100, _few_keys(1), _pool(3, (2,)))),
     Case(
         DECODE,

@@ -117,13 +117,23 @@ def kda(q: Array, k: Array, v: Array, g: Array, beta: Array, **options: Any) -> 
 
 
 def kda_decode(
-    state: Array, state_indices: Array | None = None, **arguments: Any
+    state: Array,
+    state_indices: Array | None = None,
+    draft_indices: Array | None = None,
+    **arguments: Any,
 ) -> tuple[Array, Array]:
     """Returns the output and the new pool."""
     rows = np.arange(len(state)) if state_indices is None else state_indices
     out, final = kda(initial_state=state[rows], **arguments)
     pool, offsets = state.copy(), arguments.get("cu_seqlens")
     pool[rows[rows >= 0]] = final[rows >= 0]
+    if draft_indices is not None:
+        given = _Recurrence(initial_state=state[rows], **arguments)
+        for n in np.flatnonzero(rows >= 0):
+            for t, row in zip(given.sequences[n], draft_indices[n], strict=False):
+                given.initial[n] = given.step(t, given.initial[n])[2]
+                if row >= 0:
+                    pool[row] = given.initial[n]
     for n in np.flatnonzero(rows < 0):
         if offsets is None:
             out[n] = 0

@@ -68,10 +68,10 @@ struct alignas(64) Chunk {
   int count;
 
   /// Carrying a state forward needs no queries.
-  void prepare(const TokenReader<R>& reader, int64_t step, bool with_queries) {
+  void prepare(const TokenReader<R>& reader, int64_t step, bool with_queries, int most = kChunk) {
     const int keys = reader.in.key_size;
     first_step = step;
-    count = lesser<int64_t>(kChunk, reader.steps.end - step);
+    count = lesser<int64_t>(most, reader.steps.end - step);
     for (int c = 0; c < keys; c += kLanes<R>) store(whole + c, V{});
     for (int i = 0; i < count; ++i) {
       if (with_queries) q_factor[i] = reader.read_normalised(reader.in.q, step + i, q[i]);

@@ -20,8 +20,9 @@ void run_head(const Forward& pass, int64_t sequence, int head, const Columns<R>&
   const TokenReader<R> reader(pass, sequence, head, kChunk);
   auto& [chunk, rows, writes] = scratch;
   columns.read(pass.initial_state, state_row, head, state);
-  for (int64_t step = reader.steps.begin; step < reader.steps.end; step += kChunk) {
-    chunk.prepare(reader, step, true);
+  const int64_t drafts_end = reader.steps.begin + pass.draft_steps(sequence);
+  for (int64_t step = reader.steps.begin; step < reader.steps.end; step += chunk.count) {
+    chunk.prepare(reader, step, true, step < drafts_end ? 1 : kChunk);
     chunk.solve(reader, columns, state, rows, writes, true);
     for (int i = 0; i < chunk.count; ++i) {
       R* const out = rows[chunk.count + i];
@@ -31,6 +32,8 @@ void run_head(const Forward& pass, int64_t sequence, int head, const Columns<R>&
                 out);
     }
     chunk.advance(columns, writes, state, state);
+    if (const int64_t row = pass.draft_row(sequence, step - reader.steps.begin); row >= 0)
+      columns.write(pass.final_state, row, head, state);
   }
   columns.write(pass.final_state, state_row, head, state);
 }

@@ -2,7 +2,7 @@
 // boundary in place of that map's offset. A block takes 8 value columns of one head of one
 // sequence. Each thread sums a slice of the old keys into four new ones, and then the slices are
 // added in order.
-#include "ops/kda/gpu/chunks.cuh"
+#include "ops/kda/gpu/round.cuh"
 
 namespace polykern::kda {
 namespace {
@@ -57,27 +57,31 @@ __device__ __forceinline__ void apply(const float* linear, float* offset,
 }
 
 template <int Keys>
-__global__ void __launch_bounds__(kThreads, 2) compose_spans(const POLYKERN_GRID_CONSTANT Job job) {
+__global__ void __launch_bounds__(kThreads, 2)
+    compose_spans(const POLYKERN_GRID_CONSTANT Round round) {
   __shared__ BlockMemory<Keys> memory;
-  for_each_item<float>(job, [&](uint32_t item) {
-    const int first_value = split_off(item, job.padded_values / kValues) * kValues;
-    const int direction = split_off(item, job.directions());
-    const int head = job.first_head + split_off(item, job.round_heads);
-    const Leg leg = job.spans.find(job, job.sequences.count + item);
-    if (leg.index != 1 || !job.wants(leg.sequence, head)) return;
+  uint32_t item = blockIdx.x;
+  const int first_value = split_off(item, round.padded_values / kValues) * kValues;
+  const int direction = split_off(item, round.directions());
+  const int head = round.first_head + split_off(item, round.round_heads);
+  const Leg leg = round.spans.after(round, item);
+  if (leg.index != 1) return;
 
-    const auto rows = [&](int turn, int first) {
-      const int index = direction == kForward ? turn : leg.count - turn;
-      return job.summary(leg.first_boundary + index, head, direction).at(first, 0);
-    };
-    // The first span was summarised from its true start.
-    for (int place = threadIdx.x; place < kValues * Keys; place += kThreads) {
-      memory.state[place / Keys][place % Keys] = rows(1, first_value)[place];
-    }
-    for (int turn = 2; turn < leg.count; ++turn) {
-      apply(rows(turn, job.padded_values), rows(turn, first_value), memory);
-    }
-  });
+  const auto rows = [&](int turn, int first) {
+    const int index = direction == kForward ? turn : leg.count - turn;
+    return round.summary(leg.first_boundary + index, head, direction).from(0, first).data;
+  };
+  // The first span was summarised from its true start.
+  for (int place = threadIdx.x; place < kValues * Keys; place += kThreads) {
+    const int value = first_value + place / Keys, key = place % Keys;
+    memory.state[place / Keys][key] = rows(1, first_value)[place];
+    if (!round.in_place) continue;
+    const float* start = round.given(leg.sequence, head, kForward).at(key, value);
+    *round.copy_of_start(leg, head).at(key, value) = start ? *start : 0;
+  }
+  for (int turn = 2; turn < leg.count; ++turn) {
+    apply(rows(turn, round.padded_values), rows(turn, first_value), memory);
+  }
 }
 
 }  // namespace
@@ -86,7 +90,7 @@ void compose(const Context& context, const Round& round) {
   const int64_t items = round.spans.boundaries * round.round_heads * round.directions() *
                         (round.padded_values / kValues);
   with_key_size(round, [&](auto keys) {
-    launch_job(context, compose_spans<keys()>, round, items, kThreads);
+    launch(context, compose_spans<keys()>, {items, kThreads}, round);
   });
 }
 

@@ -19,10 +19,25 @@ struct Padding : Inputs {
   TokenTensor tensors[5];
 };
 
+__device__ void check_drafts(const Inputs& in, int64_t sequence) {
+  for (int step = 0; step < in.drafts; ++step) {
+    const int64_t row = in.draft_indices.integer(sequence, step);
+    if (row < -1 || row >= in.pool_size) return in.faults.report(Fault::state_index, row);
+    for (int64_t other = lane_index(); row >= 0 && other < in.sequences.count; other += kWaveSize) {
+      int uses = in.state_indices.integer(other) == row;
+      for (int i = 0; i < in.drafts; ++i) uses += in.draft_indices.integer(other, i) == row;
+      if (uses > (other == sequence)) in.faults.report(Fault::shared_state, row);
+    }
+  }
+}
+
 /// A wave also checks the sequence of its token's number.
 __global__ void zero_tokens(const POLYKERN_GRID_CONSTANT Padding in) {
   const int64_t token = thread_index() / kWaveSize;
-  if (token < in.sequences.count) in.check(token, in.faults, lane_index(), kWaveSize);
+  if (token < in.sequences.count) {
+    in.check(token, in.faults, lane_index(), kWaveSize);
+    check_drafts(in, token);
+  }
   if (in.sequences.length == 0) return;
   const int64_t row = token / in.sequences.length, step = token % in.sequences.length;
   if (row >= in.sequences.rows || !in.is_padding(row, step)) return;
@@ -39,7 +54,6 @@ struct Copy : Inputs {
   Strided<4> from;
   int64_t shape[4];
   void* to;
-  bool from_pool;
 };
 
 template <class Word>
@@ -47,10 +61,9 @@ __global__ void copy_rows(const POLYKERN_GRID_CONSTANT Copy copy) {
   const int64_t row = thread_index() / kWaveSize, plane = row / copy.shape[2];
   const int64_t outer = plane / copy.shape[1];
   if (outer >= copy.shape[0]) return;
-  const int64_t source = copy.from_pool ? copy.state_row(outer) : outer;
   for (int i = lane_index(); i < copy.shape[3]; i += kWaveSize) {
     static_cast<Word*>(copy.to)[row * copy.shape[3] + i] =
-        source < 0 ? 0 : *copy.from.at<Word>(source, plane % copy.shape[1], row % copy.shape[2], i);
+        *copy.from.at<Word>(outer, plane % copy.shape[1], row % copy.shape[2], i);
   }
 }
 
@@ -82,12 +95,6 @@ Strided<4> copy_tokens(const Context& context, const Inputs& in, const TokenTens
   const Sequences& batch = in.sequences;
   return run_copy(context, {in, from.tensor, {batch.rows, batch.length, from.heads, from.size}},
                   workspace);
-}
-
-Strided<4> copy_states(const Context& context, const Inputs& in, Workspace& workspace) {
-  Copy copy{in, in.initial_state, {in.sequences.count, in.value_heads, in.key_size, in.value_size}};
-  copy.from_pool = true;
-  return run_copy(context, copy, workspace);
 }
 
 }  // namespace polykern::kda

@@ -18,7 +18,4 @@ void zero_padding(const Context& context, const Inputs& in,
 Strided<4> copy_tokens(const Context& context, const Inputs& in, const TokenTensor& from,
                        Workspace& workspace);
 
-/// Returns a copy of the initial states in the workspace, with a row for each sequence.
-Strided<4> copy_states(const Context& context, const Inputs& in, Workspace& workspace);
-
 }  // namespace polykern::kda

@@ -1,11 +1,13 @@
-// prepare.cu's walk through a chunk, in reverse, for one channel. Each write is followed
+// The gradients of the decays within a chunk, for one channel. Each write is followed
 // forward through the decays, and its gradient back. A gate's gradient is thus a sum of terms that
 // all hold its decay, and stays accurate however small that is.
 #pragma once
 
-#include "ops/kda/gpu/staged_tokens.cuh"
+#include "ops/kda/gpu/round.cuh"
 
 namespace polykern::kda {
+
+using Column = float[kChunk];
 
 struct DecayGradients {
   Column q, k, decay;

@@ -2,15 +2,11 @@
 // block takes a slab of 64 value columns of one head of one sequence. Each thread keeps 4 columns
 // of an eighth of the keys in registers, placed so that neighbouring threads move neighbouring
 // bytes. The block gates each token into shared memory while the next one is on its way.
-#include "gpu/runtime/launch.cuh"
 #include "math/reductions.cuh"
-#include "ops/kda/gpu/copies.cuh"
-#include "ops/kda/gpu/math.cuh"
+#include "ops/kda/gpu/schedule.cuh"
 
 namespace polykern::kda {
 namespace {
-
-using namespace gpu;
 
 constexpr int kLanes = 32, kGroups = 8, kColumns = 64, kThreads = kGroups * kColumns / 4;
 
@@ -51,6 +47,7 @@ class Recurrence {
  public:
   __device__ __forceinline__ Recurrence(const Forward& pass, int64_t sequence, int head, int slab)
       : pass_(pass),
+        sequence_(sequence),
         steps_(pass.span(sequence)),
         row_(pass.sequences.row_of(sequence)),
         state_row_(pass.state_row(sequence)),
@@ -62,10 +59,10 @@ class Recurrence {
                  4) {}
 
   __device__ __forceinline__ void run(BlockMemory<Keys>& memory) {
-    if (state_row_ < 0) return;
+    if (state_row_ < 0 || (pass_.in_place && steps_.begin == steps_.end)) return;
     const GateParameters<kChannels> gate(pass_, head_, threadIdx.x, kThreads);
     RawToken raw = fetch(steps_.begin);
-    if (pass_.initial_state) move<false>(pass_.initial_state);
+    if (pass_.initial_state) move<false>(pass_.initial_state, state_row_);
     float bias[kChannels];
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) bias[i] = gate.bias(pass_, i);
@@ -77,21 +74,23 @@ class Recurrence {
       raw = fetch(step + 1);
       __syncthreads();
       advance(step, token, memory);
+      if (const int64_t row = pass_.draft_row(sequence_, step - steps_.begin); row >= 0)
+        move<true>(pass_.final_state, row);
     }
-    if (pass_.final_state) move<true>(pass_.final_state);
+    if (pass_.final_state) move<true>(pass_.final_state, state_row_);
   }
 
  private:
   __device__ __forceinline__ static int channel(int i) { return i * kThreads + threadIdx.x; }
 
   template <bool Store>
-  __device__ __forceinline__ void move(const Strided<4>& states) {
+  __device__ __forceinline__ void move(const Strided<4>& states, int64_t row) {
     constexpr int kRows = How == Packing::keys ? 1 : 4, kAcross = How == Packing::values ? 1 : 4;
     constexpr int kWidth = How == Packing::none ? 1 : 4;
     const int column = first_column_ + own_column_;
     const int keys = pass_.key_size - own_key_, columns = pass_.value_size - column;
     const int64_t key_pitch = How == Packing::keys ? 1 : states.strides[2];
-    float* corner = states.at<float>(state_row_, head_, own_key_, column);
+    float* corner = states.at<float>(row, head_, own_key_, column);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block, corner += kLanes * key_pitch) {
       if (block * kLanes >= keys || columns <= 0) break;
@@ -217,23 +216,37 @@ class Recurrence {
   }
 
   const Forward& pass_;
+  const int64_t sequence_;
   const Span steps_;
   const int64_t row_, state_row_;
   const int head_, first_column_, own_column_, own_key_;
   Block state_[kBlocks] = {};
 };
 
+struct Job : Forward {
+  Schedule schedule;
+};
+
+POLYKERN_INLINE uint32_t slabs_of(const Inputs& in) { return ceil_div(in.value_size, kColumns); }
+
 template <int Keys, Packing How>
 __global__ void __launch_bounds__(kThreads, Keys <= 128 ? 4 : 2)
-    recur(const POLYKERN_GRID_CONSTANT Forward pass) {
+    recur(const POLYKERN_GRID_CONSTANT Job job) {
   __shared__ BlockMemory<Keys> memory;
-  const uint32_t slabs = ceil_div(pass.value_size, kColumns), head = blockIdx.x / slabs;
-  Recurrence<Keys, How>(pass, head / pass.value_heads, head % pass.value_heads, blockIdx.x % slabs)
-      .run(memory);
+  const uint32_t items = job.schedule.count(Schedule::kRecurrent) * job.value_heads * slabs_of(job);
+#pragma unroll 1
+  for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
+    uint32_t number = item;
+    const int slab = split_off(number, slabs_of(job)), head = split_off(number, job.value_heads);
+    const int64_t sequence = job.schedule.sequence(Schedule::kRecurrent, number);
+    if (job.recurrent_steps >= 0 && job.is_chunked(sequence)) continue;
+    Recurrence<Keys, How>(job, sequence, head, slab).run(memory);
+    __syncthreads();
+  }
 }
 
 template <int Keys>
-void launch_recurrence(const Context& context, const Forward& pass) {
+void launch_recurrence(const Context& context, const Job& pass) {
   const auto both = [&](int axis, int size) {
     return packs_along(axis, size, pass.initial_state) && packs_along(axis, size, pass.final_state);
   };
@@ -241,22 +254,15 @@ void launch_recurrence(const Context& context, const Forward& pass) {
   if (both(2, pass.key_size)) kernel = recur<Keys, Packing::keys>;
   if (both(3, pass.value_size)) kernel = recur<Keys, Packing::values>;
   const int64_t blocks =
-      pass.sequences.count * pass.value_heads * ceil_div(pass.value_size, kColumns);
+      pass.schedule.blocks_for(Schedule::kRecurrent, pass.value_heads * slabs_of(pass), 16);
   launch(context, kernel, {blocks, kThreads}, pass);
 }
 
 }  // namespace
 
-void forward_recurrent(const Forward& pass, const Context& context, Workspace& workspace) {
-  if (workspace.counting()) return;
-  if (pass.key_size <= 64) {
-    launch_recurrence<64>(context, pass);
-  } else if (pass.key_size <= 128) {
-    launch_recurrence<128>(context, pass);
-  } else {
-    launch_recurrence<256>(context, pass);
-  }
-  zero_padding(context, pass, {{pass.out, pass.value_heads, pass.value_size}});
+void run_recurrent(const Context& context, const Forward& pass, const Schedule& schedule) {
+  with_key_size(Round(pass),
+                [&](auto keys) { launch_recurrence<keys()>(context, {pass, schedule}); });
 }
 
 }  // namespace polykern::kda

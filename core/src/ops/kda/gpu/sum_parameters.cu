@@ -1,15 +1,21 @@
 // Adds up the stretches' terms of the gradients of dt_bias and A_log, with a block for each value
 // head. Its threads share out the stretches and channels in a fixed way.
-#include "ops/kda/gpu/chunks.cuh"
+#include "ops/kda/gpu/round.cuh"
 
 namespace polykern::kda {
 namespace {
 
 constexpr int kThreads = 1024;
 
+struct Job : Round {
+  int width;
+  int64_t stretches;
+  const uint32_t* counted;
+};
+
 __global__ void __launch_bounds__(kThreads) sum_stretches(const POLYKERN_GRID_CONSTANT Job job) {
   __shared__ float2 sums[kThreads];
-  const int head = blockIdx.x, width = job.padded_keys, slices = blockDim.x / width;
+  const int head = blockIdx.x, width = job.width, slices = blockDim.x / width;
   const auto sum_of = [](const float2* terms, int64_t count, int64_t stride) {
     double bias = 0, log_rate = 0;
 #pragma unroll 8
@@ -20,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) sum_stretches(const POLYKERN_GRID_CO
   const int64_t pitch = int64_t{job.value_heads} * width, slice = threadIdx.x / width;
   sums[threadIdx.x] =
       sum_of(job.parameter_sums + slice * pitch + head * width + threadIdx.x % width,
-             ceil_div(job.stretches.count - slice, slices), slices * pitch);
+             ceil_div((job.counted ? *job.counted : job.stretches) - slice, slices), slices * pitch);
   __syncthreads();
   const Gradients& to = job.grads;
   if (threadIdx.x < width) {
@@ -39,8 +45,10 @@ __global__ void __launch_bounds__(kThreads) sum_stretches(const POLYKERN_GRID_CO
 
 }  // namespace
 
-void sum_parameters(const Context& context, const Round& round) {
-  launch_job(context, sum_stretches, round, round.value_heads, kThreads);
+void sum_parameters(const Context& context, const Round& round, int width, int64_t stretches,
+                    const uint32_t* counted) {
+  launch(context, sum_stretches, {round.value_heads, kThreads},
+         Job{round, width, stretches, counted});
 }
 
 }  // namespace polykern::kda

@@ -4,22 +4,17 @@
 // Fetching instructions limits this kernel, so the gates are in loops that are not unrolled.
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/decay_gradients.cuh"
+#include "ops/kda/gpu/float32/staged_tokens.cuh"
 
-namespace polykern::kda {
+namespace polykern::kda::float32 {
 namespace {
 
-template <class T, int Keys>
+template <int Keys>
 struct BlockMemory {
-  static constexpr int kStages = kScaled<T> && Keys <= 128 ? 2 : 1;
-
-  struct Stage {
-    Record<T> record;  // Without what follows it.
-    // Each comes in as an input, and goes out as that input's gradient.
-    StagedTokens<T, Keys, sizeof(T)> q, k;
-    StagedTokens<T, Keys, sizeof(float)> g;
-  } stages[kStages];
-  /// For the gates' loops. With float32 operands, q's place serves instead.
-  float spare[kScaled<T> ? kChunk * Keys : 4];
+  Record record;  // Without what follows it.
+  // Each comes in as an input, and goes out as that input's gradient. q's place also serves the
+  // gates' loops.
+  StagedTokens<Keys> q, k, g;
   /// Each team's sums over channels: q . dq and k . dk in turn, then k . dw, then dg.
   float sums[Keys / kTileLanes][4 * kChunk];
   /// Of dq and dk. Only there if value heads share them, and the threads don't keep their own.
@@ -35,15 +30,14 @@ struct Turn {
   }
 };
 
-template <class T, int Keys>
+template <int Keys>
 class Finish {
-  using Memory = BlockMemory<T, Keys>;
-  using Stage = typename Memory::Stage;
-  static constexpr int kStages = Memory::kStages, kWidth = 16 / sizeof(T);
+  using Memory = BlockMemory<Keys>;
+  static constexpr int kWidth = 4;
 
-  /// This thread's channel of the record's gradients, which bypass the stage.
+  /// This thread's channel of the record's gradients, which bypass shared memory.
   struct RecordGrads {
-    Pack<T, kWidth> operands[kOperands][kChunk / kWidth];
+    Pack<float, kWidth> operands[kOperands][kChunk / kWidth];
     float decay;
   };
 
@@ -57,7 +51,7 @@ class Finish {
         memory_(*dynamic_shared<Memory>()) {
     const int64_t first_chunk =
         job.chunks.first(job, stretch.sequence) + stretch.index * kStretchChunks;
-    records_ = reinterpret_cast<char*>(&job.record<T>(first_chunk, first_head_));
+    records_ = reinterpret_cast<char*>(&job.record(first_chunk, first_head_));
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) {
       corners_[i] =
@@ -66,15 +60,10 @@ class Finish {
   }
 
   __device__ __forceinline__ void run() {
-    if constexpr (kStages > 1) fetch({}, memory_.stages[0]);
-    int current = 0;
 #pragma unroll 1
     for (Turn turn = {}; tokens(turn) > 0; turn = turn.next(job_.group)) {
-      Stage& stage = memory_.stages[current];
-      if constexpr (kStages == 1) {
-        __syncthreads();
-        fetch(turn, stage);
-      }
+      __syncthreads();
+      fetch(turn);
       const RecordGrads grads = load_grads(turn);
       if (turn.chunk == 0 || job_.group > 1) {
         const GateParameters<1> gate(job_, head(turn), threadIdx.x);
@@ -82,8 +71,7 @@ class Finish {
       }
       wait_for_copies<0>();
       __syncthreads();
-      if constexpr (kStages > 1) fetch(turn.next(job_.group), memory_.stages[current ^= 1]);
-      take(turn, stage, grads);
+      take(turn, grads);
     }
   }
 
@@ -103,72 +91,56 @@ class Finish {
         corners_[i] + tensor(i).offset(0, turn.chunk * kChunk, i % 3 == kG ? turn.member : 0, 0);
     return {tensor(i), corner, tokens(turn), job_.key_size};
   }
-  __device__ __forceinline__ Record<T>& record(Turn turn) const {
+  __device__ __forceinline__ Record& record(Turn turn) const {
     const int64_t entry = turn.chunk * job_.round_heads + turn.member;
-    return *reinterpret_cast<Record<T>*>(records_ + entry * Record<T>::bytes(Keys));
+    return *reinterpret_cast<Record*>(records_ + entry * Record::bytes(Keys));
   }
 
-  __device__ __forceinline__ void fetch(Turn turn, Stage& stage) const {
-    if (tokens(turn) <= 0) return;
+  __device__ __forceinline__ void fetch(Turn turn) const {
     uint4* from = reinterpret_cast<uint4*>(&record(turn)) + threadIdx.x;
-    constexpr int kPieces = sizeof stage.record / 16;
+    constexpr int kPieces = sizeof memory_.record / 16;
 #pragma unroll
     for (int i = 0; i < kPieces; i += Keys) {
       if (i + threadIdx.x < kPieces)
-        start_copy(reinterpret_cast<uint4*>(&stage.record) + threadIdx.x + i, from + i);
+        start_copy(reinterpret_cast<uint4*>(&memory_.record) + threadIdx.x + i, from + i);
     }
-    constexpr int kSector = 32, kRest = Keys * (sizeof(float) + kOperands * kChunk * sizeof(T));
-    const char* rest = reinterpret_cast<char*>(record(turn).decays()) + threadIdx.x * kSector;
-#pragma unroll
-    for (int i = 0; kStages > 1 && i < kRest; i += Keys * kSector) {
-      if (i + threadIdx.x * kSector < kRest) prefetch(rest + i);
-    }
-    stage.q.fetch(window(kQ, turn));
-    stage.k.fetch(window(kK, turn));
-    stage.g.fetch(window(kG, turn));
+    memory_.q.fetch(window(kQ, turn));
+    memory_.k.fetch(window(kK, turn));
+    memory_.g.fetch(window(kG, turn));
     group_copies();
   }
 
   __device__ __forceinline__ RecordGrads load_grads(Turn turn) const {
     RecordGrads grads;
-    Panel<T>* panels = record(turn).panels(Keys) + threadIdx.x / kSlab * kOperands;
+    Panel* panels = record(turn).panels(Keys) + threadIdx.x / kSlab * kOperands;
 #pragma unroll
     for (int i = 0; i < kOperands * kChunk; i += kWidth) {
       grads.operands[i / kChunk][i % kChunk / kWidth] =
-          Pack<T, kWidth>::load(grad_tile<T>(panels[i / kChunk], threadIdx.x % kSlab / kTile)
+          Pack<float, kWidth>::load(grad_tile(panels[i / kChunk], threadIdx.x % kSlab / kTile)
                                     .at(threadIdx.x % kTile, i % kChunk));
     }
     grads.decay = record(turn).decays()[decay_place(threadIdx.x)];
     return grads;
   }
 
-  __device__ __forceinline__ float& spare(Stage& stage, int token) const {
-    return kScaled<T> ? memory_.spare[token * Keys + threadIdx.x]
-                      : stage.q.template own<float>(token);
-  }
+  __device__ __forceinline__ float& spare(int token) const { return memory_.q.own(token); }
 
   /// Calls `body(token, gated, its spare's value, its staged gate)` for each token.
   template <class Body>
-  __device__ __forceinline__ void for_each_gate(Stage& stage, const Body& body) const {
+  __device__ __forceinline__ void for_each_gate(const Body& body) const {
     constexpr int kTogether = 4;
-    stage.g.with_held_type(job_.g, [&]<class Held>(Held) {
-      with_gate(job_.gate, [&](auto gate) {
+    with_gate(job_.gate, [&](auto gate) {
 #pragma unroll 1
-        for (int first = 0; first < kChunk; first += kTogether) {
-          // All the loads come first, or each would wait for the store before it.
-          float raw[kTogether], spares[kTogether];
+      for (int first = 0; first < kChunk; first += kTogether) {
+        // All the loads come first, or each would wait for the store before it.
+        float raw[kTogether], spares[kTogether];
 #pragma unroll
-          for (int t = 0; t < kTogether; ++t) {
-            raw[t] = to_float(stage.g.template own<Held>(first + t));
-            spares[t] = spare(stage, first + t);
-          }
+        for (int t = 0; t < kTogether; ++t)
+          raw[t] = memory_.g.own(first + t), spares[t] = spare(first + t);
 #pragma unroll
-          for (int t = 0; t < kTogether; ++t) {
-            body(first + t, gated<gate()>(raw[t]), spares[t],
-                 stage.g.template own<Held>(first + t));
-          }
-        }
-      });
+        for (int t = 0; t < kTogether; ++t)
+          body(first + t, gated<gate()>(raw[t]), spares[t], memory_.g.own(first + t));
+      }
     });
   }
 
@@ -177,16 +149,16 @@ class Finish {
     return Math::gate<Gate>(raw + bias_, rate_, job_.lower_bound);
   }
 
-  __device__ __forceinline__ void take(Turn turn, Stage& stage, const RecordGrads& grads) const {
-    const Record<T>& record = stage.record;
+  __device__ __forceinline__ void take(Turn turn, const RecordGrads& grads) const {
+    const Record& record = memory_.record;
     DecayGradients chunk;
-    stage.q.read(job_.q, chunk.q);
-    stage.k.read(job_.k, chunk.k);
-    for_each_gate(stage, [&](int t, const Math::Gated& at, float, auto&) {
-      spare(stage, t) = ScalarMath::exp(at.log_decay);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) chunk.q[t] = memory_.q.own(t), chunk.k[t] = memory_.k.own(t);
+    for_each_gate([&](int t, const Math::Gated& at, float, auto&) {
+      spare(t) = ScalarMath::exp(at.log_decay);
     });
 #pragma unroll 1
-    for (int t = tokens(turn); t < kChunk; ++t) spare(stage, t) = 1;
+    for (int t = tokens(turn); t < kChunk; ++t) spare(t) = 1;
 
     Column by_written;
 #pragma unroll
@@ -196,11 +168,9 @@ class Finish {
         grads.operands[kMinusKey][t / kWidth].unpack(chunk.dk + t);
         grads.operands[kWrite][t / kWidth].unpack(by_written + t);
       }
-      chunk.decay[t] = spare(stage, t);
+      chunk.decay[t] = spare(t);
       chunk.q[t] *= record.norm_factors[t][0];
       chunk.k[t] *= record.norm_factors[t][1];
-      chunk.dq[t] *= record.grad_factors[kQuery][threadIdx.x / kTile];
-      chunk.dk[t] *= record.grad_factors[kMinusKey][threadIdx.x / kTile];
     }
 
     chunk.follow_state(grads.decay);
@@ -209,7 +179,7 @@ class Finish {
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
       const float by_write = chunk.follow_write(
-          j, record.betas[j][0], by_written[j] * record.grad_factors[kWrite][threadIdx.x / kTile],
+          j, record.betas[j][0], by_written[j],
           record.mix_grads[kSolve][j], record.mix_grads[kScores][j]);
       along_norms.push(2 * j, chunk.q[j] * chunk.dq[j]);
       along_norms.push(2 * j + 1, chunk.k[j] * chunk.dk[j]);
@@ -224,26 +194,26 @@ class Finish {
       const float sum = by_gate.sum();
       if (tile_lane() >= kChunk) for_head = sum;
     } else {
-      pass_gates(turn, stage, chunk.dg, parameters);
+      pass_gates(turn, chunk.dg, parameters);
     }
     memory_.sums[tile_team()][tile_lane()] = along_norms.sum();
     memory_.sums[tile_team()][kTileLanes + tile_lane()] = for_head;
     __syncthreads();
 
-    if (tile_team() == 0) write_for_head(turn, stage, parameters);
+    if (tile_team() == 0) write_for_head(turn, parameters);
     if (job_.l2norm) pass_norms(record, chunk);
-    write(turn, stage, chunk);
+    write(turn, chunk);
     if (job_.parameter_sums) add_parameter_terms(turn, parameters);
   }
 
   /// Adds this thread's terms of the gradients of dt_bias and A_log to `parameters`.
-  __device__ __forceinline__ void pass_gates(Turn turn, Stage& stage, const Column& dg,
+  __device__ __forceinline__ void pass_gates(Turn turn, const Column& dg,
                                              float2& parameters) const {
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) spare(stage, t) = dg[t];
+    for (int t = 0; t < kChunk; ++t) spare(t) = dg[t];
 #pragma unroll 1
-    for (int t = tokens(turn); t < kChunk; ++t) spare(stage, t) = 0;
-    for_each_gate(stage, [&](int, const Math::Gated& at, float by_log_decay, auto& staged) {
+    for (int t = tokens(turn); t < kChunk; ++t) spare(t) = 0;
+    for_each_gate([&](int, const Math::Gated& at, float by_log_decay, auto& staged) {
       const float by_input = by_log_decay * at.by_input;
       parameters.x += by_input;
       parameters.y += by_log_decay * at.by_log_rate;
@@ -259,7 +229,7 @@ class Finish {
   }
 
   /// Half of the lanes write beta's gradient, and half that of a head's one gate.
-  __device__ __forceinline__ void write_for_head(Turn turn, Stage& stage,
+  __device__ __forceinline__ void write_for_head(Turn turn,
                                                  float2& parameters) const {
     const int token = tile_lane() % kChunk;
     if (token >= tokens(turn)) return;
@@ -268,11 +238,9 @@ class Finish {
       const int64_t step = stretch_.begin + turn.chunk * kChunk + token;
       store_any(to, to.offset(stretch_.row, step, head(turn), 0), value);
     };
-    if (tile_lane() < kChunk) return store(job_.grads.beta, sum * stage.record.betas[token][1]);
+    if (tile_lane() < kChunk) return store(job_.grads.beta, sum * memory_.record.betas[token][1]);
     if (!job_.gate_per_head) return;
-    float raw;
-    stage.g.with_held_type(
-        job_.g, [&]<class Held>(Held) { raw = to_float(*stage.g.template row<Held>(token)); });
+    const float raw = *memory_.g.row(token);
     with_gate(job_.gate, [&](auto gate) {
       const Math::Gated at = gated<gate()>(raw);
       parameters = {sum * at.by_input, sum * at.by_log_rate};
@@ -280,7 +248,7 @@ class Finish {
     store(job_.grads.g, parameters.x);
   }
 
-  __device__ __forceinline__ void pass_norms(const Record<T>& record, DecayGradients& chunk) const {
+  __device__ __forceinline__ void pass_norms(const Record& record, DecayGradients& chunk) const {
     const float along = total(tile_lane());
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
@@ -290,7 +258,7 @@ class Finish {
     }
   }
 
-  __device__ __forceinline__ void write(Turn turn, Stage& stage, DecayGradients& chunk) const {
+  __device__ __forceinline__ void write(Turn turn, DecayGradients& chunk) const {
     if (job_.group > 1) {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
@@ -299,13 +267,13 @@ class Finish {
         sum = {chunk.dq[t], chunk.dk[t]};
       }
     }
-    stage.q.write(job_.grads.q, chunk.dq);
-    stage.k.write(job_.grads.k, chunk.dk);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) memory_.q.own(t) = chunk.dq[t], memory_.k.own(t) = chunk.dk[t];
     __syncthreads();
-    if (!job_.gate_per_head) stage.g.flush(window(kGradG, turn));
+    if (!job_.gate_per_head) memory_.g.flush(window(kGradG, turn));
     if (turn.member + 1 < job_.group) return;
-    stage.q.flush(window(kGradQ, turn));
-    stage.k.flush(window(kGradK, turn));
+    memory_.q.flush(window(kGradQ, turn));
+    memory_.k.flush(window(kGradK, turn));
   }
 
   __device__ __forceinline__ void add_parameter_terms(Turn turn, float2 terms) const {
@@ -331,31 +299,24 @@ class Finish {
   mutable float2 group_sums_[kTightShared ? kChunk : 1];
 };
 
-template <class T, int Keys>
-__global__ void __launch_bounds__(Keys, (kScaled<T> ? 384 : 256) / Keys)
+template <int Keys>
+__global__ void __launch_bounds__(Keys, 256 / Keys)
     finish_stretches(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_item<T>(job, [&](uint32_t slot) {
-    const int query_head =
-        job.first_head / job.group + split_off(slot, job.round_heads / job.group);
-    const Piece stretch = job.stretches.find(job, slot);
-    if (stretch.tokens == 0 || !job.wants(stretch.sequence, query_head * job.group)) return;
-    Finish<T, Keys>(job, stretch, slot, query_head).run();
-  });
+  uint32_t slot = blockIdx.x;
+  const int query_head = job.first_head / job.group + split_off(slot, job.round_heads / job.group);
+  const Piece stretch = job.stretches.find(job, slot);
+  if (stretch.tokens > 0) Finish<Keys>(job, stretch, slot, query_head).run();
 }
 
 }  // namespace
 
-template <class T>
-void finish(const Context& context, const Round& round) {
-  with_key_size(round, [&](auto keys) {
-    using Memory = BlockMemory<T, keys()>;
-    launch_job(context, finish_stretches<T, keys()>, round,
-               round.stretches.count * (round.round_heads / round.group), keys(),
-               sizeof(Memory) - (round.group > 1 ? 0 : sizeof(Memory::group_sums)));
+void finish(const Context& context, const Job& job) {
+  with_key_size(job, [&](auto keys) {
+    using Memory = BlockMemory<keys()>;
+    const size_t bytes = sizeof(Memory) - (job.group > 1 ? 0 : sizeof(Memory::group_sums));
+    launch(context, finish_stretches<keys()>,
+           {job.stretches.count * (job.round_heads / job.group), keys(), bytes}, job);
   });
 }
 
-template void finish<Float16>(const Context&, const Round&);
-template void finish<float>(const Context&, const Round&);
-
-}  // namespace polykern::kda
+}  // namespace polykern::kda::float32

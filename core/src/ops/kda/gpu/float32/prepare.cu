@@ -5,41 +5,33 @@
 //
 // Tokens go in a loop of four at a time, since unrolled code outgrows the instruction cache.
 #include "math/reductions.cuh"
-#include "ops/kda/gpu/staged_tokens.cuh"
+#include "ops/kda/gpu/float32/staged_tokens.cuh"
 
-namespace polykern::kda {
+namespace polykern::kda::float32 {
 namespace {
 
-constexpr int kTeams = 4;
+constexpr int kTeams = 4, kWidth = 2, kSweep = kWidth * kTileLanes;
 constexpr int kStep = 4, kSteps = kChunk / kStep;
 
-template <int Width>
-__device__ __forceinline__ float dot(const float (&a)[Width], const float (&b)[Width]) {
+__device__ __forceinline__ float dot(const float (&a)[kWidth], const float (&b)[kWidth]) {
   float sum = a[0] * b[0];
 #pragma unroll
-  for (int c = 1; c < Width; ++c) sum += a[c] * b[c];
+  for (int c = 1; c < kWidth; ++c) sum += a[c] * b[c];
   return sum;
 }
 
-template <class T, int Width>
 struct alignas(16) TeamMemory {
   /// One sweep of channels.
-  StagedTokens<T, Width * kTileLanes, sizeof(T), Width> q, k;
-  StagedTokens<T, Width * kTileLanes, sizeof(float), Width> g;
+  StagedTokens<kSweep, kWidth> q, k, g;
   /// What turns raw q, k and k into the operands q, -k and w, before any decay.
   float factors[kOperands][kChunk];
-  /// One over their squared norms, or 0 for none.
-  float inverse_squares[kOperands][kChunk];
   /// -L and M. The extra row puts them in different banks.
   float mixes[kMixes][kChunk + 1][kChunk];
 };
 
-/// `In` is the type in which q and k are staged.
-template <class T, class In, int Width>
 class Preparation {
-  using Memory = TeamMemory<T, Width>;
-  static constexpr int kSweep = Width * kTileLanes;
-  using Row = float[Width];
+  using Memory = TeamMemory;
+  using Row = float[kWidth];
   using Rows = Row[kStep];
 
  public:
@@ -48,14 +40,13 @@ class Preparation {
       : job_(job),
         chunk_(chunk),
         head_(head),
-        record_(job.record<T>(slot, head)),
+        record_(job.record(slot, head)),
         memory_(memory) {}
 
   __device__ __forceinline__ void run() const {
     const int64_t step = chunk_.begin + lesser(tile_lane() / 2, chunk_.tokens - 1);
     const AnyFloat beta(job_.beta, job_.beta.offset(chunk_.row, step, head_));
-    const Survey survey = kScaled<T> ? job_.survey(chunk_.sequence, head_) : Survey{};
-    GateParameters<Width> gate(job_, head_, tile_lane() * Width);
+    GateParameters<kWidth> gate(job_, head_, tile_lane() * kWidth);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i)
       memory_.mixes[tile_lane() / kChunk][i][tile_lane() % kChunk] = 0;
@@ -66,13 +57,13 @@ class Preparation {
       stage(first, first == 0);
       squares += sum_squares();
     }
-    set_factors(squares, beta.value(job_.beta.dtype), survey);
+    set_factors(squares, beta.value(job_.beta.dtype));
     sync_wave();
 #pragma unroll 1
     for (int first = 0; first < job_.padded_keys; first += kSweep) {
-      const int channel = first + tile_lane() * Width;
+      const int channel = first + tile_lane() * kWidth;
       if (first > 0) {
-        gate = GateParameters<Width>(job_, head_, channel);
+        gate = GateParameters<kWidth>(job_, head_, channel);
         stage(first, true);
       }
       walk(channel, gate);
@@ -92,14 +83,11 @@ class Preparation {
     memory_.q.fetch(window(job_.q, query_head));
     memory_.k.fetch(window(job_.k, query_head));
     if (with_gates) memory_.g.fetch(window(job_.g, head_));
-    group_copies();
-    wait_for_copies<0>();
     sync_wave();
   }
 
-  template <class Staged>
-  __device__ __forceinline__ static void read(Staged& staged, int token, Row& to) {
-    load_pairs<Width>(&staged.template own<In>(token), to);
+  __device__ __forceinline__ static void read(StagedTokens<kSweep, kWidth>& staged, int token, Row& to) {
+    load_pairs<kWidth>(&staged.own(token), to);
   }
 
   /// Lane 2t gets q[t]'s, and lane 2t + 1 gets k[t]'s.
@@ -114,52 +102,31 @@ class Preparation {
     return sums.sum();
   }
 
-  __device__ __forceinline__ void set_factors(float squares, float raw_beta,
-                                              const Survey& survey) const {
-    const Units units = kScaled<T> ? Units(job_, survey) : Units();
+  __device__ __forceinline__ void set_factors(float squares, float raw_beta) const {
     const int token = tile_lane() / 2, is_key = tile_lane() % 2;
     const float norm = norm_factor(job_, squares);
     const Math::Sigmoid beta = activate_beta(job_, raw_beta);
     record_.norm_factors[token][is_key] = norm;
     record_.betas[token][is_key] = is_key ? beta.slope : beta.value;
-    const auto set = [&](Operand operand, float factor) {
-      const float square = squares * factor * factor;
-      memory_.factors[operand][token] = factor;
-      memory_.inverse_squares[operand][token] = square > 1e-15f ? fast_reciprocal(square) : 0;
-    };
-    set(is_key ? kMinusKey : kQuery,
-        norm * (is_key ? -units.write : float(job_.scale) * Units::inverse(units.query)));
-    if (is_key) set(kWrite, norm * beta.value * Units::inverse(units.write));
-
-    if constexpr (kScaled<T>) {
-      // A chunk whose q or k is all far below its unit would lose its precision.
-      const float peak = job_.l2norm ? 1 : __uint_as_float(is_key ? survey.key : survey.query);
-      const uint32_t kind = 0x55555555u << is_key, present = team_ballot(squares > 0);
-      const uint32_t strong = team_ballot(squares * norm * norm > 0x1p-18f * peak * peak);
-      if (token == 0 && (present & kind) && !(strong & kind)) {
-        atomicMax(&job_.survey(chunk_.sequence, head_).out_of_range, 1u);
-      }
-    }
+    memory_.factors[is_key ? kMinusKey : kQuery][token] = norm * (is_key ? -1 : float(job_.scale));
+    if (is_key) memory_.factors[kWrite][token] = norm * beta.value;
   }
 
   /// Takes one sweep of channels through the chunk.
-  __device__ __forceinline__ void walk(int channel, const GateParameters<Width>& gate) const {
-    Panel<T>* operands = record_.panels(job_.padded_keys) + channel / kSlab * kOperands;
+  __device__ __forceinline__ void walk(int channel, const GateParameters<kWidth>& gate) const {
+    Panel* operands = record_.panels(job_.padded_keys) + channel / kSlab * kOperands;
     const int column = channel % kSlab;
     const float rate = gate.rate(job_);
     Row bias, log_decay = {}, since_start;
 #pragma unroll
-    for (int c = 0; c < Width; ++c) bias[c] = gate.bias(job_, c), since_start[c] = 1;
+    for (int c = 0; c < kWidth; ++c) bias[c] = gate.bias(job_, c), since_start[c] = 1;
     Rows earlier[kSteps - 1] = {};  // The writes of the steps so far, the latest first.
 
 #pragma unroll 1
     for (int first = 0;; first += kStep) {
       Rows decays, reads[kMixes], writes;
-      memory_.g.with_held_type(job_.g, [&]<class Held>(Held) {
 #pragma unroll
-        for (int i = 0; i < kStep; ++i)
-          load_pairs<Width>(&memory_.g.template own<Held>(first + i), decays[i]);
-      });
+      for (int i = 0; i < kStep; ++i) read(memory_.g, first + i, decays[i]);
       turn_into_decays(decays, bias, rate, chunk_.tokens - first, log_decay);
 
       SumsByLane<kStep * kStep> own;
@@ -169,7 +136,7 @@ class Preparation {
         Row &q = reads[kScores][i], &k = reads[kSolve][i], whole_q, whole_k;
         read(memory_.q, first + i, q), read(memory_.k, first + i, k);
 #pragma unroll
-        for (int c = 0; c < Width; ++c) {
+        for (int c = 0; c < kWidth; ++c) {
           writes[i][c] = k[c] * memory_.factors[kWrite][first + i];
           q[c] *= memory_.factors[kQuery][first + i];
           k[c] *= memory_.factors[kMinusKey][first + i];
@@ -183,12 +150,12 @@ class Preparation {
         }
         own.push(i * i + 2 * i, dot(q, writes[i]));
 #pragma unroll
-        for (int c = 0; c < Width; ++c)
+        for (int c = 0; c < kWidth; ++c)
           since_step[c] = i ? since_step[c] * decays[i][c] : decays[i][c];
         multiply(q, q, since_step), multiply(whole_q, q, since_start);
         multiply(k, k, since_step), multiply(whole_k, k, since_start);
-        store_pairs<Width>(operands[kQuery].at(first + i, column), whole_q);
-        store_pairs<Width>(operands[kMinusKey].at(first + i, column), whole_k);
+        store_pairs<kWidth>(operands[kQuery].at(first + i, column), whole_q);
+        store_pairs<kWidth>(operands[kMinusKey].at(first + i, column), whole_k);
       }
       add_own_step(first, own.sum());
 
@@ -203,7 +170,7 @@ class Preparation {
           const int age = kSteps - 1 - j / kStep;
           Row& write = age ? earlier[age - 1][j % kStep] : writes[j % kStep];
           if (age) multiply(write, write, since_step);
-          store_pairs<Width>(operands[kWrite].at(j, column), write);
+          store_pairs<kWidth>(operands[kWrite].at(j, column), write);
         }
         break;
       }
@@ -216,22 +183,22 @@ class Preparation {
     }
 
 #pragma unroll
-    for (int c = 0; c < Width; ++c) {
+    for (int c = 0; c < kWidth; ++c) {
       record_.decays()[decay_place(channel + c)] = Math::lasting_decay(log_decay[c], chunk_.index);
     }
   }
 
   __device__ __forceinline__ static void multiply(Row& product, const Row& a, const Row& b) {
 #pragma unroll
-    for (int c = 0; c < Width; ++c) product[c] = a[c] * b[c];
+    for (int c = 0; c < kWidth; ++c) product[c] = a[c] * b[c];
   }
 
   __device__ __forceinline__ void turn_into_decays(Rows& gates, const Row& bias, float rate,
                                                    int tokens, Row& log_decay) const {
     const auto for_each = [&](const auto& body) {
 #pragma unroll
-      for (int i = 0; i < kStep * Width; ++i)
-        body(gates[i / Width][i % Width], i / Width, i % Width);
+      for (int i = 0; i < kStep * kWidth; ++i)
+        body(gates[i / kWidth][i % kWidth], i / kWidth, i % kWidth);
     };
     with_gate(job_.gate, [&](auto gate) {
       for_each([&](float& g, int, int c) {
@@ -272,7 +239,7 @@ class Preparation {
   /// Each lane writes one column of one mix.
   __device__ __forceinline__ void solve() const {
     const int j = tile_lane() % kChunk, mix = tile_lane() / kChunk;
-    float column[kChunk], likeness = 0;
+    float column[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       // The diagonal's 1 enters through `own`.
@@ -286,71 +253,30 @@ class Preparation {
       }
       column[i] = sum;
       round_into(*record_.mixes[mix].at(i, j), mix == kSolve ? sum : own);
-      likeness = fmaxf(likeness, own * own * memory_.inverse_squares[kMinusKey][i]);
     }
-    if constexpr (kScaled<T>) report_conditioning(j, mix, likeness);
-  }
-
-  __device__ __forceinline__ void report_conditioning(int j, int mix, float likeness) const {
-    const auto& inverse = memory_.inverse_squares;
-    const float score = memory_.mixes[kScores][j][j],
-                both = inverse[kMinusKey][j] * inverse[kWrite][j];
-    const float erased = both > 0 ? rsqrtf(both) : 0;  // beta |k|^2
-    const float cancelled =
-        score * score * inverse[kQuery][j] * inverse[kWrite][j] * erased * (2 - erased);
-    // The fourth power tells repeats from keys that only lean one way. The last token has no later
-    // one.
-    const float cosine_squared = likeness * inverse[kWrite][j];
-    const float alike = cosine_squared * cosine_squared * chunk_.tokens *
-                        fast_reciprocal(greater(chunk_.tokens - 1, 1));
-    const float share = mix == kSolve ? alike : cancelled;
-    const uint32_t sum = wave_sum(fminf(fmaxf(share, 0), 2), kChunk) * Survey::kOne;
-    Survey& survey = job_.survey(chunk_.sequence, head_);
-    if (j == 0)
-      atomicAdd(mix == kSolve ? &survey.key_likeness : &survey.query_cancelled, 0ull + sum);
   }
 
   const Job& job_;
   const Piece chunk_;
   const int head_;
-  Record<T>& record_;
+  Record& record_;
   Memory& memory_;
 };
 
-template <class T, class In, int Width>
-__global__ void __launch_bounds__(kTeams* kTileLanes, Width == 4 ? 3 : 4)
+__global__ void __launch_bounds__(kTeams* kTileLanes, 4)
     prepare_chunks(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_item<T>(job, [&](uint32_t item) {
-    uint32_t slot = item * kTeams + tile_team();
-    const int head = job.first_head + split_off(slot, job.round_heads);
-    const Piece chunk = job.chunks.find(job, slot);
-    if (chunk.tokens == 0 || !job.wants(chunk.sequence, head)) return;
-    auto& memory = dynamic_shared<TeamMemory<T, Width>>()[tile_team()];
-    Preparation<T, In, Width>(job, chunk, slot, head, memory).run();
-  });
-}
-
-template <class T, class In, int Width>
-void launch_prepare(const Context& context, const Round& round) {
-  const int64_t items = ceil_div(round.chunks.count * round.round_heads, kTeams);
-  launch_job(context, prepare_chunks<T, In, Width>, round, items, kTeams * kTileLanes,
-             kTeams * sizeof(TeamMemory<T, Width>));
+  uint32_t slot = blockIdx.x * kTeams + tile_team();
+  const int head = job.first_head + split_off(slot, job.round_heads);
+  const Piece chunk = job.chunks.find(job, slot);
+  if (chunk.tokens == 0) return;
+  Preparation(job, chunk, slot, head, dynamic_shared<TeamMemory>()[tile_team()]).run();
 }
 
 }  // namespace
 
-template <>
-void prepare<Float16>(const Context& context, const Round& round) {
-  const auto from = [&]<class In>(In) {
-    if (round.padded_keys == kSlab) return launch_prepare<Float16, In, 2>(context, round);
-    launch_prepare<Float16, In, kTightShared ? 2 : 4>(context, round);
-  };
-  with_half_type(round.q.dtype, from);
+void prepare(const Context& context, const Job& job) {
+  const int64_t blocks = ceil_div(job.chunks.count * job.round_heads, kTeams);
+  launch(context, prepare_chunks, {blocks, kTeams * kTileLanes, kTeams * sizeof(TeamMemory)}, job);
 }
 
-template <>
-void prepare<float>(const Context& context, const Round& round) {
-  launch_prepare<float, float, 2>(context, round);
-}
-
-}  // namespace polykern::kda
+}  // namespace polykern::kda::float32

@@ -1,0 +1,369 @@
+// The gradients of q, k, v, g and beta with a gate for each channel, from the two scans' residuals
+// and checkpoints. A block takes one stretch of one query head, value head by value head.
+//
+// After contraction.cuh's sums, each team finishes its own 16 channels. Pairs of different chunks
+// go on tensor cores, by Horner's rule over the chunks' decays. Pairs within a chunk go in float32,
+// with a lane for each chunk and two channels.
+#pragma once
+
+#include "math/reductions.cuh"
+#include "ops/kda/gpu/decay_gradients.cuh"
+#include "ops/kda/gpu/tensor_cores/channel_pairs.cuh"
+#include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
+
+namespace polykern::kda::tensor_cores {
+
+template <int Keys>
+class ChannelGradients {
+  using Sums = Contraction<Keys>;
+  using Lanes = ChannelPairs<Keys, Holding::chunk>;
+  using Tiles = Accumulator[kStretchChunks];
+  static constexpr int kLast = kStretchChunks - 1;
+
+  /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the banks.
+  struct Within {
+    Column columns[kReaders][kChunk];
+    float4 padding;
+  };
+
+  struct Later {
+    Padded<BFloat16, kChunk, kReaders * 2 * kTile> between[kPairs - kStretchChunks];
+    Within within[kStretchChunks];
+    float4 trades[Sums::kTeams][4][kTileLanes + 1];
+    typename Lanes::TeamSums sums;
+  };
+
+ public:
+  struct Memory {
+    union {
+      ContractionMemory<Keys> contraction;
+      Later later;
+    };
+    StretchScales scales;
+  };
+
+  __device__ __forceinline__ ChannelGradients(const Job& job, const Item& item)
+      : job_(job),
+        item_(item),
+        memory_(*dynamic_shared<Memory>()),
+        sums_(job, item_, memory_.contraction) {}
+
+  /// Leaves the gradients of k and q in `grads`, and writes the others.
+  template <class Next>
+  __device__ __forceinline__ void run(ChannelPair (&grads)[kReaders], float2* parameter_sums,
+                                      const Next& next) {
+    if (job_.tune[2] & 1) Sums::prefetch_values(job_, item_);
+    Sums::prefetch_rows(job_, job_.g, item_, item_.head, job_.key_size);
+    Sums::prefetch_rows(job_, job_.k, item_, item_.head / job_.group, job_.key_size);
+    Sums::prefetch_rows(job_, job_.q, item_, item_.head / job_.group, job_.key_size);
+    if (threadIdx.x < kStretch) sums_.set_scales(threadIdx.x, memory_.scales);
+    sums_.run(memory_.scales);
+
+    const GateParameters<2> parameters(job_, item_.head, Lanes::channel());
+    Lanes::template load<true>(job_, job_.g, item_, item_.head, decays_);
+    sums_.write_grad_beta(memory_.scales.tokens);
+    store_dots();
+    sums_.scale_sums(memory_.scales.tokens);
+    const Gates<2> gates(job_, parameters);
+    turn_into_decays(gates);
+    __syncthreads();
+    float by_decay[2];
+    add_between_chunks(by_decay);
+    if (!(job_.tune[2] & 2)) {
+      if (const Item later = next(); later.tokens > 0) Sums::prefetch_values(job_, later);
+    }
+    ChannelPair by_gate;
+    add_within_chunks(by_decay, grads, by_gate);
+    write_through_gates(gates, by_gate, parameter_sums);
+  }
+
+ private:
+  __device__ __forceinline__ auto& between(int reader, int writer) const {
+    return memory_.later.between[pair_of(reader - 1, writer)];
+  }
+  __device__ __forceinline__ int own_tokens() const { return item_.tokens - Lanes::first_token(); }
+
+  __device__ __forceinline__ void store_dots() {
+    Sums::for_each_pair([&](const Pair& pair, int own) {
+      Sums::scale_dots(sums_.dots[own], pair, memory_.scales.tokens);
+#pragma unroll
+      for (int which = 0; which < kReaders; ++which) {
+        const Accumulator& tile = sums_.dots[own][which];
+        if (pair.reader != pair.writer) {
+          SplitTile::of(tile).store(between(pair.reader, pair.writer), 0, which * 2 * kTile);
+          continue;
+        }
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          memory_.later.within[pair.reader].columns[which][tile_column(i)][tile_row(i)] = tile.x[i];
+      }
+    });
+  }
+
+  __device__ __forceinline__ void turn_into_decays(const Gates<2>& gates) {
+    with_gate(job_.gate, [&](auto gate) {
+#pragma unroll
+      for (int n = 0; n < 2 * kChunk; ++n) {
+        float& own = decays_[n / 2][n % 2];
+        own = fast_exp2(gates.template log2_decay<gate()>(job_, own, n % 2));
+      }
+    });
+    if (item_.tokens == kStretch) return;
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      if (t >= own_tokens()) decays_[t][0] = decays_[t][1] = 1;
+    }
+  }
+
+  /// Element n of lane c becomes element c of lane n, among each four lanes.
+  __device__ __forceinline__ void trade(float4 (&fours)[4]) const {
+    auto& own = memory_.later.trades[tile_team()];
+    sync_wave();
+#pragma unroll
+    for (int n = 0; n < 4; ++n) own[n][tile_lane()] = fours[n];
+    sync_wave();
+#pragma unroll
+    for (int n = 0; n < 4; ++n) fours[n] = own[tile_lane() % 4][(tile_lane() & ~3) + n];
+  }
+
+  __device__ __forceinline__ void to_tiles(const ChannelPair& from, Tiles& to) const {
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      float4 fours[4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n)
+        fours[n] = {from[2 * n][c], from[2 * n + 1][c], from[2 * n + 8][c], from[2 * n + 9][c]};
+      trade(fours);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        float* x = to[n].x + 2 * c;
+        x[0] = fours[n].x, x[1] = fours[n].y, x[4] = fours[n].z, x[5] = fours[n].w;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void to_column(const Tiles& from, int c, Column& to) const {
+    float4 fours[4];
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const float* x = from[n].x + 2 * c;
+      fours[n] = {x[0], x[1], x[4], x[5]};
+    }
+    trade(fours);
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      to[2 * n] = fours[n].x, to[2 * n + 1] = fours[n].y;
+      to[2 * n + 8] = fours[n].z, to[2 * n + 9] = fours[n].w;
+    }
+  }
+
+  __device__ __forceinline__ static float dot(const Accumulator& a, const Accumulator& b, int c) {
+    const float *x = a.x + 2 * c, *y = b.x + 2 * c;
+    return x[0] * y[0] + x[1] * y[1] + x[4] * y[4] + x[5] * y[5];
+  }
+
+  __device__ __forceinline__ void decay(Accumulator& tile, int chunk) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tile.x[i] *= wholes_[chunk][i / 2 % 2];
+  }
+
+  /// Adds what passes over the whole of `first` and the later chunks before `end`, from the state
+  /// or a write before them to a read or a gradient after them.
+  __device__ __forceinline__ void add_passing(float term, int c, int first, int end) {
+#pragma unroll
+    for (int chunk = 1; chunk < kStretchChunks; ++chunk) {
+      if (chunk > first && chunk < end) term *= wholes_[chunk][c];
+    }
+    passing_[first][c] += term;
+  }
+
+  /// Gives Q or K as split tiles, and carries the gradient of each chunk of it up to that chunk.
+  __device__ __forceinline__ void add_to_reads(Reader which, ChannelPair& raw,
+                                               const SplitTile (&writes)[kLast],
+                                               SplitTile (&reads)[kLast]) {
+    float since_start[2] = {1, 1};
+#pragma unroll
+    for (int n = 0; n < 2 * kChunk; ++n)
+      raw[n / 2][n % 2] *= since_start[n % 2] *= decays_[n / 2][n % 2];
+    Tiles tiles;
+    to_tiles(raw, tiles);
+#pragma unroll
+    for (int writer = 0; writer < kLast; ++writer) {
+#pragma unroll
+      for (int reader = 1; reader < kStretchChunks; ++reader) {
+        if (reader <= writer) continue;
+        Accumulator& grad = sums_.reads[which][reader];
+#pragma unroll
+        for (int c = 0; c < 2; ++c) add_passing(dot(tiles[reader], grad, c), c, writer, reader);
+        decay(grad, writer);
+        multiply_add(grad, writes[writer],
+                     SplitTile::load<Read::transposed, true>(between(reader, writer), 0,
+                                                             which * 2 * kTile));
+      }
+      reads[writer] = SplitTile::of(tiles[writer + 1]);
+    }
+  }
+
+  /// Makes the sums the gradients of each chunk's own Q, K and W, and gives that of its decay.
+  __device__ __forceinline__ void add_between_chunks(float (&by_decay)[2]) {
+    ChannelPair raw, written;
+    Lanes::load(job_, job_.k, item_, item_.head / job_.group, raw);
+    float to_end[2] = {1, 1};
+#pragma unroll
+    for (int n = 2 * kChunk - 1; n >= 0; --n) {
+      written[n / 2][n % 2] = raw[n / 2][n % 2] * to_end[n % 2];
+      to_end[n % 2] *= decays_[n / 2][n % 2];
+    }
+#pragma unroll
+    for (int n = 0; n < 2 * kStretchChunks; ++n)
+      wholes_[n / 2][n % 2] = team_shuffle(to_end[n % 2], (tile_lane() & ~3) + n / 2);
+
+    Tiles tiles;
+    to_tiles(written, tiles);
+    SplitTile writes[kLast], reads[kReaders][kLast];
+    float carried[2];
+    sums_.through_terms(carried);
+#pragma unroll
+    for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        passing_[chunk][c] = 0;
+        add_passing(carried[c], c, chunk, kStretchChunks);
+        carried[c] = carried[c] * wholes_[chunk][c] + dot(tiles[chunk], sums_.writes[chunk], c);
+      }
+      if (chunk < kLast) writes[chunk] = SplitTile::of(tiles[chunk]);
+    }
+    add_to_reads(kKeys, raw, writes, reads[kKeys]);
+    Lanes::load(job_, job_.q, item_, item_.head / job_.group, raw);
+    add_to_reads(kQueries, raw, writes, reads[kQueries]);
+#pragma unroll
+    for (int reader = kLast; reader > 0; --reader) {
+#pragma unroll
+      for (int writer = 0; writer < kLast; ++writer) {
+        if (writer >= reader) continue;
+        decay(sums_.writes[writer], reader);
+#pragma unroll
+        for (int which = 0; which < kReaders; ++which) {
+          multiply_add(
+              sums_.writes[writer], reads[which][reader - 1],
+              SplitTile::load<Read::plain, true>(between(reader, writer), 0, which * 2 * kTile));
+        }
+      }
+    }
+    float4 fours[4];
+#pragma unroll
+    for (int n = 0; n < 4; ++n) fours[n] = {passing_[n][0], passing_[n][1], 0, 0};
+    trade(fours);
+    by_decay[0] = (fours[0].x + fours[1].x) + (fours[2].x + fours[3].x);
+    by_decay[1] = (fours[0].y + fours[1].y) + (fours[2].y + fours[3].y);
+  }
+
+  __device__ __forceinline__ void add_within_chunks(const float (&by_decay)[2],
+                                                    ChannelPair (&grads)[kReaders],
+                                                    ChannelPair& by_gate) const {
+    const Within& within = memory_.later.within[tile_lane() % 4];
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      DecayGradients chunk;
+      Column by_written;
+      ChannelPair q, k;
+      Lanes::load(job_, job_.q, item_, item_.head / job_.group, q);
+      Lanes::load(job_, job_.k, item_, item_.head / job_.group, k);
+      to_column(sums_.reads[kQueries], c, chunk.dq), to_column(sums_.reads[kKeys], c, chunk.dk);
+      to_column(sums_.writes, c, by_written);
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t)
+        chunk.q[t] = q[t][c], chunk.k[t] = k[t][c], chunk.decay[t] = decays_[t][c];
+      chunk.follow_state(by_decay[c]);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) {
+        Column columns[kReaders];
+#pragma unroll
+        for (int n = 0; n < kReaders * kChunk; n += 4) {
+          if (n % kChunk + 3 >= j)
+            load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk], &columns[n / kChunk][n % kChunk]);
+        }
+        chunk.follow_write(j, 1, by_written[j], columns[kKeys], columns[kQueries]);
+      }
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) {
+        grads[kKeys][t][c] = chunk.dk[t], grads[kQueries][t][c] = chunk.dq[t];
+        by_gate[t][c] = chunk.dg[t];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_through_gates(const Gates<2>& gates, ChannelPair& grads,
+                                                      float2* parameter_sums) const {
+    if (job_.gate != kKdaGateLog) {
+      ChannelPair raw;
+      Lanes::template load<true>(job_, job_.g, item_, item_.head, raw);
+      float2 terms[2] = {};
+      with_gate(job_.gate, [&](auto gate) {
+#pragma unroll
+        for (int n = 0; n < 2 * kChunk; ++n) {
+          const Math::Gated at = gates.template with_slopes<gate()>(job_, raw[n / 2][n % 2], n % 2);
+          float& grad = grads[n / 2][n % 2];
+          const float own = n / 2 < own_tokens() ? grad : 0;
+          terms[n % 2].x += grad = own * at.by_input;
+          terms[n % 2].y += own * at.by_log_rate;
+        }
+      });
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const float2 sums = {wave_sum(terms[c].x, 4), wave_sum(terms[c].y, 4)};
+        if (job_.parameter_sums && tile_lane() % 4 == c) parameter_sums[Lanes::channel() + c] = sums;
+      }
+    }
+    Lanes::template store<true>(job_, job_.grads.g, item_, item_.head, grads);
+  }
+
+  const Job& job_;
+  const Item item_;
+  Memory& memory_;
+  Sums sums_;
+  ChannelPair decays_;
+  /// For each chunk and channel: its decay, and this lane's terms of that decay's gradient.
+  float wholes_[kStretchChunks][2], passing_[kStretchChunks][2];
+};
+
+template <int Keys>
+__global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
+    gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
+  auto& memory = *dynamic_shared<typename ChannelGradients<Keys>::Memory>();
+  for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums, const auto& next) {
+    // Only value heads that share a query head need this, so it stays out of the registers.
+    volatile float earlier[kReaders * kChunk * 2];
+#pragma unroll 1
+    for (int member = 0;; ++member, ++item.head, parameter_sums += Keys) {
+      const bool last = member + 1 == job.group;
+      ChannelPair grads[kReaders];
+      ChannelGradients<Keys>(job, item).run(grads, parameter_sums, [&] {
+        return last ? next() : Item(job, item, item.head + 1);
+      });
+      float* each = &grads[0][0][0];
+      if (member > 0) {
+#pragma unroll
+        for (int n = 0; n < kReaders * kChunk * 2; ++n) each[n] += earlier[n];
+      }
+      if (last) {
+        return ChannelPairs<Keys, Holding::chunk>::write_through_norms(job, item, grads,
+                                                                       memory.scales, memory.later.sums);
+      }
+#pragma unroll
+      for (int n = 0; n < kReaders * kChunk * 2; ++n) earlier[n] = each[n];
+      __syncthreads();
+    }
+  });
+}
+
+template <int Keys>
+void start_gradients_by_channel(const Context& context, const Job& job) {
+  if constexpr (Keys <= kMostTensorCoreKeys) {
+    constexpr size_t kBytes = sizeof(typename ChannelGradients<Keys>::Memory);
+    static_assert(kBytes <= kSharedBytes);
+    launch_gradients<Keys>(context, gradients_by_channel<Keys>, job, kBytes);
+  }
+}
+
+}  // namespace polykern::kda::tensor_cores

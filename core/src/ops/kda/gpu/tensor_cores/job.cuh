@@ -1,0 +1,134 @@
+// What the chunked kernels on tensor cores share. Every operand is split bfloat16, and q and k
+// enter raw: their norms, beta and a head's one gate are factors of each token.
+//
+// All that passes between the stages is indexed by token, so the workspace follows the tokens.
+#pragma once
+
+#include "gpu/tile/split.cuh"
+#include "ops/kda/gpu/schedule.cuh"
+
+namespace polykern::kda::tensor_cores {
+
+/// A token's row of its chunk's record, for one direction: its factors, and then its rows of two
+/// split 16 x 16 matrices. With Q, K and W as in the design, a scan does
+///
+///   forward:  Y = V + key (K S)    E = solve Y    O = query (Q S) + scores Y
+///             S <- D S + W^T (write E)
+///   reverse:  U = solve^T (W G) + scores^T dO
+///             G <- D G + Q^T (query dO) + K^T (key U)
+///
+/// E is the residual before beta, and beta U is the gradient of v.
+struct alignas(16) Factors {
+  float query, key, write;
+  float decay;  // Of the whole chunk, where a head has one gate.
+};
+constexpr int kSolveColumn = 8, kScoresColumn = kSolveColumn + 2 * kTile;
+/// Of 16 bytes, with the scores and without.
+constexpr int kRecordPieces = 9, kShortRecordPieces = 5;
+
+/// A token's E or U in 16 value columns.
+struct alignas(16) Residual {
+  uint32_t high[kTile / 2], low[kTile / 2];
+};
+
+/// A part of the state, or of its gradient, for 16 keys and 16 values. Lane 4r + c holds values 2r
+/// and 2r + 1, for the keys 2c, 2c + 1, 2c + 8 and 2c + 9.
+struct Checkpoint {
+  uint4 lanes[kTileLanes];
+};
+
+struct Job : Round {
+  Schedule schedule;
+  bool summarising = false;
+  /// The scan's pipeline: its stages, and how many chunks its copies run ahead.
+  int stages = 0, lookahead = 0;
+  int tune[4] = {};
+
+  uint4* records[kDirections] = {};   // [head, token, piece]
+  float2* norms = nullptr;            // [head, token]: the factors that normalise q and k.
+  Residual* residuals = nullptr;      // [head, direction, value tile, token]
+  Checkpoint* checkpoints = nullptr;  // [boundary, head, direction, value tile, part, key tile]
+
+  Job(const Round& round, const Schedule& schedule) : Round(round), schedule(schedule) {}
+
+  POLYKERN_INLINE int64_t tokens() const { return sequences.rows * sequences.length; }
+  POLYKERN_INLINE bool is_bfloat16() const { return q.dtype == DType::bfloat16; }
+  /// Rounding a checkpoint is no worse than rounding a bfloat16 gradient.
+  POLYKERN_INLINE int checkpoint_parts() const { return is_bfloat16() ? 1 : 2; }
+  POLYKERN_INLINE int record_pieces(int direction) const {
+    return backward && direction == kForward ? kShortRecordPieces : kRecordPieces;
+  }
+
+  __device__ __forceinline__ int64_t token_at(int64_t row, int64_t step) const {
+    return row * sequences.length + step;
+  }
+  __device__ __forceinline__ int64_t entry(int head, int64_t token) const {
+    return (head - first_head) * tokens() + token;
+  }
+  __device__ __forceinline__ uint4* record(int head, int64_t token, int direction) const {
+    return records[direction] + entry(head, token) * record_pieces(direction);
+  }
+  __device__ __forceinline__ Residual* residual(int head, int64_t token, int direction,
+                                                int tile) const {
+    const int64_t plane = ((head - first_head) * kDirections + direction) * value_tiles() + tile;
+    return residuals + plane * tokens() + token;
+  }
+  /// Between two stretches of a sequence, the second of which starts at `token`. No two of those
+  /// fall in the same 64 tokens.
+  __device__ __forceinline__ Checkpoint* checkpoint(int head, int64_t token, int direction) const {
+    const int64_t index = (token / kStretch * round_heads + (head - first_head)) * kDirections;
+    return checkpoints + (index + direction) * (value_tiles() * checkpoint_parts() * key_tiles());
+  }
+};
+
+/// Two 16-bit floats of either type in each word.
+template <int Count>
+__device__ __forceinline__ void unpack_pairs(bool is_bfloat16, const uint32_t (&words)[Count],
+                                             float* values) {
+  if (is_bfloat16) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) unpack_pair<BFloat16>(words[i], values + 2 * i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) unpack_pair<Float16>(words[i], values + 2 * i);
+  }
+}
+
+template <int Count>
+__device__ __forceinline__ void pack_pairs(bool is_bfloat16, const float* values,
+                                           uint32_t (&words)[Count]) {
+  if (is_bfloat16) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) words[i] = pack_pair<BFloat16>(values[2 * i], values[2 * i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) words[i] = pack_pair<Float16>(values[2 * i], values[2 * i + 1]);
+  }
+}
+
+/// Calls `body(stretch, its number, head)` for this block's share of the stretches, with `heads`
+/// heads each.
+template <class Body>
+__device__ __forceinline__ void for_each_stretch(const Job& job, int heads, const Body& body) {
+  const uint32_t items = job.schedule.count(Schedule::kStretches) * heads;
+#pragma unroll 1
+  for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
+    uint32_t number = item;
+    const int head = split_off(number, heads);
+    body(job.schedule.stretch(job, number), number, head);
+  }
+}
+
+// The stages, in the order in which they run.
+
+void records_by_channel(const Context& context, const Job& job);
+void records_by_head(const Context& context, const Job& job);
+/// In sweep.cuh. With `Raw`, q and k are the operands as they are.
+template <int Keys, bool Raw>
+void start_scan(const Context& context, const Job& job);
+template <int Keys>
+void start_gradients_by_channel(const Context& context, const Job& job);
+template <int Keys>
+void start_gradients_by_head(const Context& context, const Job& job);
+
+}  // namespace polykern::kda::tensor_cores

@@ -1,0 +1,186 @@
+// The decayed Gram matrices of a chunk with a gate for each channel, in float32. A team takes one
+// chunk of one head, and each lane one step of four tokens in an eighth of the channels.
+//
+// A lane compares its own tokens by multiplying each key by one decay after another. Between steps,
+// the decay is split at the steps' ends, so no factor is ever above 1. The six pairs of steps take
+// two rounds: each step with the one before it, and then (2,0), (3,1) and, on step 0's lanes, (3,0).
+#include "math/reductions.cuh"
+#include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
+#include "ops/kda/gpu/tensor_cores/records.cuh"
+
+namespace polykern::kda::tensor_cores {
+namespace {
+
+constexpr int kThreads = kStretchChunks * kTileLanes, kResident = 3;
+constexpr int kSweepsAhead = 2;
+
+struct TeamMemory {
+  union {
+    RawSweep sweeps[kSweepsAhead];
+    float4 sums[kTileLanes][kReaders * kStep + 1];
+  };
+  ChunkDots dots;
+  float squares[kChunk];
+};
+
+class ChunkGrams {
+  /// [reader and its token, earlier token]
+  using Block = float[kReaders * kStep][kStep];
+
+ public:
+  __device__ __forceinline__ ChunkGrams(const Job& job, int64_t row, int64_t step, int tokens,
+                                        int head)
+      : job_(job),
+        row_(row),
+        step_(step),
+        tokens_(tokens),
+        head_(head),
+        q_(job.q, row, step, head / job.group),
+        k_(job.k, row, step, head / job.group),
+        g_(job.g, row, step, head, job.g.dtype == DType::float32),
+        memory_(dynamic_shared<TeamMemory>()[tile_team()]) {}
+
+  __device__ __forceinline__ void run() {
+    for (int sweep = 0; sweep < kSweepsAhead; ++sweep) fetch(sweep);
+    const int token = tile_lane() % kChunk;
+    const AnyFloat beta(job_.beta,
+                        job_.beta.offset(row_, step_ + lesser(token, tokens_ - 1), head_));
+#pragma unroll 1
+    for (int sweep = 0; sweep * kSweep < job_.key_size; ++sweep) add_sweep(sweep);
+    wait_for_copies<0>();
+
+    const int step = own_step();
+    gather(own_, step, step);
+    gather(near_, step ? step : -1, step - 1);
+    gather(far_, step == 1 ? -1 : far_reader(), far_writer());
+#pragma unroll
+    for (int i = 0; i < kStep; ++i) {
+      const float sum = wave_sum(squares_[i], 8);
+      if (own_channel() == 0) memory_.squares[step * kStep + i] = sum;
+    }
+    sync_wave();
+    write_records(job_, head_, job_.token_at(row_, step_), tokens_, memory_.dots,
+                  {memory_.squares[token], memory_.dots.rows[kKeys][token][token],
+                   beta.value(job_.beta.dtype)});
+  }
+
+ private:
+  __device__ __forceinline__ static int far_reader() { return own_step() ? own_step() : 3; }
+  __device__ __forceinline__ static int far_writer() { return own_step() == 3; }
+  __device__ __forceinline__ static float of_step(float value, int step) {
+    return team_shuffle(value, (step * 8 + tile_lane() % 8) % kTileLanes);
+  }
+
+  __device__ __forceinline__ void fetch(int sweep) const {
+    if (sweep * kSweep < job_.key_size) {
+      RawSweep& to = memory_.sweeps[sweep % kSweepsAhead];
+      q_.fetch(job_, to.q, sweep * kSweep, tokens_);
+      k_.fetch(job_, to.k, sweep * kSweep, tokens_);
+      g_.fetch(job_, &to.g, sweep * kSweep, tokens_);
+    }
+    group_copies();
+  }
+
+  __device__ __forceinline__ void add_sweep(int sweep) {
+    const GateParameters<4> parameters(job_, head_, sweep * kSweep + own_channel());
+    wait_for_copies<kSweepsAhead - 1>();
+    sync_wave();
+    const RawSweep& raw = memory_.sweeps[sweep % kSweepsAhead];
+    Quad q, k, log2_decays;
+    raw.read_log2_decays<true>(job_, Gates<4>(job_, parameters), tokens_, log2_decays);
+    raw.read(raw.q, job_.q.dtype, q), raw.read(raw.k, job_.q.dtype, k);
+    sync_wave();
+    fetch(sweep + kSweepsAhead);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      float reads[kReaders * kStep], writes[kStep], since_start = 1;
+#pragma unroll
+      for (int i = 0; i < kStep; ++i) {
+        const float decay = fast_exp2(log2_decays[i][c]);
+        writes[i] = k[i][c];
+#pragma unroll
+        for (int j = 0; j < kStep; ++j) {
+          if (j > i) continue;
+          if (j < i) writes[j] *= decay;
+          own_[kKeys * kStep + i][j] += k[i][c] * writes[j];
+          own_[kQueries * kStep + i][j] += q[i][c] * writes[j];
+        }
+        squares_[i] += q[i][c] * q[i][c];
+        since_start *= decay;
+        reads[kKeys * kStep + i] = k[i][c] * since_start;
+        reads[kQueries * kStep + i] = q[i][c] * since_start;
+      }
+      add_earlier_steps(reads, writes, since_start);
+    }
+  }
+
+  /// The reads are decayed from their step's start, and the writes to its end.
+  __device__ __forceinline__ void add_earlier_steps(const float (&reads)[kReaders * kStep],
+                                                    const float (&writes)[kStep], float whole) {
+    const int step = own_step();
+    const float first = of_step(whole, 1), second = of_step(whole, 2);
+    const float between = step == 0 ? first * second : step == 2 ? first : second;
+    float near[kStep], far[kStep];
+#pragma unroll
+    for (int j = 0; j < kStep; ++j) {
+      near[j] = of_step(writes[j], step + 3);
+      far[j] = of_step(writes[j], far_writer()) * between;
+    }
+#pragma unroll
+    for (int i = 0; i < kReaders * kStep; ++i) {
+      const float read = of_step(reads[i], far_reader());
+#pragma unroll
+      for (int j = 0; j < kStep; ++j) near_[i][j] += reads[i] * near[j], far_[i][j] += read * far[j];
+    }
+  }
+
+  /// Sums a block over the step's lanes, a row for each. No reader is -1.
+  __device__ __forceinline__ void gather(const Block& block, int reader, int writer) const {
+    sync_wave();
+#pragma unroll
+    for (int i = 0; i < kReaders * kStep; ++i)
+      store_pairs<4>(&memory_.sums[tile_lane()][i].x, block[i]);
+    sync_wave();
+    const int row = tile_lane() % 8;
+    float sums[kStep] = {};
+#pragma unroll
+    for (int lane = 0; lane < 8; ++lane) {
+      float terms[kStep];
+      load_pairs<4>(&memory_.sums[own_step() * 8 + lane][row].x, terms);
+#pragma unroll
+      for (int j = 0; j < kStep; ++j) sums[j] += terms[j];
+    }
+    if (reader < 0) return;
+    store_pairs<4>(&memory_.dots.rows[row / kStep][reader * kStep + row % kStep][writer * kStep],
+                   sums);
+  }
+
+  const Job& job_;
+  const int64_t row_, step_;
+  const int tokens_, head_;
+  const SweepSource q_, k_, g_;
+  TeamMemory& memory_;
+  Block own_ = {}, near_ = {}, far_ = {};
+  float squares_[kStep] = {};
+};
+
+__global__ void __launch_bounds__(kThreads, kResident)
+    chunk_records_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
+  for_each_stretch(job, job.round_heads, [&](const Stretch& stretch, uint32_t, int head) {
+    const int before = tile_team() * kChunk;
+    if (before >= stretch.tokens) return;
+    ChunkGrams(job, job.sequences.row_of(stretch.sequence), stretch.step + before,
+               lesser(stretch.tokens - before, kChunk), job.first_head + head)
+        .run();
+  });
+}
+
+}  // namespace
+
+void records_by_channel(const Context& context, const Job& job) {
+  const int64_t blocks = job.schedule.blocks_for(Schedule::kStretches, job.round_heads, kResident);
+  launch(context, chunk_records_by_channel, {blocks, kThreads, kStretchChunks * sizeof(TeamMemory)},
+         job);
+}
+
+}  // namespace polykern::kda::tensor_cores
