@@ -1,8 +1,9 @@
-// A producer and consumer pipeline of one or two stages, for a block whose last 128 threads produce
-// and whose one or two other groups of 128 consume. Both sides number the turns from 0.
+// A producer and consumer pipeline of one or two stages, for a block of groups of 128 threads. The
+// first one or two groups consume every turn. The others produce, and two of those take alternate
+// turns. Both sides number the turns from 0.
 //
-// NVIDIA cards have named barriers, so each group waits only for what it needs. Elsewhere the
-// whole block goes in step.
+// NVIDIA cards have named barriers, so each group waits only for what it needs. Elsewhere the whole
+// block goes in step, with one producer.
 #pragma once
 
 #include "gpu/arch/vendor.cuh"
@@ -13,65 +14,55 @@ class Handover {
  public:
   static constexpr int kGroupThreads = 128;
 
-  __device__ __forceinline__ explicit Handover(int stages) : stages_(stages) {}
+  __device__ __forceinline__ Handover(int stages, int consumers)
+      : stages_(stages), consumers_(consumers) {}
 
   __device__ __forceinline__ int stage(int turn) const { return turn & (stages_ - 1); }
 
-  /// Until the consumers have released what the turn's stage held.
+  /// Like `__syncthreads`, for threads that are in different roles' code.
+  __device__ __forceinline__ static void sync_block() { sync(0, blockDim.x); }
+
+  /// Until the consumers have released what the turn's stage held. A producer must also acquire
+  /// its turns among the `stages` after the last, which leaves the barriers ready for another run.
   __device__ __forceinline__ void producer_acquire(int turn) const {
-    if (turn < stages_) return;
-#if POLYKERN_CUDA
-    sync(empty(turn), blockDim.x);
-#else
-    if (stages_ == 1) __syncthreads();
-#endif
+    if (turn >= stages_ && (kNamed || stages_ == 1)) sync(empty(turn), releasers());
   }
 
   __device__ __forceinline__ void producer_commit(int turn) const {
-#if POLYKERN_CUDA
     arrive(full(turn, 0), 2 * kGroupThreads);
-    if (blockDim.x > 2 * kGroupThreads) arrive(full(turn, 1), 2 * kGroupThreads);
-#else
-    __syncthreads();
-#endif
-  }
-
-  /// After the last turn. It leaves the barriers ready for another run.
-  __device__ __forceinline__ void producer_tail(int turns) const {
-    for (int turn = turns; turn < turns + stages_; ++turn) producer_acquire(turn);
+    if (kNamed && consumers_ > 1) arrive(full(turn, 1), 2 * kGroupThreads);
   }
 
   __device__ __forceinline__ void consumer_wait(int turn) const {
-#if POLYKERN_CUDA
     sync(full(turn, threadIdx.x / kGroupThreads), 2 * kGroupThreads);
-#else
-    __syncthreads();
-#endif
   }
 
   __device__ __forceinline__ void consumer_release(int turn) const {
-#if POLYKERN_CUDA
-    arrive(empty(turn), blockDim.x);
-#else
-    if (stages_ == 1) __syncthreads();
-#endif
+    if (kNamed || stages_ == 1) arrive(empty(turn), releasers());
   }
 
  private:
-#if POLYKERN_CUDA
+  static constexpr bool kNamed = POLYKERN_CUDA;
+
+  __device__ __forceinline__ int releasers() const { return (consumers_ + 1) * kGroupThreads; }
   __device__ __forceinline__ int empty(int turn) const { return 1 + stage(turn); }
   __device__ __forceinline__ int full(int turn, int group) const {
     return 3 + 2 * group + stage(turn);
   }
+
+#if POLYKERN_CUDA
   __device__ __forceinline__ static void sync(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
   }
   __device__ __forceinline__ static void arrive(int barrier, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
   }
+#else
+  __device__ __forceinline__ static void sync(int, int) { __syncthreads(); }
+  __device__ __forceinline__ static void arrive(int, int) { __syncthreads(); }
 #endif
 
-  const int stages_;
+  const int stages_, consumers_;
 };
 
 }  // namespace polykern::gpu

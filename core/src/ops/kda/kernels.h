@@ -100,7 +100,8 @@ void run_chunked(Products, const Backward& pass, const Context& context, Workspa
 /// Decides on the device which sequences are chunked, and which go token by token.
 void forward_mixed(Products, Forward pass, const Context& context, Workspace& workspace);
 
-/// Whether each head's row can move 16 bytes at a time, given a size that is a multiple of 8.
+/// Whether each head's row can move 16 bytes at a time, given a size that is a multiple of 8, and
+/// the bytes from one token to the next fit an int.
 bool has_aligned_rows(const Strided<4>& tensor);
 
 }  // namespace polykern::kda

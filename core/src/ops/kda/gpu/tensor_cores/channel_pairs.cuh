@@ -9,6 +9,14 @@ namespace polykern::kda::tensor_cores {
 /// [token, channel]
 using ChannelPair = float[kChunk][2];
 
+/// Keeps the compiler from holding on to what it once made of this word, in twice the registers.
+__device__ __forceinline__ uint32_t opaque(uint32_t word) {
+#if POLYKERN_CUDA
+  asm volatile("" : "+r"(word));
+#endif
+  return word;
+}
+
 /// A lane's tokens are one whole chunk, or its four columns of each chunk's tile.
 enum class Holding { chunk, tiles };
 
@@ -33,48 +41,59 @@ struct ChannelPairs {
     return (lane * 2 + which) * kChunk + t;
   }
 
-  /// Calls `body(t, address)` for those of this lane's tokens that the tensor has.
-  template <class Word, class Body>
-  __device__ __forceinline__ static void for_each_word(const Job& job, const Strided<4>& tensor,
-                                                       const Item& item, int head,
-                                                       const Body& body) {
-    const int left = channel() < job.key_size ? item.tokens - first_token() : 0;
-    Word* word = static_cast<Word*>(tensor.data) +
-                 tensor.offset(item.row, item.step + first_token(), head, channel()) / 2;
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      if (t > 0) word += (after_first(t) - after_first(t - 1)) * (tensor.strides[1] / 2);
-      if (after_first(t) < left) body(t, word);
-    }
-  }
+  /// This lane's part of one of a stretch's tensors.
+  template <class Word>
+  class Words {
+   public:
+    __device__ __forceinline__ Words(const Job& job, const Strided<4>& tensor, const Item& item,
+                                     int head)
+        : first_(static_cast<Word*>(tensor.data) +
+                 (tensor.offset(item.row, item.step + first_token(), head, channel()) >> 1)),
+          pitch_(pitch_of(tensor, sizeof(Word) / 2)),
+          left_(channel() < job.key_size ? item.tokens - first_token() : 0) {}
 
-  /// Zeros stand outside the tensor.
-  template <bool MayBeWide = false>
-  __device__ __forceinline__ static void load(const Job& job, const Strided<4>& tensor,
-                                              const Item& item, int head, ChannelPair& to) {
-    if (MayBeWide && tensor.dtype == DType::float32) {
+    /// Zeros stand outside the tensor.
+    __device__ __forceinline__ void load(Word (&to)[kChunk]) const {
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t) to[t][0] = to[t][1] = 0;
-      return for_each_word<float2>(job, tensor, item, head,
-                                   [&](int t, float2* from) { load_pairs<2>(&from->x, to[t]); });
+      for (int t = 0; t < kChunk; ++t)
+        to[t] = after_first(t) < left_ ? *moved(first_, after_first(t), pitch_) : Word{};
     }
-    uint32_t words[kChunk] = {};
-    for_each_word<uint32_t>(job, tensor, item, head,
-                            [&](int t, uint32_t* from) { words[t] = *from; });
-    unpack_pairs(tensor.dtype == DType::bfloat16, words, &to[0][0]);
-  }
+    __device__ __forceinline__ void store(const Word (&from)[kChunk]) const {
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) {
+        if (after_first(t) < left_) *moved(first_, after_first(t), pitch_) = from[t];
+      }
+    }
 
-  template <bool MayBeWide = false>
+   private:
+    Word* const first_;
+    const int pitch_, left_;
+  };
+
+  /// Raw k and q, as they are stored.
+  struct RawTokens {
+    uint32_t words[kReaders][kChunk];
+    bool is_bfloat16;
+
+    __device__ __forceinline__ void load(const Job& job, const Item& item) {
+      is_bfloat16 = job.is_bfloat16();
+      Words<uint32_t>(job, job.k, item, item.head / job.group).load(words[kKeys]);
+      Words<uint32_t>(job, job.q, item, item.head / job.group).load(words[kQueries]);
+    }
+    __device__ __forceinline__ void unpack(int which, ChannelPair& to) const {
+      uint32_t own[kChunk];
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) own[t] = opaque(words[which][t]);
+      unpack_pairs(is_bfloat16, own, &to[0][0]);
+    }
+  };
+
   __device__ __forceinline__ static void store(const Job& job, const Strided<4>& tensor,
                                                const Item& item, int head,
                                                const ChannelPair& from) {
-    if (MayBeWide && tensor.dtype == DType::float32) {
-      return for_each_word<float2>(job, tensor, item, head,
-                                   [&](int t, float2* to) { store_pairs<2>(&to->x, from[t]); });
-    }
     uint32_t words[kChunk];
     pack_pairs(tensor.dtype == DType::bfloat16, &from[0][0], words);
-    for_each_word<uint32_t>(job, tensor, item, head, [&](int t, uint32_t* to) { *to = words[t]; });
+    Words<uint32_t>(job, tensor, item, head).store(words);
   }
 
   /// Sums two numbers for each of a lane's tokens over the team's channels.
@@ -103,13 +122,13 @@ struct ChannelPairs {
   /// Writes the gradients of k and q. Those given treat the L2 norms as constants, so their parts
   /// along k and q come off first. The whole block calls this.
   __device__ __forceinline__ static void write_through_norms(const Job& job, const Item& item,
-                                                             ChannelPair (&grads)[kReaders],
+                                                             const RawTokens& tokens, ChannelPair (&grads)[kReaders],
                                                              const StretchScales& scales,
                                                              TeamSums& sums) {
     const int head = item.head / job.group;
     if (job.l2norm) {
       ChannelPair raw[kReaders];
-      load(job, job.k, item, head, raw[kKeys]), load(job, job.q, item, head, raw[kQueries]);
+      tokens.unpack(kKeys, raw[kKeys]), tokens.unpack(kQueries, raw[kQueries]);
       float along[kReaders * kChunk];
 #pragma unroll
       for (int n = 0; n < kReaders * kChunk; ++n) {
@@ -137,36 +156,49 @@ struct ChannelPairs {
   }
 };
 
-/// Calls `body(item of the first value head, the stretch's number, the block's next such item)` for
-/// this block's share of the stretches and query heads. The next has no tokens if there is none.
+/// Calls `body(item of the first value head, its parameter sums)` for this block's share of the
+/// stretches and query heads.
 template <class Body>
 __device__ __forceinline__ void for_each_query_head(const Job& job, int width, const Body& body) {
-  const uint32_t heads = job.round_heads / job.group;
-  const uint32_t items = job.schedule.count(Schedule::kStretches) * heads;
-  const auto find = [&](uint32_t item) {
-    if (item >= items) return Item(job, {}, 0);
-    const int head = job.first_head + split_off(item, heads) * job.group;
-    return Item(job, job.schedule.stretch(job, item), head);
-  };
-#pragma unroll 1
-  for (uint32_t number = blockIdx.x; number < items; number += gridDim.x) {
-    const Item item = find(number);
-    float2* sums = job.parameter_sums + (int64_t{number / heads} * job.value_heads + item.head) * width;
-    if (item.tokens > 0) {
-      body(item, sums, [&] { return find(number + gridDim.x); });
+  for_each_stretch(job, job.round_heads / job.group, [&](const Stretch& stretch, int64_t number, int own) {
+    const int head = job.first_head + own * job.group;
+    float2* sums = job.parameter_sums + (number * job.value_heads + head) * width;
+    if (stretch.tokens > 0) {
+      body(Item(job, stretch, head), sums);
       __syncthreads();
     } else if (job.parameter_sums) {
+#pragma unroll 1
       for (int i = threadIdx.x; i < job.group * width; i += blockDim.x) sums[i] = {};
     }
-  }
+  });
 }
 
-/// A block has all of an SM's registers for every 128 keys, and strides through the work.
-template <int Keys>
-void launch_gradients(const Context& context, void (*kernel)(Job), const Job& job, size_t bytes) {
-  const int64_t items = job.schedule.most[Schedule::kStretches] * (job.round_heads / job.group);
-  const int64_t blocks = lesser<int64_t>(items, multiprocessor_count() * (Keys < 128 ? 2 : 1));
-  launch(context, kernel, {blocks, Contraction<Keys>::kThreads, bytes}, job);
-}
+/// Shared memory holds the contraction's stages, whose place `Later` then takes, and after those
+/// what lasts throughout.
+template <int Keys, class Later, class Lasting>
+struct GradientMemory {
+  static constexpr int kMostStages = 4, kResident = Keys < 128 ? 2 : 1;
+
+  POLYKERN_INLINE static int shared_bytes(int stages) {
+    return greater<int>(stages * sizeof(ContractionStage<Keys>), sizeof(Later));
+  }
+  __device__ __forceinline__ static Later& later() { return *dynamic_shared<Later>(); }
+  __device__ __forceinline__ static Lasting& lasting(const Job& job) {
+    return *reinterpret_cast<Lasting*>(dynamic_shared<char>() + shared_bytes(job.stages));
+  }
+
+  /// A block has all of an SM's registers for every 128 keys, and strides through the work.
+  static void launch(const Context& context, void (*kernel)(Job), Job job) {
+    static_assert(greater(sizeof(ContractionStage<Keys>), sizeof(Later)) + sizeof(Lasting) <=
+                  kSharedBytes);
+    const auto bytes = [&] { return shared_bytes(job.stages) + sizeof(Lasting); };
+    job.stages = job.tune[2] ? job.tune[2] : kMostStages;
+    while (job.stages > 1 && bytes() > most_shared_bytes() / (job.stages > 2 ? kResident : 1))
+      --job.stages;
+    const int64_t items = job.schedule.most[Schedule::kStretches] * (job.round_heads / job.group);
+    const int64_t blocks = job.tune[3] ? items : lesser<int64_t>(items, multiprocessor_count() * kResident);
+    gpu::launch(context, kernel, {blocks, Contraction<Keys>::kThreads, bytes()}, job);
+  }
+};
 
 }  // namespace polykern::kda::tensor_cores

@@ -3,37 +3,30 @@
 //
 //   dQ = S dO^T    dK = S U^T    dW = G E^T    dP = dO E^T    dA = U E^T    through = diag(S G^T)
 //
-// Each team takes 16 key channels of the first three, and some of the ten pairs of chunks of the
-// next two. A lane's two rows of a tile are neighbouring channels. Values come 16 at a time.
+// Each team takes 16 key channels of the first three, and one chunk's rows of one of the next
+// two. A lane's two rows of a tile are neighbouring channels. Values come 16 at a time.
 #pragma once
 
+#include "gpu/tile/panel_products.cuh"
 #include "ops/kda/gpu/tensor_cores/grams.cuh"
 #include "ops/kda/gpu/tensor_cores/records.cuh"
 
 namespace polykern::kda::tensor_cores {
 
-/// The pairs of a reading chunk and a writing one that is not later, by rows.
+/// The pairs of a reading chunk and a writing one that is not later are numbered by rows.
 constexpr int kPairs = kStretchChunks * (kStretchChunks + 1) / 2;
 POLYKERN_INLINE constexpr int pair_of(int reader, int writer) {
   return reader * (reader + 1) / 2 + writer;
 }
-struct Pair {
-  int number, reader, writer;
 
-  __device__ __forceinline__ explicit Pair(int number)
-      : number(number),
-        reader((number >= 1) + (number >= 3) + (number >= 6)),
-        writer(number - pair_of(reader, 0)) {}
-};
+using Tiles = Accumulator[kStretchChunks];
 
-/// What turns the sums into the gradients of raw q and k, before the decays and the norms' own.
-struct alignas(16) TokenScales {
-  float by_reader[kReaders], by_writer, beta_slope;
-};
-
-struct StretchScales {
-  TokenScales tokens[kStretch];
-  float betas[kStretch];
+/// For each token of a stretch.
+struct alignas(16) StretchScales {
+  /// What turns the sums into the gradients of raw k and q, apart from the decays and the norms'
+  /// own. A write's is the negative of its key's.
+  float by_reader[kReaders][kStretch];
+  float betas[kStretch], beta_slopes[kStretch];
   float squared_norms[kReaders][kStretch];
 };
 
@@ -55,54 +48,67 @@ struct Item : Stretch {
   }
 };
 
+/// 16 values of a stretch. The high and low parts of each tensor are side by side.
 template <int Keys>
-struct ContractionMemory {
-  /// The high and low parts of each are side by side.
-  static constexpr int kGradOut = 0, kGradResidual = 2 * kTile, kResidual = 4 * kTile;
+struct alignas(1024) ContractionStage {
+  static constexpr int kGradResidual = 0, kResidual = 2 * kTile;
 
-  struct Stage {
-    Padded<BFloat16, kStretch, 6 * kTile> values;
-    Checkpoint checkpoints[kDirections][2][Keys / kTile];
-  };
-  static constexpr int kStages = clamped<int>((kSharedBytes - (8 << 10)) / sizeof(Stage), 1, 3);
-
-  Stage stages[kStages];
+  ShortPanel residuals[kStretchChunks], grad_out[kStretchChunks];
+  Checkpoint checkpoints[kDirections][2][Keys / kTile];
 };
 
 template <int Keys>
 class Contraction {
-  using Memory = ContractionMemory<Keys>;
-  using Stage = typename Memory::Stage;
-  static constexpr int kStages = Memory::kStages;
+  using Stage = ContractionStage<Keys>;
+  using Products = PanelProducts;
 
  public:
   static constexpr int kTeams = Keys / kTile, kThreads = kTeams * kTileLanes;
-  static constexpr int kOwnPairs = ceil_div(kPairs, kTeams);
+  /// Of dA and dP, how many a team has rows of.
+  static constexpr int kOwnDots = kTeams == kStretchChunks ? kReaders : 1;
 
-  /// [reader or writer, chunk], with a row for each channel and a column for each token.
-  Accumulator reads[kReaders][kStretchChunks] = {}, writes[kStretchChunks] = {};
-  Accumulator dots[kOwnPairs][kReaders] = {};
+  /// With a row for each channel and a column for each token.
+  Tiles reads[kReaders] = {}, writes = {};
+  /// With a row for each token of the team's chunk, and a column for each of the stretch.
+  Tiles dots[kOwnDots] = {};
   Accumulator through = {};
 
   /// It starts the first copies.
-  __device__ __forceinline__ Contraction(const Job& job, const Item& item, Memory& memory)
-      : job_(job), item_(item), memory_(memory) {
+  __device__ __forceinline__ Contraction(const Job& job, const Item& item)
+      : job_(job),
+        item_(item),
+        grad_out_(job.grads.out.at<uint16_t>(item.row, item.step + threadIdx.x / 2, item.head,
+                                             threadIdx.x % 2 * 8)),
+        grad_v_(job.grads.v.at<uint16_t>(item.row, item.step + last_piece() / 2, item.head,
+                                         last_piece() % 2 * 8)),
+        residual_(reinterpret_cast<const uint4*>(job.residual(item.head, item.token, kForward, 0)) +
+                  threadIdx.x) {
+#pragma unroll
+    for (int direction = 0; direction < kDirections; ++direction) {
+      const Checkpoint* from = item.checkpoint(job, direction);
+      checkpoints_[direction] = from ? from[tile_team()].lanes + tile_lane() : nullptr;
+    }
 #pragma unroll 1
-    for (int turn = 0; turn < kStages - 1; ++turn) fetch(turn, turn);
+    for (int turn = 0; turn < job.stages - 1; ++turn) fetch(turn, turn);
   }
 
-  /// Calls `body(pair, its place in dots)` for this team's pairs.
+  __device__ __forceinline__ static int own_chunk() { return tile_team() % kStretchChunks; }
+  __device__ __forceinline__ static Reader own_reader(int i) {
+    return Reader(kOwnDots > 1 ? i : tile_team() / kStretchChunks % kReaders);
+  }
+
+  /// Calls `body(its place in dots, the writing chunk)` for the tiles that this team answers for.
   template <class Body>
-  __device__ __forceinline__ static void for_each_pair(const Body& body) {
+  __device__ __forceinline__ static void for_each_dots(const Body& body) {
+    if (kTeams > kReaders * kStretchChunks && tile_team() >= kReaders * kStretchChunks) return;
 #pragma unroll
-    for (int i = 0; i < kOwnPairs; ++i) {
-      const int number = i * kTeams + tile_team();
-      if (number < kPairs) body(Pair(number), i);
+    for (int n = 0; n < kOwnDots * kStretchChunks; ++n) {
+      if (n % kStretchChunks <= own_chunk()) body(n / kStretchChunks, n % kStretchChunks);
     }
   }
 
   /// One thread calls this for each of the 64 tokens, before `run`.
-  __device__ __forceinline__ TokenScales set_scales(int token, StretchScales& to) const {
+  __device__ __forceinline__ void set_scales(int token, StretchScales& to) const {
     float2 norms = {};
     Math::Sigmoid beta = {};
     if (token < item_.tokens) {
@@ -110,70 +116,37 @@ class Contraction {
       beta = activate_beta(
           job_, load_any(job_.beta, job_.beta.offset(item_.row, item_.step + token, item_.head)));
     }
-    to.betas[token] = beta.value;
+    to.by_reader[kKeys][token] = -beta.value * norms.y;
+    to.by_reader[kQueries][token] = norms.x * float(job_.scale);
+    to.betas[token] = beta.value, to.beta_slopes[token] = beta.slope;
     to.squared_norms[kQueries][token] = norms.x * norms.x;
     to.squared_norms[kKeys][token] = norms.y * norms.y;
-    const float write = beta.value * norms.y;
-    return to.tokens[token] = {{-write, norms.x * float(job_.scale)}, write, beta.slope};
   }
 
-  /// The block is in step afterwards, and the memory is free.
+  /// It writes the gradients of v and beta, and scales the sums. The block is then in step, and the
+  /// stages are free.
   __device__ __forceinline__ void run(const StretchScales& scales) {
+    const int stages = job_.stages;
+    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
 #pragma unroll 1
-    for (int turn = 0, stage = 0; turn * kTile < job_.value_size; ++turn) {
-      if constexpr (kStages == 1) {
+    for (int turn = 0, place = 0; turn * kTile < job_.value_size; ++turn) {
+      Stage& stage = dynamic_shared<Stage>()[place];
+      if (kMayHaveOneStage && stages == 1) {
         __syncthreads();
         fetch(turn, 0);
       }
-      wait_for_copies<greater(kStages - 2, 0)>();
-      if (!job_.is_bfloat16()) split_grad_out(memory_.stages[stage]);
+      wait_for_all_but(stages - 2);
+      if (!job_.is_bfloat16()) split_grad_out(stage);
+      Products::publish();
       __syncthreads();
-      if constexpr (kStages > 1) fetch(turn + kStages - 1, (stage ? stage : kStages) - 1);
-      add_values(memory_.stages[stage]);
-      write_grad_v(memory_.stages[stage], turn, scales.betas);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      add_values(stage, [&] {
+        if (!kMayHaveOneStage || stages > 1) fetch(turn + stages - 1, (place ? place : stages) - 1);
+        write_grad_v(stage, turn, scales.betas);
+      });
+      place = place + 1 == stages ? 0 : place + 1;
     }
     __syncthreads();
-  }
-
-  /// Beta's gradient is the diagonal of dA.
-  __device__ __forceinline__ void write_grad_beta(const TokenScales* scales) const {
-    for_each_pair([&](const Pair& pair, int i) {
-      if (pair.reader != pair.writer) return;
-      for_diagonal(dots[i][kKeys], [&](int row, float sum) {
-        const int token = pair.reader * kChunk + row;
-        const Strided<4>& to = job_.grads.beta;
-        if (token >= item_.tokens) return;
-        store_any(to, to.offset(item_.row, item_.step + token, item_.head, 0),
-                  sum * scales[token].beta_slope);
-      });
-    });
-  }
-
-  __device__ __forceinline__ void scale_sums(const TokenScales* scales) {
-#pragma unroll
-    for (int n = 0; n < kStretchChunks * 4; ++n) {
-      const int chunk = n / 4, i = n % 2 + n / 2 % 2 * 4;
-      const TokenScales own = scales[chunk * kChunk + tile_column(i)];
-#pragma unroll
-      for (int half = 0; half < 4; half += 2) {
-        reads[kKeys][chunk].x[i + half] *= own.by_reader[kKeys];
-        reads[kQueries][chunk].x[i + half] *= own.by_reader[kQueries];
-        writes[chunk].x[i + half] *= own.by_writer;
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void scale_dots(Accumulator (&tiles)[kReaders],
-                                                    const Pair& pair, const TokenScales* scales) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const TokenScales& reader = scales[pair.reader * kChunk + tile_row(i)];
-      const float writer = scales[pair.writer * kChunk + tile_column(i)].by_writer;
-#pragma unroll
-      for (int which = 0; which < kReaders; ++which)
-        tiles[which].x[i] = tiles[which].x[i] * writer * reader.by_reader[which];
-    }
+    scale(scales);
   }
 
   /// This lane's term of `through` for its two channels. The four lanes of a row have one in all.
@@ -183,123 +156,89 @@ class Contraction {
     for_diagonal(through, [&](int, float sum) { terms[half++] = sum; });
   }
 
-  /// Asks the cache for what the main loop will read.
-  __device__ __forceinline__ static void prefetch_values(const Job& job, const Item& item) {
-    const int kStride = job.tune[3] ? job.tune[3] : 64;
-    const auto range = [&](const void* from, int bytes) {
-      for (int offset = threadIdx.x * kStride; offset < bytes; offset += kThreads * kStride)
-        prefetch(static_cast<const char*>(from) + offset);
-    };
-#pragma unroll
-    for (int direction = 0; direction < kDirections; ++direction) {
-      if (const Checkpoint* from = item.checkpoint(job, direction))
-        range(from, job.value_tiles() * job.checkpoint_parts() * kTeams * sizeof *from);
-      const int token = threadIdx.x % kStretch;
-      for (int tile = threadIdx.x / kStretch; token < item.tokens && tile < job.value_tiles();
-           tile += kThreads / kStretch) {
-        const Residual* from = job.residual(item.head, item.token + token, direction, tile);
-        prefetch(from->high);
-        if (kStride == 32) prefetch(from->low);
-      }
-    }
-    prefetch_rows(job, job.grads.out, item, item.head, job.value_size);
-  }
-
-  __device__ __forceinline__ static void prefetch_rows(const Job& job, const Strided<4>& tensor,
-                                                       const Item& item, int head, int size) {
-    const int kStride = job.tune[3] ? job.tune[3] : 64;
-    constexpr int kAcross = kThreads / kStretch;
-    const int token = threadIdx.x / kAcross, bytes = tensor.dtype == DType::float32 ? 4 : 2;
-    if (token >= item.tokens) return;
-    const char* row = static_cast<const char*>(tensor.data) +
-                      tensor.offset(item.row, item.step + token, head, 0) * bytes;
-    for (int offset = threadIdx.x % kAcross * kStride; offset < size * bytes;
-         offset += kAcross * kStride)
-      prefetch(row + offset);
-  }
-
  private:
-  /// Calls `body(token, column)` for this thread's share of 64 rows of `Pieces` pieces.
-  template <int Pieces, class Body>
-  __device__ __forceinline__ static void for_each_piece(const Body& body) {
-#pragma unroll
-    for (int first = 0; first < kStretch * Pieces; first += kThreads) {
-      const int piece = first + threadIdx.x;
-      if (kThreads <= kStretch * Pieces || piece < kStretch * Pieces)
-        body(piece / Pieces, piece % Pieces * 8);
-    }
+  static constexpr bool kMayHaveOneStage = !POLYKERN_HOPPER;
+
+  /// The last threads write, as the first ones fetch dO.
+  __device__ __forceinline__ static int last_piece() { return kThreads - 1 - threadIdx.x; }
+  __device__ __forceinline__ static BFloat16* at(ShortPanel* panels, int token, int column) {
+    return panels[token / kChunk].at(token % kChunk, column);
   }
 
-  __device__ __forceinline__ void fetch(int turn, int into) const {
-    if (turn * kTile < job_.value_size) {
-      Stage& stage = memory_.stages[into];
-      for_each_piece<2>([&](int token, int column) {
-        const int value = turn * kTile + column;
-        start_copy(stage.values.at(token, Memory::kGradOut + column),
-                   job_.grads.out.at<uint16_t>(item_.row, item_.step + token, item_.head, value),
-                   token < item_.tokens && value < job_.value_size);
-      });
-#pragma unroll
-      for (int direction = 0; direction < kDirections; ++direction) {
-        const Residual* from = job_.residual(item_.head, item_.token, direction, turn);
-        const int place = direction == kForward ? Memory::kResidual : Memory::kGradResidual;
-        for_each_piece<4>([&](int token, int column) {
-          start_copy(stage.values.at(token, place + column),
-                     reinterpret_cast<const uint16_t*>(from + token) + column,
-                     token < item_.tokens);
-        });
-        fetch_checkpoint(stage.checkpoints[direction], direction, turn);
+  /// The turns come in order.
+  __device__ __forceinline__ void fetch(int turn, int place) {
+    const int values = job_.value_size - turn * kTile;
+    if (values > 0) {
+      Stage& stage = dynamic_shared<Stage>()[place];
+      if (const int token = threadIdx.x / 2, column = threadIdx.x % 2 * 8; token < kStretch) {
+        start_copy(at(stage.grad_out, token, column), grad_out_ + turn * kTile,
+                   token < item_.tokens && column < values);
       }
+      const int64_t plane = job_.tokens() * (sizeof(Residual) / 16);
+#pragma unroll
+      for (int first = 0; first < 4 * kStretch; first += kThreads) {
+        const int token = (first + threadIdx.x) / 4, column = threadIdx.x % 4 * 8;
+        if (kThreads > 4 * kStretch && token >= kStretch) break;
+        start_copy(at(stage.residuals, token, Stage::kResidual + column), residual_ + first,
+                   token < item_.tokens);
+        start_copy(at(stage.residuals, token, Stage::kGradResidual + column),
+                   residual_ + first + plane * job_.value_tiles(), token < item_.tokens);
+      }
+      residual_ += plane;
+      fetch_checkpoints(stage, turn);
     }
     group_copies();
   }
 
-  __device__ __forceinline__ void fetch_checkpoint(Checkpoint (&to)[2][kTeams], int direction,
-                                                   int turn) const {
+  __device__ __forceinline__ void fetch_checkpoints(Stage& stage, int turn) const {
     const int team = tile_team(), lane = tile_lane(), parts = job_.checkpoint_parts();
-    if (const Checkpoint* from = item_.checkpoint(job_, direction)) {
-      from += turn * parts * kTeams + team;
-      start_copy(to[0][team].lanes + lane, from->lanes + lane);
-      if (parts == 2) start_copy(to[1][team].lanes + lane, from[kTeams].lanes + lane);
-      return;
+#pragma unroll
+    for (int direction = 0; direction < kDirections; ++direction) {
+      auto& to = stage.checkpoints[direction];
+      if (!checkpoints_[direction]) continue;
+      const uint4* from = checkpoints_[direction] + turn * parts * kThreads;
+      start_copy(to[0][team].lanes + lane, from);
+      if (parts == 2) start_copy(to[1][team].lanes + lane, from + kThreads);
     }
-    const StateView state = job_.given(item_.sequence, item_.head, direction);
+    if (!item_.first && !item_.last) return;
 #pragma unroll 1
-    for (int n = 0; n < 4; ++n) {
-      const int key = team * kTile + tile_column(n % 2 + n / 2 * 4);
-      const int value = turn * kTile + 2 * tile_row(0);
-      const float *first = state.at(key, value), *second = state.at(key, value + 1);
-      split_pair(first ? *first : 0, second ? *second : 0, (&to[0][team].lanes[lane].x)[n],
-                 (&to[1][team].lanes[lane].x)[n]);
+    for (int direction = !item_.first; direction <= item_.last; ++direction) {
+      const StateView state = job_.given(item_.sequence, item_.head, direction);
+      auto& to = stage.checkpoints[direction];
+      to[0][team].lanes[lane] = to[1][team].lanes[lane] = {};
+#pragma unroll 1
+      for (int n = 0; n < 4 && state.data; ++n) {
+        const int key = team * kTile + tile_column(n % 2 + n / 2 * 4);
+        const int value = turn * kTile + 2 * tile_row(0);
+        const float *first = state.at(key, value), *second = state.at(key, value + 1);
+        split_pair(first ? *first : 0, second ? *second : 0, (&to[0][team].lanes[lane].x)[n],
+                   (&to[1][team].lanes[lane].x)[n]);
+      }
     }
   }
 
-  /// Each thread takes the pieces of float16 that it fetched.
+  /// Each thread takes the piece of float16 that it fetched.
   __device__ __forceinline__ static void split_grad_out(Stage& stage) {
-    for_each_piece<2>([&](int token, int column) {
-      float row[8];
-      BFloat16* piece = stage.values.at(token, Memory::kGradOut + column);
-      load_pairs<8>(reinterpret_cast<Float16*>(piece), row);
-      write_split_row(reinterpret_cast<uint4*>(piece), row);
-    });
+    const int token = threadIdx.x / 2, column = threadIdx.x % 2 * 8;
+    if (token >= kStretch) return;
+    float row[8];
+    load_pairs<8>(reinterpret_cast<Float16*>(at(stage.grad_out, token, column)), row);
+    split_row(row, *reinterpret_cast<uint4*>(at(stage.grad_out, token, column)),
+              *reinterpret_cast<uint4*>(at(stage.grad_out, token, kTile + column)));
   }
 
   /// The gradient of v is beta U.
   __device__ __forceinline__ void write_grad_v(Stage& stage, int turn, const float* betas) const {
-    // Those teams have the fewest pairs.
-    const int piece = kThreads - 1 - threadIdx.x, token = piece / 2, column = piece % 2 * 8;
-    const int value = turn * kTile + column;
-    if (token >= item_.tokens || value >= job_.value_size) return;
+    const int token = last_piece() / 2, column = last_piece() % 2 * 8;
+    if (token >= item_.tokens || turn * kTile + column >= job_.value_size) return;
     float high[8], low[8];
-    load_pairs<8>(stage.values.at(token, Memory::kGradResidual + column), high);
-    load_pairs<8>(stage.values.at(token, Memory::kGradResidual + kTile + column), low);
+    load_pairs<8>(at(stage.residuals, token, Stage::kGradResidual + column), high);
+    load_pairs<8>(at(stage.residuals, token, Stage::kGradResidual + kTile + column), low);
 #pragma unroll
     for (int i = 0; i < 8; ++i) high[i] = (high[i] + low[i]) * betas[token];
     uint32_t words[4];
     pack_pairs(job_.is_bfloat16(), high, words);
-    *reinterpret_cast<uint4*>(job_.grads.v.at<uint16_t>(item_.row, item_.step + token, item_.head,
-                                                        value)) = {words[0], words[1], words[2],
-                                                                   words[3]};
+    *reinterpret_cast<uint4*>(grad_v_ + turn * kTile) = {words[0], words[1], words[2], words[3]};
   }
 
   /// As the left side of a product, with a row for each channel.
@@ -313,54 +252,105 @@ class Contraction {
     return {{rows.words[0], rows.words[2], rows.words[1], rows.words[3]}};
   }
 
-  __device__ __forceinline__ void add_values(Stage& stage) {
-    const auto right = [&](int chunk, int column) {
-      return Part::load<Read::transposed, true>(stage.values, chunk * kChunk, column);
-    };
-    const auto both = [&](int chunk, int column) {
-      return SplitTile{right(chunk, column), right(chunk, column + kTile)};
-    };
-    const auto left = [&](int chunk, int column) {
-      return Part::load<Read::plain>(stage.values, chunk * kChunk, column);
-    };
-    const Part state = transposed(stage.checkpoints[kForward][0][tile_team()]);
-    const Part grad = transposed(stage.checkpoints[kReverse][0][tile_team()]);
+  __device__ __forceinline__ void finish_products() {
+    Products::wait();
+    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
 #pragma unroll
-    for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-      multiply_add(reads[kQueries][chunk], state, right(chunk, Memory::kGradOut));
-      multiply_add(reads[kKeys][chunk], state, both(chunk, Memory::kGradResidual));
-      multiply_add(writes[chunk], grad, both(chunk, Memory::kResidual));
+    for (Tiles& own : dots) Products::pin(own);
+  }
+
+  template <class Meanwhile>
+  __device__ __forceinline__ void add_values(Stage& stage, const Meanwhile& meanwhile) {
+    const auto add = [&](Tiles& acc, const Part& left, ShortPanel* panels, int column) {
+      Products::start_dots(acc, left, panels, 0, column, true);
+    };
+    const auto add_both = [&](Tiles& acc, const Part& left, int column) {
+      add(acc, left, stage.residuals, column), add(acc, left, stage.residuals, column + kTile);
+    };
+    Part state = transposed(stage.checkpoints[kForward][0][tile_team()]);
+    Part grad = transposed(stage.checkpoints[kReverse][0][tile_team()]);
+    SplitTile readers[kOwnDots];
+#pragma unroll
+    for (int i = 0; i < kOwnDots; ++i) {
+      const bool keys = own_reader(i) == kKeys;
+      ShortPanel& rows = (keys ? stage.residuals : stage.grad_out)[own_chunk()];
+      static_assert(Stage::kGradResidual == 0);
+      readers[i] = SplitTile::load<Read::plain>(rows, 0, 0);
+      if (!keys && job_.is_bfloat16()) readers[i].low = {};
+      Products::pin(readers[i]), Products::pin(dots[i]);
     }
     multiply_add(through, state, as_right(grad));
-    for_each_pair([&](const Pair& pair, int i) {
-      const SplitTile residual = both(pair.writer, Memory::kResidual);
-      multiply_add(dots[i][kQueries], left(pair.reader, Memory::kGradOut), residual);
-      multiply_add(
-          dots[i][kKeys],
-          SplitTile::load<Read::plain>(stage.values, pair.reader * kChunk, Memory::kGradResidual),
-          residual);
-    });
+    Products::pin(state), Products::pin(grad);
+    Products::begin();
+    add(reads[kQueries], state, stage.grad_out, 0);
+    add_both(reads[kKeys], state, Stage::kGradResidual), add_both(writes, grad, Stage::kResidual);
+#pragma unroll
+    for (int i = 0; i < kOwnDots; ++i) {
+      add_both(dots[i], readers[i].high, Stage::kResidual);
+      add(dots[i], readers[i].low, stage.residuals, Stage::kResidual);
+    }
+    Products::group();
+    meanwhile();
+    finish_products();
     if (job_.is_bfloat16()) return;
 
-    const Part state_low = transposed(stage.checkpoints[kForward][1][tile_team()]);
-    const Part grad_low = transposed(stage.checkpoints[kReverse][1][tile_team()]);
+    Part state_low = transposed(stage.checkpoints[kForward][1][tile_team()]);
+    Part grad_low = transposed(stage.checkpoints[kReverse][1][tile_team()]);
+    multiply_add(through, state_low, as_right(grad));
+    multiply_add(through, state, as_right(grad_low));
+    Products::pin(state_low), Products::pin(grad_low);
+    Products::begin();
+    add(reads[kQueries], state, stage.grad_out, kTile);
+    add(reads[kQueries], state_low, stage.grad_out, 0);
+    add(reads[kKeys], state_low, stage.residuals, Stage::kGradResidual);
+    add(writes, grad_low, stage.residuals, Stage::kResidual);
+    Products::group();
+    finish_products();
+  }
+
+  __device__ __forceinline__ void scale(const StretchScales& scales) {
+    float by_row[kOwnDots][2];
+#pragma unroll
+    for (int n = 0; n < 2 * kOwnDots; ++n)
+      by_row[n / 2][n % 2] = scales.by_reader[own_reader(n / 2)][own_chunk() * kChunk + tile_row(n % 2 * 2)];
+    Accumulator diagonal = {};
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
-      multiply_add(reads[kQueries][chunk], state, right(chunk, Memory::kGradOut + kTile));
-      multiply_add(reads[kQueries][chunk], state_low, right(chunk, Memory::kGradOut));
-      multiply_add(reads[kKeys][chunk], state_low, right(chunk, Memory::kGradResidual));
-      multiply_add(writes[chunk], grad_low, right(chunk, Memory::kResidual));
+      // Read before the choice, which would otherwise become an index into local memory.
+      const Accumulator own = dots[0][chunk];
+      if (chunk == own_chunk()) diagonal = own;
+#pragma unroll
+      for (int first = 0; first < 8; first += 4) {
+        float by_key[2], by_query[2];
+        load_pairs<2>(&scales.by_reader[kKeys][chunk * kChunk + tile_column(first)], by_key);
+        load_pairs<2>(&scales.by_reader[kQueries][chunk * kChunk + tile_column(first)], by_query);
+#pragma unroll
+        for (int i = first; i < first + 4; ++i) {
+          reads[kKeys][chunk].x[i] *= by_key[i % 2], reads[kQueries][chunk].x[i] *= by_query[i % 2];
+          writes[chunk].x[i] *= -by_key[i % 2];
+#pragma unroll
+          for (int n = 0; n < kOwnDots; ++n)
+            dots[n][chunk].x[i] = dots[n][chunk].x[i] * -by_key[i % 2] * by_row[n][i / 2 % 2];
+        }
+      }
     }
-    multiply_add(through, state_low, as_right(grad)), multiply_add(through, state, as_right(grad_low));
-    for_each_pair([&](const Pair& pair, int i) {
-      multiply_add(dots[i][kQueries], left(pair.reader, Memory::kGradOut + kTile),
-                   right(pair.writer, Memory::kResidual));
+    // Beta's gradient is the diagonal of dA.
+    if (tile_team() >= kStretchChunks) return;
+    const Strided<4>& to = job_.grads.beta;
+    const int64_t corner = to.offset(item_.row, item_.step, item_.head, 0);
+    for_diagonal(diagonal, [&](int row, float sum) {
+      const int token = own_chunk() * kChunk + row;
+      if (token < item_.tokens)
+        store_any(to, corner + token * to.strides[1], sum * scales.beta_slopes[token]);
     });
   }
 
   const Job& job_;
-  const Item& item_;
-  Memory& memory_;
+  const Item item_;
+  // This thread's pieces.
+  const uint16_t* grad_out_;
+  uint16_t* grad_v_;
+  const uint4 *residual_, *checkpoints_[kDirections];
 };
 
 }  // namespace polykern::kda::tensor_cores

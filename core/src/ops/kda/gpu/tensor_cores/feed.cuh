@@ -1,6 +1,7 @@
 // The producers of sweep.cuh. Four teams copy each chunk's record and values to shared memory a few
 // chunks ahead. With a gate for each channel they also build the operands Q, K and W there, each
-// team for 32 channels, so that those never cross global memory.
+// team for 32 channels, so that those never cross global memory. That takes longer than a turn, so
+// where the registers allow, two such groups take alternate chunks.
 #pragma once
 
 #include "gpu/arch/handover.cuh"
@@ -16,6 +17,7 @@ enum Panel { kQuery, kKey, kQueryLow, kKeyLow, kWrite, kWriteLow, kPanels };
 struct Route {
   Leg leg;
   int head, first_slab;
+  Direction way;
 };
 
 /// The built stages, then a ring of copied chunks, and then the sweeps that wait to be built.
@@ -39,9 +41,14 @@ struct ScanMemory {
   using Copied = std::conditional_t<Raw, TokensAndPanels, Tokens>;
   using Sweeps = RawSweep[Keys / kSweep];
 
-  static size_t bytes(int stages, int lookahead) {
-    return (stages + lookahead) * sizeof(Copied) +
-           (Raw ? 0 : stages * sizeof(Built) + lookahead * sizeof(Sweeps));
+  /// Hopper moves registers from producers to consumers.
+  static constexpr int producers_on(bool hopper) { return hopper && !Raw && Keys <= 128 ? 2 : 1; }
+  static constexpr int kProducers = producers_on(POLYKERN_HOPPER);
+
+  POLYKERN_INLINE static int ring_size(const Job& job) { return job.stages + job.lookahead; }
+  static size_t bytes(const Job& job) {
+    return ring_size(job) * sizeof(Copied) +
+           (Raw ? 0 : job.stages * sizeof(Built) + job.lookahead * sizeof(Sweeps));
   }
 
   __device__ __forceinline__ static Built* built() { return dynamic_shared<Built>(); }
@@ -49,10 +56,7 @@ struct ScanMemory {
     return reinterpret_cast<Copied*>(built() + (Raw ? 0 : job.stages));
   }
   __device__ __forceinline__ static Sweeps* sweeps(const Job& job) {
-    return reinterpret_cast<Sweeps*>(ring(job) + job.stages + job.lookahead);
-  }
-  __device__ __forceinline__ static int next_in_ring(const Job& job, int slot) {
-    return slot + 1 == job.stages + job.lookahead ? 0 : slot + 1;
+    return reinterpret_cast<Sweeps*>(ring(job) + ring_size(job));
   }
   __device__ __forceinline__ static Tokens& tokens_of(Tokens& copied) { return copied; }
   __device__ __forceinline__ static Tokens& tokens_of(TokensAndPanels& copied) {
@@ -60,33 +64,38 @@ struct ScanMemory {
   }
 };
 
-constexpr int kMostLookahead = 3;
+/// The next of `count` places, `step` on.
+__device__ __forceinline__ int next_place(int place, int count, int step = 1) {
+  return place + step >= count ? place + step - count : place + step;
+}
 
-template <int Keys, bool Raw, Direction Way, bool ReadsQuery>
+template <int Keys, bool Raw, bool Outputs>
 class Feed {
   using Memory = ScanMemory<Keys, Raw>;
   static constexpr int kTeams = Handover::kGroupThreads / kTileLanes;
   static constexpr int kOwnSweeps = ceil_div(Keys / kSweep, kTeams);
-  static constexpr int kMove = Way == kForward ? kChunk : -kChunk;
+  static constexpr int kProducers = Memory::kProducers;
 
  public:
-  __device__ __forceinline__ Feed(const Job& job, const Route& route)
+  /// This group takes the turns from `first_turn` on.
+  __device__ __forceinline__ Feed(const Job& job, const Route& route, int first_turn)
       : job_(job),
         route_(route),
-        course_(job.spans.steps_of(route.leg), Way == kForward),
-        q_(job.q, route.leg.row, course_.step_at(0), route.head / job.group),
-        k_(job.k, route.leg.row, course_.step_at(0), route.head / job.group),
-        g_(job.g, route.leg.row, course_.step_at(0), route.head, job.g.dtype == DType::float32),
-        first_token_(job.token_at(route.leg.row, course_.step_at(0))),
-        record_(job.record(route.head, first_token_, Way) + thread()),
+        course_(job.spans.steps_of(route.leg), ahead()),
+        first_turn_(first_turn),
+        q_(job.q, route.leg.row, first_step(), route.head / job.group),
+        k_(job.k, route.leg.row, first_step(), route.head / job.group),
+        g_(job.g, route.leg.row, first_step(), route.head, job.g.dtype == DType::float32),
+        record_(job.record(route.head, job.token_at(route.leg.row, first_step()), way()) + thread()),
         values_(piece_of(values(), route.head, route.first_slab * kSlab)),
         raw_q_(piece_of(job.q, route.head / job.group, 0)),
-        raw_k_(piece_of(job.k, route.head / job.group, 0)) {}
+        raw_k_(piece_of(job.k, route.head / job.group, 0)),
+        slot_(first_turn) {}
 
   __device__ __forceinline__ void run() {
-    const Handover handover(job_.stages);
+    const Handover handover(kProducers == 2 ? 2 : job_.stages, job_.slabs);
 #pragma unroll 1
-    for (int turn = 0; turn < job_.lookahead; ++turn) fetch(turn, turn);
+    for (int turn = first_turn_; turn < job_.lookahead; turn += kProducers) fetch(turn, turn);
     if constexpr (!Raw) {
 #pragma unroll
       for (int i = 0; i < kOwnSweeps; ++i) {
@@ -94,58 +103,67 @@ class Feed {
             Gates<4>(job_, GateParameters<4>(job_, route_.head, sweep(i) * kSweep + own_channel()));
       }
     }
+    int turn = first_turn_;
 #pragma unroll 1
-    for (int turn = 0, place = 0; turn < course_.chunks; ++turn) {
-      wait_for_oldest();
+    for (int place = first_turn_; turn < course_.chunks; turn += kProducers) {
+      wait_for_all_but(job_.lookahead / kProducers - 1);
       if constexpr (Raw) {
         PanelProducts::publish();
         handover.producer_acquire(turn);
-        handover.producer_commit(turn);
-        fetch(turn + job_.lookahead, 0);
       } else {
-        Tokens tokens[kOwnSweeps];
+        Operands operands[kOwnSweeps];
         sync_wave();
 #pragma unroll
-        for (int i = 0; i < kOwnSweeps; ++i) read(turn, place, i, tokens[i]);
-        sync_wave();
+        for (int i = 0; i < kOwnSweeps; ++i) {
+          if (has_sweep(i)) build(turn, Memory::sweeps(job_)[place][sweep(i)], gates_[i], operands[i]);
+        }
         handover.producer_acquire(turn);
-        fetch(turn + job_.lookahead, place);
 #pragma unroll
-        for (int i = 0; i < kOwnSweeps; ++i)
-          build(turn, i, tokens[i], Memory::built()[handover.stage(turn)]);
+        for (int i = 0; i < kOwnSweeps; ++i) {
+          if (has_sweep(i)) store(operands[i], sweep(i), Memory::built()[handover.stage(turn)]);
+        }
         PanelProducts::publish();
-        handover.producer_commit(turn);
-        place = place + 1 == job_.lookahead ? 0 : place + 1;
       }
+      handover.producer_commit(turn);
+      sync_wave();
+      fetch(turn + job_.lookahead, place);
+      place = next_place(place, job_.lookahead, kProducers);
     }
-    handover.producer_tail(course_.chunks);
+    for (; turn < course_.chunks + job_.stages; turn += kProducers) handover.producer_acquire(turn);
   }
 
  private:
-  struct Tokens {
-    Quad q, k, log2_decays;
+  /// Two words of four channels for each token of the step.
+  struct SplitQuad {
+    uint2 high[kStep], low[kStep];
   };
+  struct Operands {
+    SplitQuad q, k, w;
+    float decay;  // Of the channel that the lane's step numbers.
+  };
+
+  __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
+  __device__ __forceinline__ bool ahead() const { return way() == kForward; }
+  __device__ __forceinline__ bool reads_query() const { return Outputs || !ahead(); }
+  __device__ __forceinline__ int64_t first_step() const { return course_.step_at(first_turn_); }
+  __device__ __forceinline__ int move() const { return (ahead() ? kChunk : -kChunk) * kProducers; }
 
   __device__ __forceinline__ static int thread() { return threadIdx.x % Handover::kGroupThreads; }
   __device__ __forceinline__ static int sweep(int i) { return i * kTeams + tile_team() % kTeams; }
-  __device__ __forceinline__ static bool has_sweep(int i) { return sweep(i) * kSweep < Keys; }
+  __device__ __forceinline__ static bool has_sweep(int i) {
+    return Keys >= kTeams * kSweep || sweep(i) * kSweep < Keys;
+  }
   /// Of a chunk of a slab, each thread copies one piece.
   __device__ __forceinline__ static int piece_token() { return thread() / 8; }
   __device__ __forceinline__ static int piece_column() { return thread() % 8 * 8; }
 
   __device__ __forceinline__ const Strided<4>& values() const {
-    return Way == kForward ? job_.v : job_.grads.out;
+    return ahead() ? job_.v : job_.grads.out;
   }
   __device__ __forceinline__ const uint16_t* piece_of(const Strided<4>& tensor, int head,
                                                       int column) const {
-    return tensor.at<uint16_t>(route_.leg.row, course_.step_at(0) + piece_token(), head,
+    return tensor.at<uint16_t>(route_.leg.row, first_step() + piece_token(), head,
                                column + piece_column());
-  }
-
-  __device__ __forceinline__ void wait_for_oldest() const {
-    static_assert(kMostLookahead == 3);
-    if (job_.lookahead == 3) return wait_for_copies<2>();
-    job_.lookahead == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
   }
 
   /// The turns come in order. `place` is that of their sweeps.
@@ -159,13 +177,13 @@ class Feed {
       } else {
         fetch_sweeps(Memory::sweeps(job_)[place], tokens);
       }
-      slot_ = Memory::next_in_ring(job_, slot_);
+      slot_ = next_place(slot_, Memory::ring_size(job_), kProducers);
     }
     group_copies();
   }
 
   __device__ __forceinline__ void fetch_tokens(typename Memory::Tokens& to, int tokens) {
-    const int pieces = job_.record_pieces(Way);
+    const int pieces = Outputs ? kRecordPieces : job_.record_pieces(way());
 #pragma unroll
     for (int first = 0; first < kChunk * kRecordPieces; first += Handover::kGroupThreads) {
       const int piece = first + thread();
@@ -175,11 +193,11 @@ class Feed {
     const int columns = job_.value_size - route_.first_slab * kSlab - piece_column();
 #pragma unroll
     for (int slab = 0; slab < Memory::kMostSlabs; ++slab) {
-      if (slab > 0 && blockDim.x == 2 * Handover::kGroupThreads) break;
+      if (slab > 0 && job_.slabs == 1) break;
       start_copy(to.values[slab].at(piece_token(), piece_column()), values_ + slab * kSlab,
                  piece_token() < tokens && slab * kSlab < columns);
     }
-    record_ += kMove * pieces, values_ += kMove * values().strides[1];
+    record_ += move() * pieces, values_ = moved(values_, move(), pitch_of(values()));
   }
 
   __device__ __forceinline__ void fetch_panels(ShortPanel* panels, int tokens) {
@@ -190,10 +208,11 @@ class Feed {
         start_copy(panels[slab * 2 + panel].at(piece_token(), piece_column()), from + slab * kSlab,
                    present);
       };
-      if (ReadsQuery) copy(kQuery, raw_q_);
+      if (reads_query()) copy(kQuery, raw_q_);
       copy(kKey, raw_k_);
     }
-    raw_q_ += kMove * job_.q.strides[1], raw_k_ += kMove * job_.k.strides[1];
+    raw_q_ = moved(raw_q_, move(), pitch_of(job_.q));
+    raw_k_ = moved(raw_k_, move(), pitch_of(job_.k));
   }
 
   __device__ __forceinline__ void fetch_sweeps(typename Memory::Sweeps& sweeps, int tokens) {
@@ -201,89 +220,85 @@ class Feed {
     for (int i = 0; i < kOwnSweeps; ++i) {
       if (!has_sweep(i)) break;
       RawSweep& to = sweeps[sweep(i)];
-      if (ReadsQuery) q_.fetch(job_, to.q, sweep(i) * kSweep, tokens);
+      if (reads_query()) q_.fetch(job_, to.q, sweep(i) * kSweep, tokens);
       k_.fetch(job_, to.k, sweep(i) * kSweep, tokens);
       if (!job_.gate_per_head) g_.fetch(job_, &to.g, sweep(i) * kSweep, tokens);
     }
-    q_.move(kMove), k_.move(kMove), g_.move(kMove);
-  }
-
-  __device__ __forceinline__ void read(int turn, int place, int i, Tokens& to) const {
-    if (!has_sweep(i)) return;
-    const RawSweep& raw = Memory::sweeps(job_)[place][sweep(i)];
-    if (job_.gate_per_head) {
-#pragma unroll
-      for (int n = 0; n < 4 * kStep; ++n) to.log2_decays[n / 4][n % 4] = 0;
-    } else {
-      raw.read_log2_decays<false>(job_, gates_[i], course_.tokens_at(turn), to.log2_decays);
-    }
-    if (ReadsQuery) raw.read(raw.q, job_.q.dtype, to.q);
-    raw.read(raw.k, job_.q.dtype, to.k);
+    q_.move(move()), k_.move(move()), g_.move(move());
   }
 
   /// Logarithms are only ever added, so that a gate of -inf is like any other.
-  __device__ __forceinline__ void build(int turn, int own, Tokens& tokens,
-                                        typename Memory::Built& to) const {
-    if (!has_sweep(own)) return;
-    const int step = own_step(), channel = sweep(own) * kSweep + own_channel();
-    Quad written;
+  __device__ __forceinline__ void build(int turn, const RawSweep& raw, const Gates<4>& gates,
+                                        Operands& to) const {
+    Quad logs = {}, since_start, to_end, tokens;
+    if (!job_.gate_per_head) raw.read_log2_decays<false>(job_, gates, course_.tokens_at(turn), logs);
+    raw.read(raw.k, job_.q.dtype, tokens);
+    const int step = own_step();
     float whole = 0;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const Quad& logs = tokens.log2_decays;
       const float sum = (logs[0][c] + logs[1][c]) + (logs[2][c] + logs[3][c]);
       const float beside = shuffle_xor(sum, 8), across = shuffle_xor(sum + beside, 16);
       float before = (step & 1 ? beside : 0) + (step & 2 ? across : 0);
       float after = (step & 1 ? 0 : beside) + (step & 2 ? 0 : across);
       if (c == step) whole = (sum + beside) + across;
 #pragma unroll
-      for (int i = kStep - 1; i >= 0; --i) {
-        written[i][c] = tokens.k[i][c] * fast_exp2(after);
-        after += logs[i][c];
-      }
-#pragma unroll
       for (int i = 0; i < kStep; ++i) {
-        const float since_start = fast_exp2(before += logs[i][c]);
-        tokens.k[i][c] *= since_start;
-        if (ReadsQuery) tokens.q[i][c] *= since_start;
+        since_start[i][c] = fast_exp2(before += logs[i][c]);
+        to_end[kStep - 1 - i][c] = fast_exp2(after);
+        after += logs[kStep - 1 - i][c];
       }
     }
-    ShortPanel* panels = to.panels + channel / kSlab * kPanels;
-    if (ReadsQuery) store(panels[kQuery], panels[kQueryLow], channel % kSlab, tokens.q);
-    store(panels[kKey], panels[kKeyLow], channel % kSlab, tokens.k);
-    store(panels[kWrite], panels[kWriteLow], channel % kSlab, written);
-
+    split(tokens, to_end, to.w), split(tokens, since_start, to.k);
     const uint32_t number = (course_.begin - route_.leg.steps.begin) / kChunk;
-    float decay =
+    to.decay =
         Math::lasting_decay(whole * std::numbers::ln2_v<float>, number + course_.chunk_at(turn));
-    if (job_.gate_per_head) {
-      const uint4* record = job_.record(route_.head, first_token_ + int64_t{turn} * kMove, Way);
-      decay = reinterpret_cast<const Factors*>(record)->decay;
+    if (reads_query()) {
+      raw.read(raw.q, job_.q.dtype, tokens);
+      split(tokens, since_start, to.q);
     }
-    to.decays[decay_place(channel + step)] = decay;
+    if (job_.gate_per_head) {
+      const int64_t token = job_.token_at(route_.leg.row, course_.step_at(turn));
+      to.decay = reinterpret_cast<const Factors*>(job_.record(route_.head, token, way()))->decay;
+    }
   }
 
-  __device__ __forceinline__ static void store(ShortPanel& high, ShortPanel& low, int column,
-                                               const Quad& operand) {
+  __device__ __forceinline__ static void split(const Quad& tokens, const Quad& decays,
+                                               SplitQuad& to) {
 #pragma unroll
     for (int i = 0; i < kStep; ++i) {
-      uint2 highs, lows;
-      split_pair(operand[i][0], operand[i][1], highs.x, lows.x);
-      split_pair(operand[i][2], operand[i][3], highs.y, lows.y);
-      *reinterpret_cast<uint2*>(high.at(own_step() * kStep + i, column)) = highs;
-      *reinterpret_cast<uint2*>(low.at(own_step() * kStep + i, column)) = lows;
+      const float *x = tokens[i], *d = decays[i];
+      split_pair(x[0] * d[0], x[1] * d[1], to.high[i].x, to.low[i].x);
+      split_pair(x[2] * d[2], x[3] * d[3], to.high[i].y, to.low[i].y);
     }
+  }
+
+  __device__ __forceinline__ void store(const Operands& from, int sweep,
+                                        typename Memory::Built& to) const {
+    const int channel = sweep * kSweep + own_channel();
+    ShortPanel* panels = to.panels + channel / kSlab * kPanels;
+    const auto put = [&](const SplitQuad& operand, Panel high, Panel low) {
+#pragma unroll
+      for (int i = 0; i < kStep; ++i) {
+        const int token = own_step() * kStep + i;
+        *reinterpret_cast<uint2*>(panels[high].at(token, channel % kSlab)) = operand.high[i];
+        *reinterpret_cast<uint2*>(panels[low].at(token, channel % kSlab)) = operand.low[i];
+      }
+    };
+    put(from.k, kKey, kKeyLow), put(from.w, kWrite, kWriteLow);
+    if (reads_query()) put(from.q, kQuery, kQueryLow);
+    to.decays[decay_place(channel + own_step())] = from.decay;
   }
 
   const Job& job_;
   const Route& route_;
   const Course course_;
+  const int first_turn_;
   SweepSource q_, k_, g_;
-  const int64_t first_token_;
   // Where this thread's next copies come from.
   const uint4* record_;
   const uint16_t *values_, *raw_q_, *raw_k_;
-  int slot_ = 0;
+  int slot_;
   Gates<4> gates_[kOwnSweeps];
 };
 

@@ -17,7 +17,6 @@ template <int Keys>
 class ChannelGradients {
   using Sums = Contraction<Keys>;
   using Lanes = ChannelPairs<Keys, Holding::chunk>;
-  using Tiles = Accumulator[kStretchChunks];
   static constexpr int kLast = kStretchChunks - 1;
 
   /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the banks.
@@ -34,69 +33,68 @@ class ChannelGradients {
   };
 
  public:
-  struct Memory {
-    union {
-      ContractionMemory<Keys> contraction;
-      Later later;
-    };
-    StretchScales scales;
-  };
+  using Memory = GradientMemory<Keys, Later, StretchScales>;
 
   __device__ __forceinline__ ChannelGradients(const Job& job, const Item& item)
-      : job_(job),
-        item_(item),
-        memory_(*dynamic_shared<Memory>()),
-        sums_(job, item_, memory_.contraction) {}
+      : job_(job), item_(item), sums_(job, item) {}
 
   /// Leaves the gradients of k and q in `grads`, and writes the others.
-  template <class Next>
-  __device__ __forceinline__ void run(ChannelPair (&grads)[kReaders], float2* parameter_sums,
-                                      const Next& next) {
-    if (job_.tune[2] & 1) Sums::prefetch_values(job_, item_);
-    Sums::prefetch_rows(job_, job_.g, item_, item_.head, job_.key_size);
-    Sums::prefetch_rows(job_, job_.k, item_, item_.head / job_.group, job_.key_size);
-    Sums::prefetch_rows(job_, job_.q, item_, item_.head / job_.group, job_.key_size);
-    if (threadIdx.x < kStretch) sums_.set_scales(threadIdx.x, memory_.scales);
-    sums_.run(memory_.scales);
-
+  __device__ __forceinline__ void run(ChannelPair (&grads)[kReaders], float2* parameter_sums) {
     const GateParameters<2> parameters(job_, item_.head, Lanes::channel());
-    Lanes::template load<true>(job_, job_.g, item_, item_.head, decays_);
-    sums_.write_grad_beta(memory_.scales.tokens);
+    tokens.load(job_, item_);
+    const bool wide = job_.g.dtype == DType::float32;
+    float2 floats[kChunk];
+    uint32_t words[kChunk];
+    if (!wide) typename Lanes::template Words<uint32_t>(job_, job_.g, item_, item_.head).load(words);
+    if (threadIdx.x < kStretch) sums_.set_scales(threadIdx.x, Memory::lasting(job_));
+    sums_.run(Memory::lasting(job_));
+
+    const auto read_gates = [&](ChannelPair& to) {
+      if (!wide) {
+#pragma unroll
+        for (uint32_t& word : words) word = opaque(word);
+        return unpack_pairs(job_.g.dtype == DType::bfloat16, words, &to[0][0]);
+      }
+      typename Lanes::template Words<float2>(job_, job_.g, item_, item_.head).load(floats);
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) to[t][0] = floats[t].x, to[t][1] = floats[t].y;
+    };
     store_dots();
-    sums_.scale_sums(memory_.scales.tokens);
     const Gates<2> gates(job_, parameters);
+    read_gates(decays_);
     turn_into_decays(gates);
     __syncthreads();
     float by_decay[2];
     add_between_chunks(by_decay);
-    if (!(job_.tune[2] & 2)) {
-      if (const Item later = next(); later.tokens > 0) Sums::prefetch_values(job_, later);
-    }
     ChannelPair by_gate;
     add_within_chunks(by_decay, grads, by_gate);
-    write_through_gates(gates, by_gate, parameter_sums);
+    if (job_.gate != kKdaGateLog) {
+      read_gates(decays_);
+      pass_gates(gates, decays_, by_gate, parameter_sums);
+    }
+    if (!wide) return Lanes::store(job_, job_.grads.g, item_, item_.head, by_gate);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) floats[t] = {by_gate[t][0], by_gate[t][1]};
+    typename Lanes::template Words<float2>(job_, job_.grads.g, item_, item_.head).store(floats);
   }
+
+  typename Lanes::RawTokens tokens;
 
  private:
   __device__ __forceinline__ auto& between(int reader, int writer) const {
-    return memory_.later.between[pair_of(reader - 1, writer)];
+    return Memory::later().between[pair_of(reader - 1, writer)];
   }
   __device__ __forceinline__ int own_tokens() const { return item_.tokens - Lanes::first_token(); }
 
   __device__ __forceinline__ void store_dots() {
-    Sums::for_each_pair([&](const Pair& pair, int own) {
-      Sums::scale_dots(sums_.dots[own], pair, memory_.scales.tokens);
+    Sums::for_each_dots([&](int own, int writer) {
+      const int reader = Sums::own_chunk(), which = Sums::own_reader(own);
+      const Accumulator tile = sums_.dots[own][writer];
+      if (writer < kLast && writer < reader)
+        return SplitTile::of(tile).store(between(reader, writer), 0, which * 2 * kTile);
 #pragma unroll
-      for (int which = 0; which < kReaders; ++which) {
-        const Accumulator& tile = sums_.dots[own][which];
-        if (pair.reader != pair.writer) {
-          SplitTile::of(tile).store(between(pair.reader, pair.writer), 0, which * 2 * kTile);
-          continue;
-        }
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          memory_.later.within[pair.reader].columns[which][tile_column(i)][tile_row(i)] = tile.x[i];
-      }
+      for (int i = 0; i < 8; ++i)
+        Memory::later().within[writer].columns[which][tile_column(i)][tile_row(i)] = tile.x[i];
     });
   }
 
@@ -117,7 +115,7 @@ class ChannelGradients {
 
   /// Element n of lane c becomes element c of lane n, among each four lanes.
   __device__ __forceinline__ void trade(float4 (&fours)[4]) const {
-    auto& own = memory_.later.trades[tile_team()];
+    auto& own = Memory::later().trades[tile_team()];
     sync_wave();
 #pragma unroll
     for (int n = 0; n < 4; ++n) own[n][tile_lane()] = fours[n];
@@ -207,7 +205,7 @@ class ChannelGradients {
   /// Makes the sums the gradients of each chunk's own Q, K and W, and gives that of its decay.
   __device__ __forceinline__ void add_between_chunks(float (&by_decay)[2]) {
     ChannelPair raw, written;
-    Lanes::load(job_, job_.k, item_, item_.head / job_.group, raw);
+    tokens.unpack(kKeys, raw);
     float to_end[2] = {1, 1};
 #pragma unroll
     for (int n = 2 * kChunk - 1; n >= 0; --n) {
@@ -234,7 +232,7 @@ class ChannelGradients {
       if (chunk < kLast) writes[chunk] = SplitTile::of(tiles[chunk]);
     }
     add_to_reads(kKeys, raw, writes, reads[kKeys]);
-    Lanes::load(job_, job_.q, item_, item_.head / job_.group, raw);
+    tokens.unpack(kQueries, raw);
     add_to_reads(kQueries, raw, writes, reads[kQueries]);
 #pragma unroll
     for (int reader = kLast; reader > 0; --reader) {
@@ -261,14 +259,13 @@ class ChannelGradients {
   __device__ __forceinline__ void add_within_chunks(const float (&by_decay)[2],
                                                     ChannelPair (&grads)[kReaders],
                                                     ChannelPair& by_gate) const {
-    const Within& within = memory_.later.within[tile_lane() % 4];
+    const Within& within = Memory::later().within[tile_lane() % 4];
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       DecayGradients chunk;
       Column by_written;
       ChannelPair q, k;
-      Lanes::load(job_, job_.q, item_, item_.head / job_.group, q);
-      Lanes::load(job_, job_.k, item_, item_.head / job_.group, k);
+      tokens.unpack(kQueries, q), tokens.unpack(kKeys, k);
       to_column(sums_.reads[kQueries], c, chunk.dq), to_column(sums_.reads[kKeys], c, chunk.dk);
       to_column(sums_.writes, c, by_written);
 #pragma unroll
@@ -293,34 +290,35 @@ class ChannelGradients {
     }
   }
 
-  __device__ __forceinline__ void write_through_gates(const Gates<2>& gates, ChannelPair& grads,
-                                                      float2* parameter_sums) const {
-    if (job_.gate != kKdaGateLog) {
-      ChannelPair raw;
-      Lanes::template load<true>(job_, job_.g, item_, item_.head, raw);
-      float2 terms[2] = {};
-      with_gate(job_.gate, [&](auto gate) {
+  __device__ __forceinline__ void pass_gates(const Gates<2>& gates, const ChannelPair& raw,
+                                             ChannelPair& grads, float2* parameter_sums) const {
+    if (item_.tokens < kStretch) {
 #pragma unroll
-        for (int n = 0; n < 2 * kChunk; ++n) {
-          const Math::Gated at = gates.template with_slopes<gate()>(job_, raw[n / 2][n % 2], n % 2);
-          float& grad = grads[n / 2][n % 2];
-          const float own = n / 2 < own_tokens() ? grad : 0;
-          terms[n % 2].x += grad = own * at.by_input;
-          terms[n % 2].y += own * at.by_log_rate;
-        }
-      });
-#pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const float2 sums = {wave_sum(terms[c].x, 4), wave_sum(terms[c].y, 4)};
-        if (job_.parameter_sums && tile_lane() % 4 == c) parameter_sums[Lanes::channel() + c] = sums;
+      for (int t = 0; t < kChunk; ++t) {
+        if (t >= own_tokens()) grads[t][0] = grads[t][1] = 0;
       }
     }
-    Lanes::template store<true>(job_, job_.grads.g, item_, item_.head, grads);
+    float2 terms[2] = {};
+    const auto through = [&]<KdaGate Gate>() {
+#pragma unroll
+      for (int n = 0; n < 2 * kChunk; ++n) {
+        const Math::Gated at = gates.template with_slopes<Gate>(job_, raw[n / 2][n % 2], n % 2);
+        float& grad = grads[n / 2][n % 2];
+        terms[n % 2].y += grad * at.by_log_rate;
+        terms[n % 2].x += grad *= at.by_input;
+      }
+    };
+    job_.gate == kKdaGateSigmoid ? through.template operator()<kKdaGateSigmoid>()
+                                 : through.template operator()<kKdaGateSoftplus>();
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const float2 sums = {wave_sum(terms[c].x, 4), wave_sum(terms[c].y, 4)};
+      if (job_.parameter_sums && tile_lane() % 4 == c) parameter_sums[Lanes::channel() + c] = sums;
+    }
   }
 
   const Job& job_;
   const Item item_;
-  Memory& memory_;
   Sums sums_;
   ChannelPair decays_;
   /// For each chunk and channel: its decay, and this lane's terms of that decay's gradient.
@@ -330,25 +328,24 @@ class ChannelGradients {
 template <int Keys>
 __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
     gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
-  auto& memory = *dynamic_shared<typename ChannelGradients<Keys>::Memory>();
-  for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums, const auto& next) {
+  using Memory = typename ChannelGradients<Keys>::Memory;
+  for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums) {
     // Only value heads that share a query head need this, so it stays out of the registers.
     volatile float earlier[kReaders * kChunk * 2];
 #pragma unroll 1
     for (int member = 0;; ++member, ++item.head, parameter_sums += Keys) {
       const bool last = member + 1 == job.group;
       ChannelPair grads[kReaders];
-      ChannelGradients<Keys>(job, item).run(grads, parameter_sums, [&] {
-        return last ? next() : Item(job, item, item.head + 1);
-      });
+      ChannelGradients<Keys> head(job, item);
+      head.run(grads, parameter_sums);
       float* each = &grads[0][0][0];
       if (member > 0) {
 #pragma unroll
         for (int n = 0; n < kReaders * kChunk * 2; ++n) each[n] += earlier[n];
       }
       if (last) {
-        return ChannelPairs<Keys, Holding::chunk>::write_through_norms(job, item, grads,
-                                                                       memory.scales, memory.later.sums);
+        return ChannelPairs<Keys, Holding::chunk>::write_through_norms(
+            job, item, head.tokens, grads, Memory::lasting(job), Memory::later().sums);
       }
 #pragma unroll
       for (int n = 0; n < kReaders * kChunk * 2; ++n) earlier[n] = each[n];
@@ -359,11 +356,8 @@ __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 
 
 template <int Keys>
 void start_gradients_by_channel(const Context& context, const Job& job) {
-  if constexpr (Keys <= kMostTensorCoreKeys) {
-    constexpr size_t kBytes = sizeof(typename ChannelGradients<Keys>::Memory);
-    static_assert(kBytes <= kSharedBytes);
-    launch_gradients<Keys>(context, gradients_by_channel<Keys>, job, kBytes);
-  }
+  if constexpr (Keys <= kMostTensorCoreKeys)
+    ChannelGradients<Keys>::Memory::launch(context, gradients_by_channel<Keys>, job);
 }
 
 }  // namespace polykern::kda::tensor_cores

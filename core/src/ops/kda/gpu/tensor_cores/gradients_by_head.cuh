@@ -16,7 +16,6 @@ template <int Keys>
 class HeadGradients {
   using Sums = Contraction<Keys>;
   using Lanes = ChannelPairs<Keys, Holding::tiles>;
-  using PairTiles = Accumulator[Sums::kOwnPairs][kReaders];
 
   struct Decays {
     float steps[kStretch], since_start[kStretch], to_end[kStretch];  // Within each chunk.
@@ -24,8 +23,8 @@ class HeadGradients {
     Math::Gated gates[kStretch];
   };
 
-  struct PairTerms {
-    float pairs[kStretch][kStretch + 1];
+  struct alignas(16) PairTerms {
+    float pairs[kReaders][kStretch][kStretch + 4];
     typename Lanes::TeamSums sums;
     float writes[kStretch], through[Sums::kTeams];
   };
@@ -35,39 +34,34 @@ class HeadGradients {
     typename Lanes::TeamSums sums;
   };
 
- public:
-  struct Memory {
-    union {
-      ContractionMemory<Keys> contraction;
-      PairTerms terms;
-      Last last;
-    };
+  union Later {
+    PairTerms terms;
+    Last last;
+  };
+  struct Lasting {
     StretchScales scales;
     Decays decays;
   };
 
-  __device__ __forceinline__ HeadGradients(const Job& job, const Item& item)
-      : job_(job), item_(item), key_head_(item.head / job.group), memory_(*dynamic_shared<Memory>()) {}
+ public:
+  using Memory = GradientMemory<Keys, Later, Lasting>;
 
-  template <class Next>
-  __device__ __forceinline__ void run(float2* parameter_sums, const Next& next) {
-    Sums::prefetch_rows(job_, job_.k, item_, key_head_, job_.key_size);
-    Sums::prefetch_rows(job_, job_.q, item_, key_head_, job_.key_size);
+  __device__ __forceinline__ HeadGradients(const Job& job, const Item& item)
+      : job_(job), item_(item), memory_(Memory::lasting(job)) {}
+
+  __device__ __forceinline__ void run(float2* parameter_sums) {
 #pragma unroll 1
     for (int member = 0; member < job_.group; ++member, parameter_sums += kStretch) {
       const Item item(job_, item_, item_.head + member);
-      Sums sums(job_, item, memory_.contraction);
-      if (job_.tune[2] & 1) Sums::prefetch_values(job_, item);
-      if (threadIdx.x < kStretch) sums.set_scales(threadIdx.x, memory_.scales), set_decays(item);
-      sums.run(memory_.scales);
-      if (!(job_.tune[2] & 2)) {
-        const Item later = member + 1 < job_.group ? Item(job_, item_, item.head + 1) : next();
-        if (later.tokens > 0) Sums::prefetch_values(job_, later);
-      }
-      sums.write_grad_beta(memory_.scales.tokens);
-      add_ends(sums);
+      Sums sums(job_, item);
+      if (threadIdx.x < kStretch) set_decays(item);
+      if (threadIdx.x >= Sums::kThreads - kStretch)
+        sums.set_scales(threadIdx.x % kStretch, memory_.scales);
       if (member == 0) find_grams();
+      sums.run(memory_.scales);
+      tokens_.load(job_, item_);
       add_pairs(sums);
+      add_ends(sums);
       __syncthreads();
       sum_rows();
       __syncthreads();
@@ -75,7 +69,8 @@ class HeadGradients {
       __syncthreads();
     }
     multiply_by_tokens();
-    Lanes::write_through_norms(job_, item_, grads_, memory_.scales, memory_.last.sums);
+    Lanes::write_through_norms(job_, item_, tokens_, grads_, memory_.scales,
+                               Memory::later().last.sums);
   }
 
  private:
@@ -117,8 +112,7 @@ class HeadGradients {
   /// The reads of the state before the stretch, and the writes to the one after it.
   __device__ __forceinline__ void add_ends(Sums& sums) {
     ChannelPair q, k;
-    Lanes::load(job_, job_.q, item_, key_head_, q), Lanes::load(job_, job_.k, item_, key_head_, k);
-    sums.scale_sums(memory_.scales.tokens);
+    tokens_.unpack(kQueries, q), tokens_.unpack(kKeys, k);
     float terms[2 * kChunk] = {};
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
@@ -135,11 +129,11 @@ class HeadGradients {
         grads_[kQueries][t][c] += by_query, grads_[kKeys][t][c] += by_key + by_write;
       }
     }
-    Lanes::sum_over_channels(terms, memory_.terms.sums);
+    Lanes::sum_over_channels(terms, Memory::later().terms.sums);
     float through[2];
     sums.through_terms(through);
     const float sum = wave_sum(through[0] + through[1], kTileLanes) * whole(0, kStretchChunks);
-    if (tile_lane() == 0) memory_.terms.through[tile_team()] = sum;
+    if (tile_lane() == 0) Memory::later().terms.through[tile_team()] = sum;
   }
 
   __device__ __forceinline__ static int element(int t, int c) {
@@ -147,78 +141,90 @@ class HeadGradients {
   }
 
   __device__ __forceinline__ void find_grams() {
-    Sums::for_each_pair([&](const Pair& pair, int own) {
-      grams_[own][kKeys] = grams_[own][kQueries] = {};
 #pragma unroll 1
-      for (int first = 0; first < job_.key_size; first += kSlab) {
-        const auto rows = [&](const Strided<4>& tensor, int chunk, int i) {
-          return TokenRows(job_, tensor, item_.row, item_.step + chunk * kChunk,
-                           item_.tokens - chunk * kChunk, key_head_, first + i * TokenRows::kChannels);
-        };
-        const TokenRows q[] = {rows(job_.q, pair.reader, 0), rows(job_.q, pair.reader, 1)};
-        const TokenRows k[] = {rows(job_.k, pair.reader, 0), rows(job_.k, pair.reader, 1)};
-        const TokenRows w[] = {rows(job_.k, pair.writer, 0), rows(job_.k, pair.writer, 1)};
+    for (int first = 0; first < job_.key_size; first += kSlab) {
+      const auto rows = [&](const Strided<4>& tensor, int chunk, int i) {
+        return TokenRows(job_, tensor, item_.row, item_.step + chunk * kChunk,
+                         item_.tokens - chunk * kChunk, item_.head / job_.group,
+                         first + i * TokenRows::kChannels);
+      };
+      const TokenRows writers[][2] = {{rows(job_.k, 0, 0), rows(job_.k, 0, 1)},
+                                      {rows(job_.k, 1, 0), rows(job_.k, 1, 1)},
+                                      {rows(job_.k, 2, 0), rows(job_.k, 2, 1)},
+                                      {rows(job_.k, 3, 0), rows(job_.k, 3, 1)}};
+#pragma unroll
+      for (int own = 0; own < Sums::kOwnDots; ++own) {
+        const Strided<4>& tensor = Sums::own_reader(own) == kKeys ? job_.k : job_.q;
+        const TokenRows readers[] = {rows(tensor, Sums::own_chunk(), 0),
+                                     rows(tensor, Sums::own_chunk(), 1)};
         with_input_type(job_, [&]<class T>(T) {
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            k[i].template add_dots<T>(grams_[own][kKeys], w[i]);
-            q[i].template add_dots<T>(grams_[own][kQueries], w[i]);
-          }
+          for (int n = 0; n < 2 * kStretchChunks; ++n)
+            readers[n / 4].template add_dots<T>(grams_[own][n % 4], writers[n % 4][n / 4]);
         });
       }
-    });
+    }
   }
 
   __device__ __forceinline__ void add_pairs(Sums& sums) {
     const Decays& decays = memory_.decays;
-    Sums::for_each_pair([&](const Pair& pair, int own) {
-      Sums::scale_dots(sums.dots[own], pair, memory_.scales.tokens);
-      const float between = whole(pair.writer + 1, pair.reader);
+    Sums::for_each_dots([&](int own, int writer) {
+      const int reader = Sums::own_chunk(), which = Sums::own_reader(own);
+      const float between = whole(writer + 1, reader);
+      Accumulator terms;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int row = pair.reader * kChunk + tile_row(i);
-        const int column = pair.writer * kChunk + tile_column(i);
-        const float decay = pair.reader == pair.writer
-                                ? decays.within[pair.reader][tile_row(i)][tile_column(i)]
+        const int row = reader * kChunk + tile_row(i), column = writer * kChunk + tile_column(i);
+        const float decay = reader == writer
+                                ? decays.within[writer][tile_row(i)][tile_column(i)]
                                 : decays.since_start[row] * between * decays.to_end[column];
-        const float by_key = column < row ? sums.dots[own][kKeys].x[i] * decay : 0;
-        const float by_query = column <= row ? sums.dots[own][kQueries].x[i] * decay : 0;
-        dots_[own][kKeys].x[i] += by_key, dots_[own][kQueries].x[i] += by_query;
-        memory_.terms.pairs[row][column] =
-            by_key * grams_[own][kKeys].x[i] + by_query * grams_[own][kQueries].x[i];
+        // A query reads its own token's write, and a key does not.
+        const float grad = column < row + which ? sums.dots[own][writer].x[i] * decay : 0;
+        dots_[own][writer].x[i] += grad;
+        terms.x[i] = grad * grams_[own][writer].x[i];
       }
+      terms.store(FloatRows{Memory::later().terms.pairs[which][0], kStretch + 4}, reader * kChunk,
+                  writer * kChunk);
     });
   }
 
   /// Leaves at [i][t] what token i reads from the state and from the tokens before t. Four threads
   /// share a row.
   __device__ __forceinline__ void sum_rows() const {
-    PairTerms& terms = memory_.terms;
+    PairTerms& terms = Memory::later().terms;
+#pragma unroll 1
     for (int n = threadIdx.x; n < kStretch * kStretchChunks; n += Sums::kThreads) {
       const int token = n / kStretchChunks, chunk = n % kStretchChunks;
-      float* row = terms.pairs[token] + chunk * kChunk;
-      float before[kChunk], sum = 0;
+      float row[kReaders][kChunk], before[kChunk], sum = 0;
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) before[j] = sum, sum += chunk * kChunk + j < token ? row[j] : 0;
+      for (int j = 0; j < kReaders * kChunk; j += 4)
+        load_pairs<4>(&terms.pairs[j / kChunk][token][chunk * kChunk + j % kChunk], &row[j / kChunk][j % kChunk]);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j)
+        before[j] = sum, sum += chunk * kChunk + j < token ? row[0][j] + row[1][j] : 0;
       const float beside = shuffle_xor(sum, 1), across = shuffle_xor(sum + beside, 2);
       const float first = Lanes::total(terms.sums, Lanes::place(0, token)) +
                           (chunk & 1 ? beside : 0) + (chunk & 2 ? across : 0);
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) row[j] = first + before[j];
+      for (int j = 0; j < kChunk; ++j) before[j] += first;
+#pragma unroll
+      for (int j = 0; j < kChunk; j += 4)
+        store_pairs<4>(&terms.pairs[0][token][chunk * kChunk + j], before + j);
       if (chunk == 0) terms.writes[token] = Lanes::total(terms.sums, Lanes::place(1, token));
     }
   }
 
   /// Four threads share a step.
   __device__ __forceinline__ void write_grad_gates(const Item& item, float2* parameter_sums) const {
-    const PairTerms& terms = memory_.terms;
+    const PairTerms& terms = Memory::later().terms;
+#pragma unroll 1
     for (int n = threadIdx.x; n < kStretch * kStretchChunks; n += Sums::kThreads) {
       const int step = n / kStretchChunks, chunk = n % kStretchChunks;
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         const int token = chunk * kChunk + i;
-        sum += token >= step ? terms.pairs[token][step] : terms.writes[token];
+        sum += token >= step ? terms.pairs[0][token][step] : terms.writes[token];
       }
 #pragma unroll
       for (int team = 0; team < Sums::kTeams; team += kStretchChunks) sum += terms.through[team + chunk];
@@ -240,12 +246,11 @@ class HeadGradients {
 
   __device__ __forceinline__ void multiply_by_tokens() {
     ChannelPair raw[kReaders];
-    Lanes::load(job_, job_.k, item_, key_head_, raw[kKeys]);
-    Lanes::load(job_, job_.q, item_, key_head_, raw[kQueries]);
-    Sums::for_each_pair([&](const Pair& pair, int own) {
-#pragma unroll
-      for (int which = 0; which < kReaders; ++which)
-        SplitTile::of(dots_[own][which]).store(memory_.last.dots[pair.number], 0, which * 2 * kTile);
+    tokens_.unpack(kKeys, raw[kKeys]), tokens_.unpack(kQueries, raw[kQueries]);
+    Sums::for_each_dots([&](int own, int writer) {
+      SplitTile::of(dots_[own][writer])
+          .store(Memory::later().last.dots[pair_of(Sums::own_chunk(), writer)], 0,
+                 Sums::own_reader(own) * 2 * kTile);
     });
     Accumulator grads[kReaders][kStretchChunks];
     SplitTile tokens[kReaders][kStretchChunks];
@@ -258,20 +263,27 @@ class HeadGradients {
       to_tiles(grads_[which], grads[which]);
     }
     __syncthreads();
-    // Tokens in bfloat16 have no low part.
-    const auto add = [&](Accumulator& grad, const SplitTile& left, const SplitTile& right) {
-      multiply_add(grad, left.high, right);
-      if (!job_.is_bfloat16()) multiply_add(grad, left.low, right.high);
-    };
+    const auto add_all = [&](const auto& add) {
 #pragma unroll
-    for (int n = 0; n < kPairs * kReaders; ++n) {
-      const Pair pair(n / kReaders);
-      const int which = n % kReaders, column = which * 2 * kTile;
-      auto& dots = memory_.last.dots[pair.number];
-      add(grads[which][pair.reader], tokens[kKeys][pair.writer],
-          SplitTile::load<Read::transposed, true>(dots, 0, column));
-      add(grads[kKeys][pair.writer], tokens[which][pair.reader],
-          SplitTile::load<Read::plain, true>(dots, 0, column));
+      for (int n = 0; n < kStretchChunks * kStretchChunks * kReaders; ++n) {
+        const int reader = n / kReaders / kStretchChunks, writer = n / kReaders % kStretchChunks;
+        const int which = n % kReaders, column = which * 2 * kTile;
+        if (writer > reader) continue;
+        auto& dots = Memory::later().last.dots[pair_of(reader, writer)];
+        add(grads[which][reader], tokens[kKeys][writer],
+            SplitTile::load<Read::transposed, true>(dots, 0, column));
+        add(grads[kKeys][writer], tokens[which][reader],
+            SplitTile::load<Read::plain, true>(dots, 0, column));
+      }
+    };
+    add_all([](Accumulator& grad, const SplitTile& left, const SplitTile& right) {
+      multiply_add(grad, left.high, right);
+    });
+    // Tokens in bfloat16 have no low part.
+    if (!job_.is_bfloat16()) {
+      add_all([](Accumulator& grad, const SplitTile& left, const SplitTile& right) {
+        multiply_add(grad, left.low, right.high);
+      });
     }
 #pragma unroll
     for (int n = 0; n < kReaders * 2 * kChunk; ++n) {
@@ -282,28 +294,25 @@ class HeadGradients {
 
   const Job& job_;
   const Item item_;
-  const int key_head_;
-  Memory& memory_;
+  Lasting& memory_;
+  typename Lanes::RawTokens tokens_;
   /// The first two are sums over the value heads.
   ChannelPair grads_[kReaders] = {};
-  PairTiles dots_ = {}, grams_;
+  Tiles dots_[Sums::kOwnDots] = {}, grams_[Sums::kOwnDots] = {};
 };
 
 template <int Keys>
 __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
     gradients_by_head(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_query_head(job, kStretch, [&](const Item& item, float2* sums, const auto& next) {
-    HeadGradients<Keys>(job, item).run(sums, next);
+  for_each_query_head(job, kStretch, [&](const Item& item, float2* sums) {
+    HeadGradients<Keys>(job, item).run(sums);
   });
 }
 
 template <int Keys>
 void start_gradients_by_head(const Context& context, const Job& job) {
-  if constexpr (Keys <= kMostTensorCoreKeys) {
-    constexpr size_t kBytes = sizeof(typename HeadGradients<Keys>::Memory);
-    static_assert(kBytes <= kSharedBytes);
-    launch_gradients<Keys>(context, gradients_by_head<Keys>, job, kBytes);
-  }
+  if constexpr (Keys <= kMostTensorCoreKeys)
+    HeadGradients<Keys>::Memory::launch(context, gradients_by_head<Keys>, job);
 }
 
 }  // namespace polykern::kda::tensor_cores

@@ -12,14 +12,14 @@ namespace polykern::kda::tensor_cores {
 /// A token's row of its chunk's record, for one direction: its factors, and then its rows of two
 /// split 16 x 16 matrices. With Q, K and W as in the design, a scan does
 ///
-///   forward:  Y = V + key (K S)    E = solve Y    O = query (Q S) + scores Y
+///   forward:  Y = V + read (K S)    E = solve Y    O = query (Q S) + scores Y
 ///             S <- D S + W^T (write E)
-///   reverse:  U = solve^T (W G) + scores^T dO
-///             G <- D G + Q^T (query dO) + K^T (key U)
+///   reverse:  U = solve^T read (W G) + scores^T dO
+///             G <- D G + Q^T (query dO) + K^T (write U)
 ///
 /// E is the residual before beta, and beta U is the gradient of v.
 struct alignas(16) Factors {
-  float query, key, write;
+  float query, read, write;
   float decay;  // Of the whole chunk, where a head has one gate.
 };
 constexpr int kSolveColumn = 8, kScoresColumn = kSolveColumn + 2 * kTile;
@@ -40,8 +40,9 @@ struct Checkpoint {
 struct Job : Round {
   Schedule schedule;
   bool summarising = false;
-  /// The scan's pipeline: its stages, and how many chunks its copies run ahead.
+  /// A kernel's pipeline: its stages, and how many turns its copies run ahead.
   int stages = 0, lookahead = 0;
+  int slabs = 0;  // That a block of the scan takes.
   int tune[4] = {};
 
   uint4* records[kDirections] = {};   // [head, token, piece]
@@ -80,6 +81,25 @@ struct Job : Round {
     return checkpoints + (index + direction) * (value_tiles() * checkpoint_parts() * key_tiles());
   }
 };
+
+/// In a form that the compiler knows the team's lanes to share.
+__device__ __forceinline__ int uniform_team() { return team_shuffle(tile_team(), 0); }
+
+/// Until all of this thread's groups of copies but the newest `pending` have arrived.
+__device__ __forceinline__ void wait_for_all_but(int pending) {
+  if (pending >= 2) return gpu::wait_for_copies<2>();
+  pending == 1 ? gpu::wait_for_copies<1>() : gpu::wait_for_copies<0>();
+}
+
+/// So many tokens on. A pitch is in bytes.
+template <class T>
+__device__ __forceinline__ T* moved(T* address, int tokens, int pitch) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(address) + int64_t{tokens} * pitch);
+}
+__device__ __forceinline__ int pitch_of(const Strided<4>& tensor, int element_bytes = 2) {
+  return static_cast<int>(tensor.strides[1]) * element_bytes;
+}
 
 /// Two 16-bit floats of either type in each word.
 template <int Count>

@@ -26,6 +26,10 @@ class Gates {
     for (int c = 0; c < Channels; ++c) bias_[c] = parameters.bias(in, c);
   }
 
+  __device__ __forceinline__ Gates(float rate, const float* biases) : rate_(rate) {
+    load_pairs<Channels>(biases, bias_);
+  }
+
   template <KdaGate Gate>
   __device__ __forceinline__ Math::Gated with_slopes(const Inputs& in, float raw, int c) const {
     return Math::gate<Gate>(raw + bias_[c], rate_, in.lower_bound);
@@ -103,28 +107,28 @@ class SweepSource {
       : bytes_(wide ? 4 : 2),
         token_(wide ? tile_lane() / 8 * kStep : tile_lane() / 4 % 4 * kStep + tile_lane() / 16),
         channel_(wide ? tile_lane() % 8 * 4 : tile_lane() % 4 * 8),
-        pitch_(tensor.strides[1] * bytes_),
+        pitch_(pitch_of(tensor, bytes_)),
         from_(static_cast<const char*>(tensor.data) +
               tensor.offset(row, step + token_, head, channel_) * bytes_) {}
 
   /// Zeros stand past `tokens`, and past the last key.
   __device__ __forceinline__ void fetch(const Inputs& in, void* to, int channel, int tokens) const {
     const int left = channel + channel_ < in.key_size ? tokens - token_ : 0;
-    const char* from = from_ + channel * bytes_;
+    const char* from = moved(from_, channel, bytes_);
     uint4* own = static_cast<uint4*>(to) + tile_lane();
     if (bytes_ == 2) {
-      start_copy(own, from, left > 0), start_copy(own + kTileLanes, from + 2 * pitch_, left > 2);
+      start_copy(own, from, left > 0), start_copy(own + kTileLanes, moved(from, 2, pitch_), left > 2);
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kStep; ++i) start_copy(own + i * kTileLanes, from + i * pitch_, left > i);
+    for (int i = 0; i < kStep; ++i) start_copy(own + i * kTileLanes, moved(from, i, pitch_), left > i);
   }
 
-  __device__ __forceinline__ void move(int steps) { from_ += steps * pitch_; }
+  __device__ __forceinline__ void move(int steps) { from_ = moved(from_, steps, pitch_); }
 
  private:
   const int bytes_, token_, channel_;
-  const int64_t pitch_;
+  const int pitch_;
   const char* from_;
 };
 

@@ -21,11 +21,11 @@ struct TokenTerms {
   float since_start = 1, to_end = 1, whole = 1;
 };
 
-__device__ __forceinline__ void write_split_row(uint4* to, const float (&row)[8]) {
-  uint32_t high[4], low[4];
+__device__ __forceinline__ void split_row(const float (&row)[8], uint4& high, uint4& low) {
+  uint32_t highs[4], lows[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) split_pair(row[2 * i], row[2 * i + 1], high[i], low[i]);
-  to[0] = {high[0], high[1], high[2], high[3]}, to[2] = {low[0], low[1], low[2], low[3]};
+  for (int i = 0; i < 4; ++i) split_pair(row[2 * i], row[2 * i + 1], highs[i], lows[i]);
+  high = {highs[0], highs[1], highs[2], highs[3]}, low = {lows[0], lows[1], lows[2], lows[3]};
 }
 
 /// Leaves A T and P T in the place of A and P.
@@ -73,25 +73,28 @@ __device__ __forceinline__ void write_records(const Job& job, int head, int64_t 
   if (token >= tokens) return;
   const float key = -key_norm * own.since_start, write = key_norm * own.to_end;
   uint4* record = job.record(head, first + token, kForward);
+  const auto put = [&](int column, const float (&eight)[8]) {
+    split_row(eight, record[column / 8 + half], record[(column + kTile) / 8 + half]);
+  };
   if (half == 0)
     *reinterpret_cast<Factors*>(record) = {query * own.since_start, key, beta * write, own.whole};
 #pragma unroll
   for (int i = 0; i < 8; ++i) row[i] = float(half * 8 + i == token) - recalled[i] * betas[i];
-  write_split_row(record + kSolveColumn / 8 + half, row);
+  put(kSolveColumn, row);
   if (job.backward) {
     record = job.record(head, first + token, kReverse);
     if (half == 0) {
-      *reinterpret_cast<Factors*>(record) = {query * own.since_start, key * beta, 0, own.whole};
+      *reinterpret_cast<Factors*>(record) = {query * own.since_start, write, key * beta, own.whole};
       job.norms[job.entry(head, first + token)] = {query_norm, key_norm};
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) row[i] = (float(half * 8 + i == token) - beta * recalled[i]) * write;
-    write_split_row(record + kSolveColumn / 8 + half, row);
+    for (int i = 0; i < 8; ++i) row[i] = float(half * 8 + i == token) - beta * recalled[i];
+    put(kSolveColumn, row);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scores[i] *= betas[i];
   }
-  write_split_row(record + kScoresColumn / 8 + half, scores);
+  put(kScoresColumn, scores);
 }
 
 }  // namespace polykern::kda::tensor_cores

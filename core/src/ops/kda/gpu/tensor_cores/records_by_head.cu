@@ -8,7 +8,7 @@
 namespace polykern::kda::tensor_cores {
 namespace {
 
-constexpr int kThreads = kStretchChunks * kTileLanes, kResident = 5;
+constexpr int kThreads = kStretchChunks * kTileLanes, kResident = 4;
 
 struct TeamMemory {
   ChunkDots dots;
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
     chunk_records_by_head(const POLYKERN_GRID_CONSTANT Job job) {
   __shared__ TeamMemory memory[kStretchChunks];
   for_each_stretch(job, job.round_heads / job.group, [&](const Stretch& stretch, uint32_t, int head) {
-    const int before = tile_team() * kChunk;
+    const int before = uniform_team() * kChunk;
     if (before >= stretch.tokens) return;
     ChunkGrams(job, stretch.sequence, stretch.step + before,
                lesser(stretch.tokens - before, kChunk), memory[tile_team()])

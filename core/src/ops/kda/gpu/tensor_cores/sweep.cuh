@@ -8,15 +8,19 @@
 
 #include "ops/kda/gpu/tensor_cores/feed.cuh"
 
+#if POLYKERN_CUDA
+#include "gpu/arch/cuda/tensor_map.cuh"
+#endif
+
 namespace polykern::kda::tensor_cores {
 
 /// `Outputs` is for the forward pass's own scan. Others leave residuals and checkpoints, or
 /// summaries. A lane's two rows of a tile are neighbouring values, so that they move as one word.
-template <int Keys, bool Raw, Direction Way, bool Outputs>
+///
+/// Both directions run the same instructions, since neighbouring SMs share an instruction cache.
+template <int Keys, bool Raw, bool Outputs>
 class Sweep {
   static constexpr int kTiles = Keys / kTile;
-  static constexpr bool kAhead = Way == kForward;
-  static constexpr int kMove = kAhead ? kChunk : -kChunk;
   using Memory = ScanMemory<Keys, Raw>;
   using Products = PanelProducts;
 
@@ -36,18 +40,20 @@ class Sweep {
   __device__ __forceinline__ Sweep(const Job& job, const Route& route)
       : job_(job),
         route_(route),
-        course_(job.spans.steps_of(route.leg), kAhead),
-        handover_(job.stages),
+        course_(job.spans.steps_of(route.leg), ahead()),
+        handover_(Memory::kProducers == 2 ? 2 : job.stages, job.slabs),
         column_(route.first_slab * kSlab + tile_team() * kTile) {}
 
   __device__ __forceinline__ void run() {
     start();
+    // Without this wait, ptxas adds two to every turn.
+    Products::pin(state_), Products::wait();
     const int64_t step = course_.step_at(0) + token(0);
     if constexpr (Outputs) {
       out_ = job_.out.at<uint16_t>(route_.leg.row, step, route_.head, own_value());
     } else {
       residual_ =
-          job_.residual(route_.head, job_.token_at(route_.leg.row, step), Way, column_ / kTile);
+          job_.residual(route_.head, job_.token_at(route_.leg.row, step), way(), column_ / kTile);
     }
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < course_.chunks; ++turn) {
@@ -55,12 +61,15 @@ class Sweep {
       handover_.consumer_wait(turn);
       advance(turn, Memory::ring(job_)[slot]);
       handover_.consumer_release(turn);
-      slot = Memory::next_in_ring(job_, slot);
+      slot = next_place(slot, Memory::ring_size(job_));
     }
     stop();
   }
 
  private:
+  __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
+  __device__ __forceinline__ bool ahead() const { return way() == kForward; }
+
   /// This lane's four tokens, and the element of a tile for one of those and one of its two values.
   __device__ __forceinline__ static int token(int n) { return tile_column(element(n, 0)); }
   __device__ __forceinline__ static int element(int n, int half) {
@@ -81,7 +90,7 @@ class Sweep {
   }
 
   __device__ __forceinline__ void start() {
-    const StateView entry = job_.entry_of(route_.leg, route_.head, Way, job_.summarising);
+    const StateView entry = job_.entry_of(route_.leg, route_.head, way(), job_.summarising);
     if (entry.data && column_ < job_.padded_values) {
       return for_each_element(entry.from(tile_column(0), own_value()),
                               [](float& element, const float* from) { element = from ? *from : 0; });
@@ -89,16 +98,16 @@ class Sweep {
     const int diagonal = own_value() - job_.padded_values - tile_column(0);
 #pragma unroll
     for (int i = 0; i < kTiles * 8; ++i)
-      state_[i / 8].x[i % 8] = kAhead && !Outputs && diagonal == i / 4 * 8 + i % 2 - i / 2 % 2;
+      state_[i / 8].x[i % 8] = ahead() && !Outputs && diagonal == i / 4 * 8 + i % 2 - i / 2 % 2;
   }
 
   /// The linear part of a span's map in reverse is the transpose of the forward one.
   __device__ __forceinline__ void stop() {
     const Leg& leg = route_.leg;
     const bool linear = column_ >= job_.padded_values;
-    const bool mirrors = kAhead && !Outputs && job_.backward && leg.has_boundary(0);
-    const int copies = !linear ? 1 : kAhead && !Outputs && job_.summarising ? 1 + mirrors : 0;
-    StateView to = job_.exit_of(leg, route_.head, Way, job_.summarising);
+    const bool mirrors = ahead() && !Outputs && job_.backward && leg.has_boundary(0);
+    const int copies = !linear ? 1 : ahead() && !Outputs && job_.summarising ? 1 + mirrors : 0;
+    StateView to = job_.exit_of(leg, route_.head, way(), job_.summarising);
 #pragma unroll 1
     for (int copy = 0; copy < copies && to.data; ++copy) {
       if (copy > 0) {
@@ -112,11 +121,11 @@ class Sweep {
   }
 
   __device__ __forceinline__ void keep_checkpoint(int turn) const {
-    const int chunk = course_.chunk_at(turn) + !kAhead;
+    const int chunk = course_.chunk_at(turn) + !ahead();
     if (chunk % kStretchChunks != 0) return;
     const int64_t step = course_.begin + int64_t{chunk} * kChunk;
     if (step <= route_.leg.steps.begin || step >= route_.leg.steps.end) return;
-    Checkpoint* to = job_.checkpoint(route_.head, job_.token_at(route_.leg.row, step), Way) +
+    Checkpoint* to = job_.checkpoint(route_.head, job_.token_at(route_.leg.row, step), way()) +
                      column_ / kTile * job_.checkpoint_parts() * kTiles;
     const auto store = [&](int parts) {
 #pragma unroll
@@ -162,21 +171,22 @@ class Sweep {
   }
 
   /// Starts reads = the state times the transposed operands, two tiles of keys at a time, and
-  /// decays each pair while its products run. It leaves the last two groups running.
+  /// decays each pair while its products run. It leaves the last group running.
   __device__ __forceinline__ void start_reads(Accumulator (&reads)[1 + Outputs],
-                                              SplitTile (&parts)[4], ShortPanel* panels,
+                                              ShortPanel* panels,
                                               const float* decays, float decay) {
-    constexpr int kHigh = Outputs ? kQuery : kAhead || Raw ? kKey : kWrite;
-    constexpr int kLow = Outputs ? kQueryLow : kAhead ? kKeyLow : kWriteLow;
+    const int high = Outputs ? kQuery : ahead() || Raw ? kKey : kWrite;
+    const int low = Outputs ? kQueryLow : ahead() ? kKeyLow : kWriteLow;
 #pragma unroll
     for (int first = 0; first < kTiles; first += 2) {
-      SplitTile* own = parts + first % 4;
-      if (first >= 4) {
-        Products::wait<1>();
-        Products::pin(own[0]), Products::pin(own[1]);
-      }
-      own[0] = SplitTile::of(state_[first]), own[1] = SplitTile::of(state_[first + 1]);
+      float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
+#pragma unroll
+      for (int i = 0; i < 2 && !Raw; ++i)
+        load_pairs<4>(decays + (first + i) * kTile + decay_place(tile_column(0)), each[i]);
+      SplitTile own[2] = {SplitTile::of(state_[first]), SplitTile::of(state_[first + 1])};
       Products::pin(own[0]), Products::pin(own[1]);
+      // This frees the registers of the earlier parts.
+      if (first > 0 && first % 4 == 0) Products::wait();
       Products::begin();
 #pragma unroll
       for (int tile = first; tile < first + 2; ++tile) {
@@ -184,17 +194,12 @@ class Sweep {
           Products::start_dots(reads, left, panels, tile / kSlabTiles * Memory::kPanelsEach + panel,
                                tile % kSlabTiles * kTile, adds);
         };
-        add(own[tile % 2].high, kHigh, tile > 0), add(own[tile % 2].low, kHigh);
-        if constexpr (!Raw) add(own[tile % 2].high, kLow);
+        add(own[tile % 2].high, high, tile > 0), add(own[tile % 2].low, high);
+        if constexpr (!Raw) add(own[tile % 2].high, low);
       }
-      Products::group();
+      if (first % 4 == 2) Products::group();
 #pragma unroll
-      for (int tile = first; tile < first + 2; ++tile) {
-        float each[4] = {decay, decay, decay, decay};
-        if constexpr (!Raw) load_pairs<4>(decays + tile * kTile + decay_place(tile_column(0)), each);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) state_[tile].x[i] *= each[i / 4 * 2 + i % 2];
-      }
+      for (int i = 0; i < 16; ++i) state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
     }
   }
 
@@ -215,54 +220,50 @@ class Sweep {
   }
 
   __device__ __forceinline__ void advance(int turn, typename Memory::Copied& copied) {
-    constexpr Read kMix = kAhead ? Read::transposed : Read::plain;
     auto& tokens = Memory::tokens_of(copied);
     auto& built = Memory::built()[handover_.stage(turn)];
     ShortPanel* panels = built.panels;
     if constexpr (Raw) panels = copied.panels;
-    Record record{tokens.record, Outputs || !kAhead ? kRecordPieces : job_.record_pieces(Way)};
+    Record record{tokens.record, Outputs ? kRecordPieces : job_.record_pieces(way())};
 
-    Accumulator reads[1 + Outputs];
-    SplitTile parts[4];
-    start_reads(reads, parts, panels, built.decays, Raw ? record.factors(0).decay : 0);
+    Accumulator reads[1 + Outputs] = {};
+    Products::pin(reads);
+    start_reads(reads, panels, built.decays, Raw ? record.factors(0).decay : 0);
     Products::pin(state_);
     Factors factors[4];
 #pragma unroll
     for (int n = 0; n < 4; ++n) factors[n] = record.factors(token(n));
     Accumulator values = values_of(tokens), residual = {};
-    const SplitTile solve = SplitTile::load<kMix, true>(record, 0, kSolveColumn);
-    const auto scores = [&] { return SplitTile::load<kMix, true>(record, 0, kScoresColumn); };
-    SplitTile queried;
-    if constexpr (!kAhead) {
+    SplitTile solve, scores, queried;
+    if (ahead()) {
+      solve = SplitTile::load<Read::transposed, true>(record, 0, kSolveColumn);
+      if constexpr (Outputs) scores = SplitTile::load<Read::transposed, true>(record, 0, kScoresColumn);
+    } else {
+      solve = SplitTile::load<Read::plain, true>(record, 0, kSolveColumn);
+      scores = SplitTile::load<Read::plain, true>(record, 0, kScoresColumn);
       queried = SplitTile::of(scaled(values, factors, &Factors::query));
-      start_update(queried, panels, kQuery, kQueryLow);
-      if constexpr (Raw) {
-        multiply_add(residual, Part::of(values), scores());
-      } else {
-        multiply_add(residual, SplitTile::of(values), scores());
-      }
+      multiply_add(residual, Part::of(values), scores);
+      if (!Raw && !job_.is_bfloat16()) multiply_add(residual, SplitTile::of(values).low, scores.high);
+      values = {};
     }
-    Products::wait<kAhead ? 0 : 1>();
+    Products::wait();
     Products::pin(reads);
-#pragma unroll
-    for (SplitTile& part : parts) Products::pin(part);
 
-    if constexpr (kAhead) values += scaled(reads[Outputs], factors, &Factors::key);
-    const SplitTile unsolved = SplitTile::of(kAhead ? values : reads[0]);
+    values += scaled(reads[Outputs], factors, &Factors::read);
+    const SplitTile unsolved = SplitTile::of(values);
     multiply_add(residual, unsolved, solve);
-    SplitTile written =
-        SplitTile::of(scaled(residual, factors, kAhead ? &Factors::write : &Factors::key));
+    SplitTile written = SplitTile::of(scaled(residual, factors, &Factors::write));
     Accumulator out;
     if constexpr (Outputs) {
       out = scaled(reads[0], factors, &Factors::query);
-      multiply_add(out, unsolved, scores());
+      multiply_add(out, unsolved, scores);
     }
-    start_update(written, panels, kAhead && !Raw ? kWrite : kKey, kAhead ? kWriteLow : kKeyLow);
+    start_update(written, panels, ahead() && !Raw ? kWrite : kKey, ahead() ? kWriteLow : kKeyLow);
     if constexpr (Outputs) write_out(out, course_.tokens_at(turn));
+    if (!ahead()) start_update(queried, panels, kQuery, kQueryLow);
     if (keeps()) keep_residual(residual, course_.tokens_at(turn));
     Products::wait();
     Products::pin(state_), Products::pin(written);
-    if constexpr (!kAhead) Products::pin(queried);
   }
 
   __device__ __forceinline__ void write_out(const Accumulator& tile, int tokens) {
@@ -274,10 +275,10 @@ class Sweep {
     const int left = own_value() < job_.value_size ? tokens - token(0) : 0;
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      uint16_t* to = out_ + after_first_token(n) * job_.out.strides[1];
+      uint16_t* to = moved(out_, after_first_token(n), pitch_of(job_.out));
       if (after_first_token(n) < left) *reinterpret_cast<uint32_t*>(to) = words[n];
     }
-    out_ += kMove * job_.out.strides[1];
+    out_ = moved(out_, kChunk, pitch_of(job_.out));
   }
 
   __device__ __forceinline__ void keep_residual(const Accumulator& tile, int tokens) {
@@ -285,11 +286,10 @@ class Sweep {
     for (int n = 0; n < 4; ++n) {
       uint32_t high, low;
       split_pair(tile.x[element(n, 0)], tile.x[element(n, 1)], high, low);
-      if (token(n) >= tokens) continue;
-      Residual& to = residual_[after_first_token(n)];
-      to.high[tile_row(0)] = high, to.low[tile_row(0)] = low;
+      uint32_t* to = residual_[after_first_token(n)].high + tile_row(0);
+      if (after_first_token(n) < tokens - token(0)) to[0] = high, to[kTile / 2] = low;
     }
-    residual_ += kMove;
+    residual_ += ahead() ? kChunk : -kChunk;
   }
 
   const Job& job_;
@@ -303,13 +303,12 @@ class Sweep {
   Accumulator state_[kTiles];
 };
 
-/// How the scan's work is numbered, given the slabs that a block takes.
+/// How the scan's work is numbered.
 struct Routes {
   const Job& job;
-  int slabs;
 
   POLYKERN_INLINE int groups() const {
-    return ceil_div(job.padded_values + (job.summarising ? job.padded_keys : 0), slabs * kSlab);
+    return ceil_div(job.padded_values + (job.summarising ? job.padded_keys : 0), job.slabs * kSlab);
   }
   /// The spans that start at boundaries come first, since they are long. Summaries are only for
   /// sequences that have those, whose first spans are found through them.
@@ -319,62 +318,88 @@ struct Routes {
   }
 
   /// Its leg's count is 0 if there is nothing to do.
-  __device__ __forceinline__ Route find(uint32_t item, Direction& way) const {
-    const int first_slab = split_off(item, groups()) * slabs;
-    way = Direction(split_off(item, job.directions()));
+  __device__ __forceinline__ Route find(uint32_t item) const {
+    const int first_slab = split_off(item, groups()) * job.slabs;
+    const auto way = Direction(split_off(item, job.directions()));
     const int head = job.first_head + split_off(item, job.round_heads);
     const bool first = item >= job.spans.boundaries;
     if (first) item -= job.spans.boundaries;
     if (first && !job.summarising) {
       const int64_t sequence = job.schedule.sequence(Schedule::kChunked, item);
-      return {job.spans.first_of(job, sequence), head, first_slab};
+      return {job.spans.first_of(job, sequence), head, first_slab, way};
     }
     Leg leg = job.spans.after(job, item);
     if (first) leg.count *= leg.index-- == 1;
     const bool linear = first_slab * kSlab >= job.padded_values;
     if (job.summarising && (!leg.has_boundary(!way) || (linear && (first || way == kReverse))))
       leg.count = 0;
-    return {leg, head, first_slab};
+    return {leg, head, first_slab, way};
+  }
+
+  /// A packed batch's spans differ in length, so its blocks draw the next one when they are done.
+  template <class Body>
+  __device__ __forceinline__ void for_each(uint32_t& drawn, const Body& body) const {
+    const uint32_t items = count(job.schedule.count(Schedule::kChunked));
+#pragma unroll 1
+    for (uint32_t item = blockIdx.x; item < items; item = team_shuffle(drawn, 0)) {
+      if (const Route route = find(item); route.leg.count > 0) body(route);
+      if (!job.schedule.listed()) return;
+      Handover::sync_block();
+      if (threadIdx.x == 0) {
+        // Each item ends with one draw, and the last leaves the count at 0 for the next kernel.
+        uint32_t* draws = job.schedule.counts + Schedule::kLists;
+        const uint32_t before = atomicAdd(draws, 1u);
+        if (before + 1 == items) *draws = 0;
+        drawn = gridDim.x + before;
+      }
+      Handover::sync_block();
+    }
   }
 };
 
-template <int Keys, bool Raw, Direction Way, bool Outputs>
-__device__ __forceinline__ void take_role(const Job& job, const Route& route) {
-  // The shuffle tells the compiler that a team's lanes agree.
-  if (team_shuffle(tile_team(), 0) * kTileLanes >= blockDim.x - Handover::kGroupThreads) {
-    Feed<Keys, Raw, Way, Outputs || Way == kReverse>(job, route).run();
+template <int Keys, bool Raw>
+constexpr int kMostScanThreads =
+    (ScanMemory<Keys, Raw>::kMostSlabs + ScanMemory<Keys, Raw>::kProducers) * kSlabThreads;
+
+template <int Keys, bool Raw, bool Outputs>
+__global__ void __launch_bounds__((kMostScanThreads<Keys, Raw>), 1)
+    scan_spans(const POLYKERN_GRID_CONSTANT Job job) {
+  [[maybe_unused]] constexpr bool kMovesRegisters = ScanMemory<Keys, Raw>::kProducers == 2;
+  __shared__ uint32_t drawn;
+  const int producer = uniform_team() / kSlabTiles - job.slabs;
+  if (producer >= 0) {
+#if POLYKERN_HOPPER
+    if constexpr (kMovesRegisters) hopper::deallocate_registers<96>();
+#endif
+    Routes{job}.for_each(
+        drawn, [&](const Route& route) { Feed<Keys, Raw, Outputs>(job, route, producer).run(); });
   } else {
-    Sweep<Keys, Raw, Way, Outputs>(job, route).run();
+#if POLYKERN_HOPPER
+    if constexpr (kMovesRegisters) hopper::allocate_registers<160>();
+#endif
+    Routes{job}.for_each(drawn,
+                         [&](const Route& route) { Sweep<Keys, Raw, Outputs>(job, route).run(); });
   }
 }
 
-/// A packed batch's spans differ in length, so its blocks draw the next one when they are done.
-template <int Keys, bool Raw, bool Outputs>
-__global__ void __launch_bounds__((ScanMemory<Keys, Raw>::kMostSlabs + 1) * kSlabThreads, 1)
-    scan_spans(const POLYKERN_GRID_CONSTANT Job job) {
-  __shared__ uint32_t drawn;
-  const Routes routes{job, int(blockDim.x / kSlabThreads) - 1};
-  const uint32_t items = routes.count(job.schedule.count(Schedule::kChunked));
-#pragma unroll 1
-  for (uint32_t item = blockIdx.x; item < items; item = drawn) {
-    Direction way;
-    const Route route = routes.find(item, way);
-    if (route.leg.count > 0 && (Outputs || way == kForward)) {
-      take_role<Keys, Raw, kForward, Outputs>(job, route);
-    } else if (route.leg.count > 0) {
-      if constexpr (!Outputs) take_role<Keys, Raw, kReverse, false>(job, route);
-    }
-    if (!job.schedule.listed()) return;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      // Each item ends with one draw, and the last leaves the count at 0 for the next kernel.
-      uint32_t* draws = job.schedule.counts + Schedule::kLists;
-      const uint32_t before = atomicAdd(draws, 1u);
-      if (before + 1 == items) *draws = 0;
-      drawn = gridDim.x + before;
-    }
-    __syncthreads();
-  }
+inline bool runs_hopper_code([[maybe_unused]] const Context& context) {
+#if POLYKERN_CUDA
+  return hopper::runs_on(context.device.device_id);
+#else
+  return false;
+#endif
+}
+
+/// Two slabs in a block share its operands, but one alone has the shorter critical path.
+inline bool fills_gpu_with_single_slabs(Job job) {
+  job.slabs = 1;
+  const Sequences& batch = job.sequences;
+  const int64_t most = job.schedule.most[Schedule::kChunked];
+  // The host can't tell how many of a packed batch's sequences are long.
+  const int64_t sequences = batch.packed() ? lesser(most, ceil_div(batch.length, 1024)) : most;
+  const int64_t legs = job.spans.boundaries ? job.spans.boundaries - batch.rows : sequences;
+  const int groups = Routes{job}.groups();
+  return groups > 1 && legs * job.round_heads * job.directions() * groups > multiprocessor_count();
 }
 
 template <int Keys, bool Raw>
@@ -382,28 +407,21 @@ void start_scan(const Context& context, const Job& given) {
   if constexpr (Keys <= kMostTensorCoreKeys) {
     using Memory = ScanMemory<Keys, Raw>;
     Job job = given;
+    const int producers = Memory::producers_on(runs_hopper_code(context));
     const size_t room = most_shared_bytes() - (POLYKERN_CUDA ? 1024 : 16);
-    job.stages = Memory::bytes(2, 1) <= room ? 2 : 1;
-    job.lookahead = job.tune[0] ? job.tune[0] : kMostLookahead;
-    while (Memory::bytes(job.stages, job.lookahead) > room) --job.lookahead;
+    job.stages = 2, job.lookahead = 1;
+    if (Memory::bytes(job) > room) job.stages = 1;
+    job.lookahead = job.tune[0] ? job.tune[0] : producers == 2 ? 4 : 3;
+    while (Memory::bytes(job) > room) job.lookahead -= producers;
+    job.slabs = fills_gpu_with_single_slabs(job) ? Memory::kMostSlabs : 1;
+    if (job.tune[1]) job.slabs = lesser(job.tune[1], Memory::kMostSlabs);
 
-    // Two slabs in a block share its operands, but one alone has the shorter critical path.
-    const int64_t sequences = job.schedule.most[Schedule::kChunked];
-    const int64_t legs = job.summarising        ? job.spans.boundaries
-                         : job.spans.boundaries ? job.spans.boundaries - job.sequences.rows
-                                                : lesser(sequences, 4 * job.sequences.rows);
-    const Routes single{job, 1};
-    const int64_t sweeps =
-        (job.sequences.packed() || job.spans.boundaries ? legs : sequences) * job.round_heads * job.directions() * single.groups();
-    int slabs = single.groups() > 1 && sweeps > multiprocessor_count() ? Memory::kMostSlabs : 1;
-    if (job.tune[1]) slabs = lesser(job.tune[1], Memory::kMostSlabs);
-    const int64_t items = Routes{job, slabs}.count(sequences);
+    const int64_t items = Routes{job}.count(job.schedule.most[Schedule::kChunked]);
     const int64_t blocks =
         job.schedule.listed() ? lesser<int64_t>(items, multiprocessor_count()) : items;
     const bool outputs = !job.summarising && !job.backward;
     launch(context, outputs ? scan_spans<Keys, Raw, true> : scan_spans<Keys, Raw, false>,
-           {blocks, dim3((slabs + 1) * kSlabThreads), Memory::bytes(job.stages, job.lookahead)},
-           job);
+           {blocks, dim3((job.slabs + producers) * kSlabThreads), Memory::bytes(job)}, job);
   }
 }
 
