@@ -1,4 +1,4 @@
-// A producer and consumer pipeline of one or two stages, for a block of groups of 128 threads. The
+// A producer and consumer pipeline of 1, 2 or 4 stages, for a block of groups of 128 threads. The
 // first one or two groups consume every turn. The others produce, and two of those take alternate
 // turns. Both sides number the turns from 0.
 //
@@ -12,7 +12,7 @@ namespace polykern::gpu {
 
 class Handover {
  public:
-  static constexpr int kGroupThreads = 128;
+  static constexpr int kGroupThreads = 128, kMostStages = POLYKERN_CUDA ? 4 : 2;
 
   __device__ __forceinline__ Handover(int stages, int consumers)
       : stages_(stages), consumers_(consumers) {}
@@ -47,7 +47,7 @@ class Handover {
   __device__ __forceinline__ int releasers() const { return (consumers_ + 1) * kGroupThreads; }
   __device__ __forceinline__ int empty(int turn) const { return 1 + stage(turn); }
   __device__ __forceinline__ int full(int turn, int group) const {
-    return 3 + 2 * group + stage(turn);
+    return 1 + kMostStages * (1 + group) + stage(turn);
   }
 
 #if POLYKERN_CUDA

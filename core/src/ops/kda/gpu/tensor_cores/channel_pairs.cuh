@@ -9,13 +9,53 @@ namespace polykern::kda::tensor_cores {
 /// [token, channel]
 using ChannelPair = float[kChunk][2];
 
-/// Keeps the compiler from holding on to what it once made of this word, in twice the registers.
-__device__ __forceinline__ uint32_t opaque(uint32_t word) {
-#if POLYKERN_CUDA
-  asm volatile("" : "+r"(word));
-#endif
-  return word;
-}
+/// Each thread's `Count` groups of 16 words that are seldom used. If not `InShared` memory, they
+/// are variables, which the compiler moves to local memory when registers run short.
+template <int Count, int Threads, bool InShared>
+class Parked {
+ public:
+  static constexpr int kBytes = Count * Threads * kChunk * sizeof(uint32_t);
+
+  __device__ __forceinline__ explicit Parked(void* shared)
+      : shared_(static_cast<uint4*>(shared) + threadIdx.x) {}
+
+  /// Zero unless it is `present`. In shared memory, it joins the thread's next group of copies.
+  __device__ __forceinline__ void fetch(int word, const uint32_t* from, bool present) {
+    uint32_t* to = &at(word).x + word % 4;
+    if constexpr (InShared) {
+      start_float_copy(reinterpret_cast<float*>(to), reinterpret_cast<const float*>(from), present);
+    } else {
+      *to = present ? *from : 0;
+    }
+  }
+
+  /// From `first` on, in fours.
+  template <class Word>
+  __device__ __forceinline__ void put(int first, const Word* words, int count) {
+#pragma unroll
+    for (int i = 0; i < count; i += 4) {
+      uint4 four;
+      memcpy(&four, words + i, sizeof four);
+      at(first + i) = four;
+    }
+  }
+  template <class Word>
+  __device__ __forceinline__ void get(int first, Word* words, int count) {
+#pragma unroll
+    for (int i = 0; i < count; i += 4) {
+      const uint4 four = at(first + i);
+      memcpy(words + i, &four, sizeof four);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint4& at(int word) {
+    return InShared ? shared_[word / 4 * Threads] : own_[word / 4];
+  }
+
+  uint4* const shared_;
+  uint4 own_[InShared ? 1 : Count * kChunk / 4];
+};
 
 /// A lane's tokens are one whole chunk, or its four columns of each chunk's tile.
 enum class Holding { chunk, tiles };
@@ -58,6 +98,15 @@ struct ChannelPairs {
       for (int t = 0; t < kChunk; ++t)
         to[t] = after_first(t) < left_ ? *moved(first_, after_first(t), pitch_) : Word{};
     }
+    /// One of each word's halves, if it has two.
+    template <class Parked>
+    __device__ __forceinline__ void park(Parked& to, int first, int half = 0) const {
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) {
+        const Word* from = moved(first_, after_first(t), pitch_);
+        to.fetch(first + t, reinterpret_cast<const uint32_t*>(from) + half, after_first(t) < left_);
+      }
+    }
     __device__ __forceinline__ void store(const Word (&from)[kChunk]) const {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
@@ -71,22 +120,17 @@ struct ChannelPairs {
   };
 
   /// Raw k and q, as they are stored.
-  struct RawTokens {
-    uint32_t words[kReaders][kChunk];
-    bool is_bfloat16;
+  using RawTokens = uint32_t[kReaders][kChunk];
 
-    __device__ __forceinline__ void load(const Job& job, const Item& item) {
-      is_bfloat16 = job.is_bfloat16();
-      Words<uint32_t>(job, job.k, item, item.head / job.group).load(words[kKeys]);
-      Words<uint32_t>(job, job.q, item, item.head / job.group).load(words[kQueries]);
-    }
-    __device__ __forceinline__ void unpack(int which, ChannelPair& to) const {
-      uint32_t own[kChunk];
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) own[t] = opaque(words[which][t]);
-      unpack_pairs(is_bfloat16, own, &to[0][0]);
-    }
-  };
+  __device__ __forceinline__ static void load(const Job& job, const Item& item, RawTokens& to) {
+    Words<uint32_t>(job, job.k, item, item.head / job.group).load(to[kKeys]);
+    Words<uint32_t>(job, job.q, item, item.head / job.group).load(to[kQueries]);
+  }
+  __device__ __forceinline__ static void unpack(const Job& job, const RawTokens& from,
+                                                ChannelPair (&to)[kReaders]) {
+    unpack_pairs(job.is_bfloat16(), from[kKeys], &to[kKeys][0][0]);
+    unpack_pairs(job.is_bfloat16(), from[kQueries], &to[kQueries][0][0]);
+  }
 
   __device__ __forceinline__ static void store(const Job& job, const Strided<4>& tensor,
                                                const Item& item, int head,
@@ -128,7 +172,7 @@ struct ChannelPairs {
     const int head = item.head / job.group;
     if (job.l2norm) {
       ChannelPair raw[kReaders];
-      tokens.unpack(kKeys, raw[kKeys]), tokens.unpack(kQueries, raw[kQueries]);
+      unpack(job, tokens, raw);
       float along[kReaders * kChunk];
 #pragma unroll
       for (int n = 0; n < kReaders * kChunk; ++n) {
@@ -173,30 +217,35 @@ __device__ __forceinline__ void for_each_query_head(const Job& job, int width, c
   });
 }
 
-/// Shared memory holds the contraction's stages, whose place `Later` then takes, and after those
-/// what lasts throughout.
-template <int Keys, class Later, class Lasting>
+/// Shared memory holds what lasts throughout, and before that the contraction's stages, whose place
+/// `Later` then takes. A Hopper has room for `Parking` groups of `Parked` words too, if `Parks`.
+template <int Keys, class Later, class Lasting, int Parking, bool Parks>
 struct GradientMemory {
   static constexpr int kMostStages = 4, kResident = Keys < 128 ? 2 : 1;
+  using Parked = tensor_cores::Parked<Parking, Contraction<Keys>::kThreads, POLYKERN_HOPPER && Parks>;
 
-  POLYKERN_INLINE static int shared_bytes(int stages) {
-    return greater<int>(stages * sizeof(ContractionStage<Keys>), sizeof(Later));
+  POLYKERN_INLINE static int first_bytes(const Job& job) {
+    return greater<int>(job.stages * ContractionStage<Keys>::bytes(job), sizeof(Later));
   }
   __device__ __forceinline__ static Later& later() { return *dynamic_shared<Later>(); }
   __device__ __forceinline__ static Lasting& lasting(const Job& job) {
-    return *reinterpret_cast<Lasting*>(dynamic_shared<char>() + shared_bytes(job.stages));
+    return *reinterpret_cast<Lasting*>(dynamic_shared<char>() + first_bytes(job));
+  }
+  __device__ __forceinline__ static Parked parked(const Job& job) {
+    return Parked(&lasting(job) + 1);
   }
 
   /// A block has all of an SM's registers for every 128 keys, and strides through the work.
   static void launch(const Context& context, void (*kernel)(Job), Job job) {
     static_assert(greater(sizeof(ContractionStage<Keys>), sizeof(Later)) + sizeof(Lasting) <=
                   kSharedBytes);
-    const auto bytes = [&] { return shared_bytes(job.stages) + sizeof(Lasting); };
+    const size_t rest = sizeof(Lasting) + (Parks && runs_hopper_code(context) ? Parked::kBytes : 0);
+    const auto bytes = [&] { return first_bytes(job) + rest; };
     job.stages = job.tune[2] ? job.tune[2] : kMostStages;
     while (job.stages > 1 && bytes() > most_shared_bytes() / (job.stages > 2 ? kResident : 1))
       --job.stages;
     const int64_t items = job.schedule.most[Schedule::kStretches] * (job.round_heads / job.group);
-    const int64_t blocks = job.tune[3] ? items : lesser<int64_t>(items, multiprocessor_count() * kResident);
+    const int64_t blocks = lesser<int64_t>(items, multiprocessor_count() * kResident);
     gpu::launch(context, kernel, {blocks, Contraction<Keys>::kThreads, bytes()}, job);
   }
 };

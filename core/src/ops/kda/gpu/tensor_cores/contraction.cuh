@@ -51,10 +51,15 @@ struct Item : Stretch {
 /// 16 values of a stretch. The high and low parts of each tensor are side by side.
 template <int Keys>
 struct alignas(1024) ContractionStage {
-  static constexpr int kGradResidual = 0, kResidual = 2 * kTile;
-
   ShortPanel residuals[kStretchChunks], grad_out[kStretchChunks];
-  Checkpoint checkpoints[kDirections][2][Keys / kTile];
+  Checkpoint checkpoints[2][kDirections][Keys / kTile];  // It may end after the high parts.
+
+  POLYKERN_INLINE static int bytes(const Job& job) {
+    return sizeof(ContractionStage) - (job.is_bfloat16() ? sizeof(checkpoints) / 2 : 0);
+  }
+  __device__ __forceinline__ static ContractionStage& at(const Job& job, int place) {
+    return *reinterpret_cast<ContractionStage*>(dynamic_shared<char>() + place * bytes(job));
+  }
 };
 
 template <int Keys>
@@ -71,9 +76,9 @@ class Contraction {
   Tiles reads[kReaders] = {}, writes = {};
   /// With a row for each token of the team's chunk, and a column for each of the stretch.
   Tiles dots[kOwnDots] = {};
-  Accumulator through = {};
+  /// This lane's terms for its two channels.
+  float through[2] = {};
 
-  /// It starts the first copies.
   __device__ __forceinline__ Contraction(const Job& job, const Item& item)
       : job_(job),
         item_(item),
@@ -81,15 +86,18 @@ class Contraction {
                                              threadIdx.x % 2 * 8)),
         grad_v_(job.grads.v.at<uint16_t>(item.row, item.step + last_piece() / 2, item.head,
                                          last_piece() % 2 * 8)),
-        residual_(reinterpret_cast<const uint4*>(job.residual(item.head, item.token, kForward, 0)) +
+        residual_(job.residual(item.head, item.token, 0)->pieces +
                   threadIdx.x) {
 #pragma unroll
     for (int direction = 0; direction < kDirections; ++direction) {
       const Checkpoint* from = item.checkpoint(job, direction);
       checkpoints_[direction] = from ? from[tile_team()].lanes + tile_lane() : nullptr;
     }
+  }
+
+  __device__ __forceinline__ void start() {
 #pragma unroll 1
-    for (int turn = 0; turn < job.stages - 1; ++turn) fetch(turn, turn);
+    for (int turn = 0; turn < job_.stages - 1; ++turn) fetch(turn, turn);
   }
 
   __device__ __forceinline__ static int own_chunk() { return tile_team() % kStretchChunks; }
@@ -130,7 +138,7 @@ class Contraction {
     Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
 #pragma unroll 1
     for (int turn = 0, place = 0; turn * kTile < job_.value_size; ++turn) {
-      Stage& stage = dynamic_shared<Stage>()[place];
+      Stage& stage = Stage::at(job_, place);
       if (kMayHaveOneStage && stages == 1) {
         __syncthreads();
         fetch(turn, 0);
@@ -149,13 +157,6 @@ class Contraction {
     scale(scales);
   }
 
-  /// This lane's term of `through` for its two channels. The four lanes of a row have one in all.
-  __device__ __forceinline__ void through_terms(float (&terms)[2]) const {
-    terms[0] = terms[1] = 0;
-    int half = 0;
-    for_diagonal(through, [&](int, float sum) { terms[half++] = sum; });
-  }
-
  private:
   static constexpr bool kMayHaveOneStage = !POLYKERN_HOPPER;
 
@@ -169,22 +170,17 @@ class Contraction {
   __device__ __forceinline__ void fetch(int turn, int place) {
     const int values = job_.value_size - turn * kTile;
     if (values > 0) {
-      Stage& stage = dynamic_shared<Stage>()[place];
+      Stage& stage = Stage::at(job_, place);
       if (const int token = threadIdx.x / 2, column = threadIdx.x % 2 * 8; token < kStretch) {
         start_copy(at(stage.grad_out, token, column), grad_out_ + turn * kTile,
                    token < item_.tokens && column < values);
       }
-      const int64_t plane = job_.tokens() * (sizeof(Residual) / 16);
 #pragma unroll
-      for (int first = 0; first < 4 * kStretch; first += kThreads) {
-        const int token = (first + threadIdx.x) / 4, column = threadIdx.x % 4 * 8;
-        if (kThreads > 4 * kStretch && token >= kStretch) break;
-        start_copy(at(stage.residuals, token, Stage::kResidual + column), residual_ + first,
-                   token < item_.tokens);
-        start_copy(at(stage.residuals, token, Stage::kGradResidual + column),
-                   residual_ + first + plane * job_.value_tiles(), token < item_.tokens);
+      for (int first = 0; first < 8 * kStretch; first += kThreads) {
+        start_copy(reinterpret_cast<uint4*>(stage.residuals) + first + threadIdx.x,
+                   residual_ + first, first + threadIdx.x < 8 * item_.tokens);
       }
-      residual_ += plane;
+      residual_ += job_.tokens() * 8;
       fetch_checkpoints(stage, turn);
     }
     group_copies();
@@ -194,25 +190,26 @@ class Contraction {
     const int team = tile_team(), lane = tile_lane(), parts = job_.checkpoint_parts();
 #pragma unroll
     for (int direction = 0; direction < kDirections; ++direction) {
-      auto& to = stage.checkpoints[direction];
       if (!checkpoints_[direction]) continue;
       const uint4* from = checkpoints_[direction] + turn * parts * kThreads;
-      start_copy(to[0][team].lanes + lane, from);
-      if (parts == 2) start_copy(to[1][team].lanes + lane, from + kThreads);
+      start_copy(stage.checkpoints[0][direction][team].lanes + lane, from);
+      if (parts == 2) start_copy(stage.checkpoints[1][direction][team].lanes + lane, from + kThreads);
     }
     if (!item_.first && !item_.last) return;
 #pragma unroll 1
     for (int direction = !item_.first; direction <= item_.last; ++direction) {
       const StateView state = job_.given(item_.sequence, item_.head, direction);
-      auto& to = stage.checkpoints[direction];
-      to[0][team].lanes[lane] = to[1][team].lanes[lane] = {};
 #pragma unroll 1
-      for (int n = 0; n < 4 && state.data; ++n) {
-        const int key = team * kTile + tile_column(n % 2 + n / 2 * 4);
-        const int value = turn * kTile + 2 * tile_row(0);
-        const float *first = state.at(key, value), *second = state.at(key, value + 1);
-        split_pair(first ? *first : 0, second ? *second : 0, (&to[0][team].lanes[lane].x)[n],
-                   (&to[1][team].lanes[lane].x)[n]);
+      for (int n = 0; n < 4; ++n) {
+        uint32_t high = 0, low = 0;
+        if (state.data) {
+          const int key = team * kTile + tile_column(n % 2 + n / 2 * 4);
+          const int value = turn * kTile + 2 * tile_row(0);
+          const float *first = state.at(key, value), *second = state.at(key, value + 1);
+          split_pair(first ? *first : 0, second ? *second : 0, high, low);
+        }
+        (&stage.checkpoints[0][direction][team].lanes[lane].x)[n] = high;
+        if (parts == 2) (&stage.checkpoints[1][direction][team].lanes[lane].x)[n] = low;
       }
     }
   }
@@ -232,8 +229,8 @@ class Contraction {
     const int token = last_piece() / 2, column = last_piece() % 2 * 8;
     if (token >= item_.tokens || turn * kTile + column >= job_.value_size) return;
     float high[8], low[8];
-    load_pairs<8>(at(stage.residuals, token, Stage::kGradResidual + column), high);
-    load_pairs<8>(at(stage.residuals, token, Stage::kGradResidual + kTile + column), low);
+    load_pairs<8>(at(stage.residuals, token, kGradResidualColumn + column), high);
+    load_pairs<8>(at(stage.residuals, token, kGradResidualColumn + kTile + column), low);
 #pragma unroll
     for (int i = 0; i < 8; ++i) high[i] = (high[i] + low[i]) * betas[token];
     uint32_t words[4];
@@ -248,8 +245,11 @@ class Contraction {
     const uint2 left = own[pair / 4], right = own[pair / 4 + kTileLanes];
     return {{left.x, left.y, right.x, right.y}};
   }
-  __device__ __forceinline__ static Part as_right(const Part& rows) {
-    return {{rows.words[0], rows.words[2], rows.words[1], rows.words[3]}};
+  /// By FMAs, since an mma.sync would queue behind the other warpgroup's products.
+  __device__ __forceinline__ void add_through(const Part& state, const Part& grad) {
+    const Accumulator a = state.as_accumulator(), b = grad.as_accumulator();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) through[i / 2 % 2] += a.x[i] * b.x[i];
   }
 
   __device__ __forceinline__ void finish_products() {
@@ -267,43 +267,42 @@ class Contraction {
     const auto add_both = [&](Tiles& acc, const Part& left, int column) {
       add(acc, left, stage.residuals, column), add(acc, left, stage.residuals, column + kTile);
     };
-    Part state = transposed(stage.checkpoints[kForward][0][tile_team()]);
-    Part grad = transposed(stage.checkpoints[kReverse][0][tile_team()]);
+    Part state = transposed(stage.checkpoints[0][kForward][tile_team()]);
+    Part grad = transposed(stage.checkpoints[0][kReverse][tile_team()]);
     SplitTile readers[kOwnDots];
 #pragma unroll
     for (int i = 0; i < kOwnDots; ++i) {
       const bool keys = own_reader(i) == kKeys;
       ShortPanel& rows = (keys ? stage.residuals : stage.grad_out)[own_chunk()];
-      static_assert(Stage::kGradResidual == 0);
+      static_assert(kGradResidualColumn == 0);
       readers[i] = SplitTile::load<Read::plain>(rows, 0, 0);
       if (!keys && job_.is_bfloat16()) readers[i].low = {};
       Products::pin(readers[i]), Products::pin(dots[i]);
     }
-    multiply_add(through, state, as_right(grad));
+    add_through(state, grad);
     Products::pin(state), Products::pin(grad);
     Products::begin();
     add(reads[kQueries], state, stage.grad_out, 0);
-    add_both(reads[kKeys], state, Stage::kGradResidual), add_both(writes, grad, Stage::kResidual);
+    add_both(reads[kKeys], state, kGradResidualColumn), add_both(writes, grad, kResidualColumn);
 #pragma unroll
     for (int i = 0; i < kOwnDots; ++i) {
-      add_both(dots[i], readers[i].high, Stage::kResidual);
-      add(dots[i], readers[i].low, stage.residuals, Stage::kResidual);
+      add_both(dots[i], readers[i].high, kResidualColumn);
+      add(dots[i], readers[i].low, stage.residuals, kResidualColumn);
     }
     Products::group();
     meanwhile();
     finish_products();
     if (job_.is_bfloat16()) return;
 
-    Part state_low = transposed(stage.checkpoints[kForward][1][tile_team()]);
-    Part grad_low = transposed(stage.checkpoints[kReverse][1][tile_team()]);
-    multiply_add(through, state_low, as_right(grad));
-    multiply_add(through, state, as_right(grad_low));
+    Part state_low = transposed(stage.checkpoints[1][kForward][tile_team()]);
+    Part grad_low = transposed(stage.checkpoints[1][kReverse][tile_team()]);
+    add_through(state_low, grad), add_through(state, grad_low);
     Products::pin(state_low), Products::pin(grad_low);
     Products::begin();
     add(reads[kQueries], state, stage.grad_out, kTile);
     add(reads[kQueries], state_low, stage.grad_out, 0);
-    add(reads[kKeys], state_low, stage.residuals, Stage::kGradResidual);
-    add(writes, grad_low, stage.residuals, Stage::kResidual);
+    add(reads[kKeys], state_low, stage.residuals, kGradResidualColumn);
+    add(writes, grad_low, stage.residuals, kResidualColumn);
     Products::group();
     finish_products();
   }

@@ -10,8 +10,14 @@
 
 namespace polykern::kda::tensor_cores {
 
-/// The panels of a slab of keys. Raw operands have only the first two, and K serves as W.
-enum Panel { kQuery, kKey, kQueryLow, kKeyLow, kWrite, kWriteLow, kPanels };
+/// The panels of a slab of keys. Raw operands have only the first two, and K serves as W. One wgmma
+/// reads neighbours: Q and K for outputs, and otherwise both parts of K or of W.
+template <bool Paired>
+struct Panels {
+  static constexpr int kQuery = 0, kKey = Paired ? 1 : 2, kQueryLow = Paired ? 2 : 1, kKeyLow = 3;
+  static constexpr int kWrite = 4, kWriteLow = 5;
+};
+constexpr int kPanels = 6;
 
 /// What a block scans: some slabs of value columns, over one span of one head.
 struct Route {
@@ -72,6 +78,7 @@ __device__ __forceinline__ int next_place(int place, int count, int step = 1) {
 template <int Keys, bool Raw, bool Outputs>
 class Feed {
   using Memory = ScanMemory<Keys, Raw>;
+  using Panel = Panels<Outputs || Raw>;
   static constexpr int kTeams = Handover::kGroupThreads / kTileLanes;
   static constexpr int kOwnSweeps = ceil_div(Keys / kSweep, kTeams);
   static constexpr int kProducers = Memory::kProducers;
@@ -83,9 +90,10 @@ class Feed {
         route_(route),
         course_(job.spans.steps_of(route.leg), ahead()),
         first_turn_(first_turn),
-        q_(job.q, route.leg.row, first_step(), route.head / job.group),
-        k_(job.k, route.leg.row, first_step(), route.head / job.group),
-        g_(job.g, route.leg.row, first_step(), route.head, job.g.dtype == DType::float32),
+        whole_turns_(job.key_size == Keys ? course_.chunks - 1 : 0),
+        q_(job.q, route.leg.row, first_step(), route.head / job.group, sweep(0) * kSweep),
+        k_(job.k, route.leg.row, first_step(), route.head / job.group, sweep(0) * kSweep),
+        g_(job.g, route.leg.row, first_step(), route.head, sweep(0) * kSweep, job.g.dtype == DType::float32),
         record_(job.record(route.head, job.token_at(route.leg.row, first_step()), way()) + thread()),
         values_(piece_of(values(), route.head, route.first_slab * kSlab)),
         raw_q_(piece_of(job.q, route.head / job.group, 0)),
@@ -93,7 +101,7 @@ class Feed {
         slot_(first_turn) {}
 
   __device__ __forceinline__ void run() {
-    const Handover handover(kProducers == 2 ? 2 : job_.stages, job_.slabs);
+    const Handover handover(job_.stages, job_.slabs);
 #pragma unroll 1
     for (int turn = first_turn_; turn < job_.lookahead; turn += kProducers) fetch(turn, turn);
     if constexpr (!Raw) {
@@ -110,38 +118,26 @@ class Feed {
       if constexpr (Raw) {
         PanelProducts::publish();
         handover.producer_acquire(turn);
+        handover.producer_commit(turn);
+        fetch(turn + job_.lookahead, place);
       } else {
-        Operands operands[kOwnSweeps];
+        handover.producer_acquire(turn);
         sync_wave();
 #pragma unroll
         for (int i = 0; i < kOwnSweeps; ++i) {
-          if (has_sweep(i)) build(turn, Memory::sweeps(job_)[place][sweep(i)], gates_[i], operands[i]);
-        }
-        handover.producer_acquire(turn);
-#pragma unroll
-        for (int i = 0; i < kOwnSweeps; ++i) {
-          if (has_sweep(i)) store(operands[i], sweep(i), Memory::built()[handover.stage(turn)]);
+          if (has_sweep(i)) build(turn, place, i, Memory::built()[handover.stage(turn)]);
         }
         PanelProducts::publish();
+        handover.producer_commit(turn);
+        sync_wave();
+        fetch(turn + job_.lookahead, place);
+        place = next_place(place, job_.lookahead, kProducers);
       }
-      handover.producer_commit(turn);
-      sync_wave();
-      fetch(turn + job_.lookahead, place);
-      place = next_place(place, job_.lookahead, kProducers);
     }
     for (; turn < course_.chunks + job_.stages; turn += kProducers) handover.producer_acquire(turn);
   }
 
  private:
-  /// Two words of four channels for each token of the step.
-  struct SplitQuad {
-    uint2 high[kStep], low[kStep];
-  };
-  struct Operands {
-    SplitQuad q, k, w;
-    float decay;  // Of the channel that the lane's step numbers.
-  };
-
   __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
   __device__ __forceinline__ bool ahead() const { return way() == kForward; }
   __device__ __forceinline__ bool reads_query() const { return Outputs || !ahead(); }
@@ -168,72 +164,86 @@ class Feed {
 
   /// The turns come in order. `place` is that of their sweeps.
   __device__ __forceinline__ void fetch(int turn, int place) {
-    if (turn < course_.chunks) {
-      const int tokens = course_.tokens_at(turn);
+    const auto all = [&](auto whole, int tokens) {
       auto& copied = Memory::ring(job_)[slot_];
-      fetch_tokens(Memory::tokens_of(copied), tokens);
+      fetch_tokens<whole()>(Memory::tokens_of(copied), tokens);
       if constexpr (Raw) {
-        fetch_panels(copied.panels, tokens);
+        fetch_panels<whole()>(copied.panels, tokens);
       } else {
-        fetch_sweeps(Memory::sweeps(job_)[place], tokens);
+        fetch_sweeps<whole()>(Memory::sweeps(job_)[place], tokens);
       }
-      slot_ = next_place(slot_, Memory::ring_size(job_), kProducers);
+    };
+    // Only the first and the last turn can lack tokens.
+    if (turn > 0 && turn < whole_turns_) {
+      all(std::true_type{}, kChunk);
+    } else if (turn < course_.chunks) {
+      all(std::false_type{}, course_.tokens_at(turn));
     }
     group_copies();
+    slot_ = next_place(slot_, Memory::ring_size(job_), kProducers);
+    record_ += move() * record_pieces(), values_ = moved(values_, move(), pitch_of(values()));
+    raw_q_ = moved(raw_q_, move(), pitch_of(job_.q));
+    raw_k_ = moved(raw_k_, move(), pitch_of(job_.k));
+    q_.move(move()), k_.move(move()), g_.move(move());
   }
 
+  __device__ __forceinline__ int record_pieces() const {
+    return Outputs ? kRecordPieces : job_.record_pieces(way());
+  }
+
+  template <bool Whole>
   __device__ __forceinline__ void fetch_tokens(typename Memory::Tokens& to, int tokens) {
-    const int pieces = Outputs ? kRecordPieces : job_.record_pieces(way());
+    const int pieces = record_pieces();
 #pragma unroll
     for (int first = 0; first < kChunk * kRecordPieces; first += Handover::kGroupThreads) {
       const int piece = first + thread();
       if (piece < kChunk * pieces)
-        start_copy(to.record + piece, record_ + first, piece < tokens * pieces);
+        start_copy(to.record + piece, record_ + first, Whole || piece < tokens * pieces);
     }
     const int columns = job_.value_size - route_.first_slab * kSlab - piece_column();
 #pragma unroll
     for (int slab = 0; slab < Memory::kMostSlabs; ++slab) {
       if (slab > 0 && job_.slabs == 1) break;
       start_copy(to.values[slab].at(piece_token(), piece_column()), values_ + slab * kSlab,
-                 piece_token() < tokens && slab * kSlab < columns);
+                 (Whole || piece_token() < tokens) && slab * kSlab < columns);
     }
-    record_ += move() * pieces, values_ = moved(values_, move(), pitch_of(values()));
   }
 
+  template <bool Whole>
   __device__ __forceinline__ void fetch_panels(ShortPanel* panels, int tokens) {
 #pragma unroll
     for (int slab = 0; slab < Memory::kKeySlabs; ++slab) {
-      const bool present = piece_token() < tokens && slab * kSlab + piece_column() < job_.key_size;
-      const auto copy = [&](Panel panel, const uint16_t* from) {
+      const bool present = Whole || (piece_token() < tokens && slab * kSlab + piece_column() < job_.key_size);
+      const auto copy = [&](int panel, const uint16_t* from) {
         start_copy(panels[slab * 2 + panel].at(piece_token(), piece_column()), from + slab * kSlab,
                    present);
       };
-      if (reads_query()) copy(kQuery, raw_q_);
-      copy(kKey, raw_k_);
+      if (reads_query()) copy(Panel::kQuery, raw_q_);
+      copy(Panel::kKey, raw_k_);
     }
-    raw_q_ = moved(raw_q_, move(), pitch_of(job_.q));
-    raw_k_ = moved(raw_k_, move(), pitch_of(job_.k));
   }
 
+  template <bool Whole>
   __device__ __forceinline__ void fetch_sweeps(typename Memory::Sweeps& sweeps, int tokens) {
 #pragma unroll
     for (int i = 0; i < kOwnSweeps; ++i) {
       if (!has_sweep(i)) break;
       RawSweep& to = sweeps[sweep(i)];
-      if (reads_query()) q_.fetch(job_, to.q, sweep(i) * kSweep, tokens);
-      k_.fetch(job_, to.k, sweep(i) * kSweep, tokens);
-      if (!job_.gate_per_head) g_.fetch(job_, &to.g, sweep(i) * kSweep, tokens);
+      if (reads_query()) q_.fetch<Whole>(job_, to.q, i * kTeams * kSweep, tokens);
+      k_.fetch<Whole>(job_, to.k, i * kTeams * kSweep, tokens);
+      if (!job_.gate_per_head) g_.fetch<Whole>(job_, &to.g, i * kTeams * kSweep, tokens);
     }
-    q_.move(move()), k_.move(move()), g_.move(move());
   }
 
   /// Logarithms are only ever added, so that a gate of -inf is like any other.
-  __device__ __forceinline__ void build(int turn, const RawSweep& raw, const Gates<4>& gates,
-                                        Operands& to) const {
+  __device__ __forceinline__ void build(int turn, int place, int own,
+                                        typename Memory::Built& to) const {
+    const RawSweep& raw = Memory::sweeps(job_)[place][sweep(own)];
+    const int step = own_step(), channel = sweep(own) * kSweep + own_channel();
     Quad logs = {}, since_start, to_end, tokens;
-    if (!job_.gate_per_head) raw.read_log2_decays<false>(job_, gates, course_.tokens_at(turn), logs);
+    if (!job_.gate_per_head)
+      raw.read_log2_decays<false>(job_, gates_[own], course_.tokens_at(turn), logs);
     raw.read(raw.k, job_.q.dtype, tokens);
-    const int step = own_step();
     float whole = 0;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -249,51 +259,38 @@ class Feed {
         after += logs[kStep - 1 - i][c];
       }
     }
-    split(tokens, to_end, to.w), split(tokens, since_start, to.k);
+    ShortPanel* panels = to.panels + channel / kSlab * kPanels;
+    const auto store = [&](const Quad& decays, int high, int low) {
+#pragma unroll
+      for (int i = 0; i < kStep; ++i) {
+        const float *x = tokens[i], *d = decays[i];
+        uint2 highs, lows;
+        split_pair(x[0] * d[0], x[1] * d[1], highs.x, lows.x);
+        split_pair(x[2] * d[2], x[3] * d[3], highs.y, lows.y);
+        *reinterpret_cast<uint2*>(panels[high].at(step * kStep + i, channel % kSlab)) = highs;
+        *reinterpret_cast<uint2*>(panels[low].at(step * kStep + i, channel % kSlab)) = lows;
+      }
+    };
+    store(to_end, Panel::kWrite, Panel::kWriteLow);
+    store(since_start, Panel::kKey, Panel::kKeyLow);
     const uint32_t number = (course_.begin - route_.leg.steps.begin) / kChunk;
-    to.decay =
+    float decay =
         Math::lasting_decay(whole * std::numbers::ln2_v<float>, number + course_.chunk_at(turn));
     if (reads_query()) {
       raw.read(raw.q, job_.q.dtype, tokens);
-      split(tokens, since_start, to.q);
+      store(since_start, Panel::kQuery, Panel::kQueryLow);
     }
     if (job_.gate_per_head) {
       const int64_t token = job_.token_at(route_.leg.row, course_.step_at(turn));
-      to.decay = reinterpret_cast<const Factors*>(job_.record(route_.head, token, way()))->decay;
+      decay = reinterpret_cast<const Factors*>(job_.record(route_.head, token, way()))->decay;
     }
-  }
-
-  __device__ __forceinline__ static void split(const Quad& tokens, const Quad& decays,
-                                               SplitQuad& to) {
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) {
-      const float *x = tokens[i], *d = decays[i];
-      split_pair(x[0] * d[0], x[1] * d[1], to.high[i].x, to.low[i].x);
-      split_pair(x[2] * d[2], x[3] * d[3], to.high[i].y, to.low[i].y);
-    }
-  }
-
-  __device__ __forceinline__ void store(const Operands& from, int sweep,
-                                        typename Memory::Built& to) const {
-    const int channel = sweep * kSweep + own_channel();
-    ShortPanel* panels = to.panels + channel / kSlab * kPanels;
-    const auto put = [&](const SplitQuad& operand, Panel high, Panel low) {
-#pragma unroll
-      for (int i = 0; i < kStep; ++i) {
-        const int token = own_step() * kStep + i;
-        *reinterpret_cast<uint2*>(panels[high].at(token, channel % kSlab)) = operand.high[i];
-        *reinterpret_cast<uint2*>(panels[low].at(token, channel % kSlab)) = operand.low[i];
-      }
-    };
-    put(from.k, kKey, kKeyLow), put(from.w, kWrite, kWriteLow);
-    if (reads_query()) put(from.q, kQuery, kQueryLow);
-    to.decays[decay_place(channel + own_step())] = from.decay;
+    to.decays[decay_place(channel + step)] = decay;
   }
 
   const Job& job_;
   const Route& route_;
   const Course course_;
-  const int first_turn_;
+  const int first_turn_, whole_turns_;
   SweepSource q_, k_, g_;
   // Where this thread's next copies come from.
   const uint4* record_;

@@ -33,54 +33,78 @@ class ChannelGradients {
   };
 
  public:
-  using Memory = GradientMemory<Keys, Later, StretchScales>;
+  /// Raw k, q and g are parked. In float32, each channel of g takes a group.
+  using Memory = GradientMemory<Keys, Later, StretchScales, kReaders + 2, (Keys <= 128)>;
 
   __device__ __forceinline__ ChannelGradients(const Job& job, const Item& item)
-      : job_(job), item_(item), sums_(job, item) {}
+      : job_(job), item_(item), sums_(job, item), parked_(Memory::parked(job)) {}
 
   /// Leaves the gradients of k and q in `grads`, and writes the others.
   __device__ __forceinline__ void run(ChannelPair (&grads)[kReaders], float2* parameter_sums) {
+    sums_.start();
+    park_inputs();
     const GateParameters<2> parameters(job_, item_.head, Lanes::channel());
-    tokens.load(job_, item_);
-    const bool wide = job_.g.dtype == DType::float32;
-    float2 floats[kChunk];
-    uint32_t words[kChunk];
-    if (!wide) typename Lanes::template Words<uint32_t>(job_, job_.g, item_, item_.head).load(words);
     if (threadIdx.x < kStretch) sums_.set_scales(threadIdx.x, Memory::lasting(job_));
-    sums_.run(Memory::lasting(job_));
-
-    const auto read_gates = [&](ChannelPair& to) {
-      if (!wide) {
-#pragma unroll
-        for (uint32_t& word : words) word = opaque(word);
-        return unpack_pairs(job_.g.dtype == DType::bfloat16, words, &to[0][0]);
-      }
-      typename Lanes::template Words<float2>(job_, job_.g, item_, item_.head).load(floats);
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) to[t][0] = floats[t].x, to[t][1] = floats[t].y;
-    };
-    store_dots();
     const Gates<2> gates(job_, parameters);
-    read_gates(decays_);
+    sums_.run(Memory::lasting(job_));
+    group_copies(), wait_for_copies<0>();
+
+    store_dots();
     turn_into_decays(gates);
     __syncthreads();
     float by_decay[2];
     add_between_chunks(by_decay);
-    ChannelPair by_gate;
-    add_within_chunks(by_decay, grads, by_gate);
-    if (job_.gate != kKdaGateLog) {
-      read_gates(decays_);
-      pass_gates(gates, decays_, by_gate, parameter_sums);
-    }
-    if (!wide) return Lanes::store(job_, job_.grads.g, item_, item_.head, by_gate);
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) floats[t] = {by_gate[t][0], by_gate[t][1]};
-    typename Lanes::template Words<float2>(job_, job_.grads.g, item_, item_.head).store(floats);
+    add_within_chunks(gates, by_decay, grads, parameter_sums);
   }
 
-  typename Lanes::RawTokens tokens;
+  __device__ __forceinline__ void write(ChannelPair (&grads)[kReaders]) {
+    typename Lanes::RawTokens tokens;
+    parked_.get(0, &tokens[0][0], kReaders * kChunk);
+    Lanes::write_through_norms(job_, item_, tokens, grads, Memory::lasting(job_),
+                               Memory::later().sums);
+  }
 
  private:
+  static constexpr int kGates = kReaders * kChunk;
+
+  __device__ __forceinline__ bool has_wide_gates() const { return job_.g.dtype == DType::float32; }
+
+  __device__ __forceinline__ void park_inputs() {
+    using Narrow = typename Lanes::template Words<uint32_t>;
+    const int query_head = item_.head / job_.group;
+    Narrow(job_, job_.k, item_, query_head).park(parked_, kKeys * kChunk);
+    Narrow(job_, job_.q, item_, query_head).park(parked_, kQueries * kChunk);
+    if (!has_wide_gates()) return Narrow(job_, job_.g, item_, item_.head).park(parked_, kGates);
+    const typename Lanes::template Words<float2> gates(job_, job_.g, item_, item_.head);
+    gates.park(parked_, kGates, 0), gates.park(parked_, kGates + kChunk, 1);
+  }
+
+  __device__ __forceinline__ void read_tokens(Reader which, ChannelPair& to) {
+    uint32_t words[kChunk];
+    parked_.get(which * kChunk, words, kChunk);
+    unpack_pairs(job_.is_bfloat16(), words, &to[0][0]);
+  }
+
+  /// One channel of parked pairs.
+  __device__ __forceinline__ void read_column(int first, DType dtype, int c, Column& to) {
+    uint32_t words[kChunk];
+    parked_.get(first, words, kChunk);
+    const auto all = [&](const auto& convert) {
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) to[t] = convert(words[t]);
+    };
+    if (dtype == DType::bfloat16) {
+      all([&](uint32_t word) { return __uint_as_float(pick_bytes(word, 0, c ? 0x3244 : 0x1044)); });
+    } else {
+      all([&](uint32_t word) { return to_float(float16_of_bits(word >> 16 * c)); });
+    }
+  }
+
+  __device__ __forceinline__ void read_gates(int c, Column& to) {
+    if (!has_wide_gates()) return read_column(kGates, job_.g.dtype, c, to);
+    c ? parked_.get(kGates + kChunk, to, kChunk) : parked_.get(kGates, to, kChunk);
+  }
+
   __device__ __forceinline__ auto& between(int reader, int writer) const {
     return Memory::later().between[pair_of(reader - 1, writer)];
   }
@@ -99,11 +123,13 @@ class ChannelGradients {
   }
 
   __device__ __forceinline__ void turn_into_decays(const Gates<2>& gates) {
+    Column raw[2];
+    read_gates(0, raw[0]), read_gates(1, raw[1]);
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll
       for (int n = 0; n < 2 * kChunk; ++n) {
-        float& own = decays_[n / 2][n % 2];
-        own = fast_exp2(gates.template log2_decay<gate()>(job_, own, n % 2));
+        decays_[n / 2][n % 2] =
+            fast_exp2(gates.template log2_decay<gate()>(job_, raw[n % 2][n / 2], n % 2));
       }
     });
     if (item_.tokens == kStretch) return;
@@ -140,13 +166,18 @@ class ChannelGradients {
     }
   }
 
-  __device__ __forceinline__ void to_column(const Tiles& from, int c, Column& to) const {
-    float4 fours[4];
+  /// One channel's half of four tiles.
+  using Fours = float4[kStretchChunks];
+
+  __device__ __forceinline__ static void take_half(const Tiles& from, int c, Fours& to) {
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
+    for (int n = 0; n < kStretchChunks; ++n) {
       const float* x = from[n].x + 2 * c;
-      fours[n] = {x[0], x[1], x[4], x[5]};
+      to[n] = {x[0], x[1], x[4], x[5]};
     }
+  }
+
+  __device__ __forceinline__ void to_column(Fours& fours, Column& to) const {
     trade(fours);
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
@@ -205,7 +236,7 @@ class ChannelGradients {
   /// Makes the sums the gradients of each chunk's own Q, K and W, and gives that of its decay.
   __device__ __forceinline__ void add_between_chunks(float (&by_decay)[2]) {
     ChannelPair raw, written;
-    tokens.unpack(kKeys, raw);
+    read_tokens(kKeys, raw);
     float to_end[2] = {1, 1};
 #pragma unroll
     for (int n = 2 * kChunk - 1; n >= 0; --n) {
@@ -219,8 +250,7 @@ class ChannelGradients {
     Tiles tiles;
     to_tiles(written, tiles);
     SplitTile writes[kLast], reads[kReaders][kLast];
-    float carried[2];
-    sums_.through_terms(carried);
+    float (&carried)[2] = sums_.through;
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
 #pragma unroll
@@ -232,7 +262,7 @@ class ChannelGradients {
       if (chunk < kLast) writes[chunk] = SplitTile::of(tiles[chunk]);
     }
     add_to_reads(kKeys, raw, writes, reads[kKeys]);
-    tokens.unpack(kQueries, raw);
+    read_tokens(kQueries, raw);
     add_to_reads(kQueries, raw, writes, reads[kQueries]);
 #pragma unroll
     for (int reader = kLast; reader > 0; --reader) {
@@ -256,70 +286,112 @@ class ChannelGradients {
     by_decay[1] = (fours[0].y + fours[1].y) + (fours[2].y + fours[3].y);
   }
 
-  __device__ __forceinline__ void add_within_chunks(const float (&by_decay)[2],
+  /// One channel's gradients of K, Q and W, and then those of k and q.
+  struct Channel {
+    Fours grads[kReaders + 1];
+    Column decays;
+    float by_decay;
+  };
+
+  /// Unrolled, the two channels would outgrow the instruction cache. So they take turns in the
+  /// same registers.
+  __device__ __forceinline__ void add_within_chunks(const Gates<2>& gates, const float (&by_decay)[2],
                                                     ChannelPair (&grads)[kReaders],
-                                                    ChannelPair& by_gate) const {
-    const Within& within = Memory::later().within[tile_lane() % 4];
+                                                    float2* parameter_sums) {
+    Channel channels[2];
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
+      take_half(sums_.reads[kKeys], c, channels[c].grads[kKeys]);
+      take_half(sums_.reads[kQueries], c, channels[c].grads[kQueries]);
+      take_half(sums_.writes, c, channels[c].grads[kReaders]);
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) channels[c].decays[t] = decays_[t][c];
+      channels[c].by_decay = by_decay[c];
+    }
+#pragma unroll 1
+    for (int c = 0; c < 2; ++c) {
       DecayGradients chunk;
-      Column by_written;
-      ChannelPair q, k;
-      tokens.unpack(kQueries, q), tokens.unpack(kKeys, k);
-      to_column(sums_.reads[kQueries], c, chunk.dq), to_column(sums_.reads[kKeys], c, chunk.dk);
-      to_column(sums_.writes, c, by_written);
+      follow_channel(c, channels[0], chunk);
+      pass_gates(gates.of_channel(c), c, chunk.dg, parameter_sums);
+      channels[0] = channels[1];
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t)
-        chunk.q[t] = q[t][c], chunk.k[t] = k[t][c], chunk.decay[t] = decays_[t][c];
-      chunk.follow_state(by_decay[c]);
-#pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        Column columns[kReaders];
-#pragma unroll
-        for (int n = 0; n < kReaders * kChunk; n += 4) {
-          if (n % kChunk + 3 >= j)
-            load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk], &columns[n / kChunk][n % kChunk]);
-        }
-        chunk.follow_write(j, 1, by_written[j], columns[kKeys], columns[kQueries]);
+      for (int n = 0; n < 4; ++n) {
+        const float *k = chunk.dk + 4 * n, *q = chunk.dq + 4 * n;
+        channels[1].grads[kKeys][n] = {k[0], k[1], k[2], k[3]};
+        channels[1].grads[kQueries][n] = {q[0], q[1], q[2], q[3]};
       }
+      // The gates' gradients leave together, once both channels have theirs.
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        grads[kKeys][t][c] = chunk.dk[t], grads[kQueries][t][c] = chunk.dq[t];
-        by_gate[t][c] = chunk.dg[t];
+      for (int t = 0; t < kChunk; ++t) channels[1].decays[t] = chunk.dg[t];
+    }
+    ChannelPair by_gate;
+#pragma unroll
+    for (int n = 0; n < 2 * kChunk; ++n) {
+      const int t = n / 2, c = n % 2;
+      by_gate[t][c] = channels[c].decays[t];
+#pragma unroll
+      for (int which = 0; which < kReaders; ++which) {
+        const float4& four = channels[c].grads[which][t / 4];
+        grads[which][t][c] = t % 4 == 0 ? four.x : t % 4 == 1 ? four.y : t % 4 == 2 ? four.z : four.w;
       }
+    }
+    if (!has_wide_gates()) return Lanes::store(job_, job_.grads.g, item_, item_.head, by_gate);
+    float2 floats[kChunk];
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) floats[t] = {by_gate[t][0], by_gate[t][1]};
+    typename Lanes::template Words<float2>(job_, job_.grads.g, item_, item_.head).store(floats);
+  }
+
+  __device__ __forceinline__ void follow_channel(int c, Channel& from, DecayGradients& chunk) {
+    const Within& within = Memory::later().within[tile_lane() % 4];
+    Column by_written;
+    read_column(kKeys * kChunk, job_.q.dtype, c, chunk.k);
+    read_column(kQueries * kChunk, job_.q.dtype, c, chunk.q);
+    to_column(from.grads[kKeys], chunk.dk), to_column(from.grads[kQueries], chunk.dq);
+    to_column(from.grads[kReaders], by_written);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) chunk.decay[t] = from.decays[t];
+    chunk.follow_state(from.by_decay);
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      Column columns[kReaders];
+#pragma unroll
+      for (int n = 0; n < kReaders * kChunk; n += 4) {
+        if (n % kChunk + 3 >= j)
+          load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk], &columns[n / kChunk][n % kChunk]);
+      }
+      chunk.follow_write(j, 1, by_written[j], columns[kKeys], columns[kQueries]);
     }
   }
 
-  __device__ __forceinline__ void pass_gates(const Gates<2>& gates, const ChannelPair& raw,
-                                             ChannelPair& grads, float2* parameter_sums) const {
+  __device__ __forceinline__ void pass_gates(const Gates<1>& gates, int c, Column& grads,
+                                             float2* parameter_sums) {
+    if (job_.gate == kKdaGateLog) return;
     if (item_.tokens < kStretch) {
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        if (t >= own_tokens()) grads[t][0] = grads[t][1] = 0;
-      }
+      for (int t = 0; t < kChunk; ++t) grads[t] = t < own_tokens() ? grads[t] : 0;
     }
-    float2 terms[2] = {};
-    const auto through = [&]<KdaGate Gate>() {
+    Column raw;
+    read_gates(c, raw);
+    float2 terms = {};
+    const auto through = [&](auto gate) {
 #pragma unroll
-      for (int n = 0; n < 2 * kChunk; ++n) {
-        const Math::Gated at = gates.template with_slopes<Gate>(job_, raw[n / 2][n % 2], n % 2);
-        float& grad = grads[n / 2][n % 2];
-        terms[n % 2].y += grad * at.by_log_rate;
-        terms[n % 2].x += grad *= at.by_input;
+      for (int t = 0; t < kChunk; ++t) {
+        const Math::Gated at = gates.template with_slopes<gate()>(job_, raw[t], 0);
+        terms.y += grads[t] * at.by_log_rate;
+        terms.x += grads[t] *= at.by_input;
       }
     };
-    job_.gate == kKdaGateSigmoid ? through.template operator()<kKdaGateSigmoid>()
-                                 : through.template operator()<kKdaGateSoftplus>();
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const float2 sums = {wave_sum(terms[c].x, 4), wave_sum(terms[c].y, 4)};
-      if (job_.parameter_sums && tile_lane() % 4 == c) parameter_sums[Lanes::channel() + c] = sums;
-    }
+    job_.gate == kKdaGateSigmoid ? through(std::integral_constant<KdaGate, kKdaGateSigmoid>{})
+                                 : through(std::integral_constant<KdaGate, kKdaGateSoftplus>{});
+    terms = {wave_sum(terms.x, 4), wave_sum(terms.y, 4)};
+    if (job_.parameter_sums && tile_lane() % 4 == 0) parameter_sums[Lanes::channel() + c] = terms;
   }
 
   const Job& job_;
   const Item item_;
   Sums sums_;
+  typename Memory::Parked parked_;
   ChannelPair decays_;
   /// For each chunk and channel: its decay, and this lane's terms of that decay's gradient.
   float wholes_[kStretchChunks][2], passing_[kStretchChunks][2];
@@ -328,7 +400,6 @@ class ChannelGradients {
 template <int Keys>
 __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
     gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
-  using Memory = typename ChannelGradients<Keys>::Memory;
   for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums) {
     // Only value heads that share a query head need this, so it stays out of the registers.
     volatile float earlier[kReaders * kChunk * 2];
@@ -343,10 +414,7 @@ __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 
 #pragma unroll
         for (int n = 0; n < kReaders * kChunk * 2; ++n) each[n] += earlier[n];
       }
-      if (last) {
-        return ChannelPairs<Keys, Holding::chunk>::write_through_norms(
-            job, item, head.tokens, grads, Memory::lasting(job), Memory::later().sums);
-      }
+      if (last) return head.write(grads);
 #pragma unroll
       for (int n = 0; n < kReaders * kChunk * 2; ++n) earlier[n] = each[n];
       __syncthreads();

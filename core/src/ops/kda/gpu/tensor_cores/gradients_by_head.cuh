@@ -38,42 +38,67 @@ class HeadGradients {
     PairTerms terms;
     Last last;
   };
-  struct Lasting {
+  struct alignas(16) Lasting {
     StretchScales scales;
     Decays decays;
   };
 
  public:
-  using Memory = GradientMemory<Keys, Later, Lasting>;
+  /// The Gram matrices are parked, and the sums over value heads.
+  using Memory = GradientMemory<Keys, Later, Lasting, 4 + 4 * Sums::kOwnDots, Keys == 128>;
 
   __device__ __forceinline__ HeadGradients(const Job& job, const Item& item)
-      : job_(job), item_(item), memory_(Memory::lasting(job)) {}
+      : job_(job), item_(item), memory_(Memory::lasting(job)), parked_(Memory::parked(job)) {}
 
   __device__ __forceinline__ void run(float2* parameter_sums) {
 #pragma unroll 1
     for (int member = 0; member < job_.group; ++member, parameter_sums += kStretch) {
       const Item item(job_, item_, item_.head + member);
       Sums sums(job_, item);
+      sums.start();
       if (threadIdx.x < kStretch) set_decays(item);
       if (threadIdx.x >= Sums::kThreads - kStretch)
         sums.set_scales(threadIdx.x % kStretch, memory_.scales);
       if (member == 0) find_grams();
       sums.run(memory_.scales);
-      tokens_.load(job_, item_);
-      add_pairs(sums);
-      add_ends(sums);
+      Lanes::load(job_, item_, tokens_);
+      add_pairs(sums, member > 0);
+      add_ends(sums, member > 0);
       __syncthreads();
       sum_rows();
       __syncthreads();
       write_grad_gates(item, parameter_sums);
       __syncthreads();
     }
-    multiply_by_tokens();
-    Lanes::write_through_norms(job_, item_, tokens_, grads_, memory_.scales,
+    ChannelPair grads[kReaders];
+    multiply_by_tokens(grads);
+    Lanes::write_through_norms(job_, item_, tokens_, grads, memory_.scales,
                                Memory::later().last.sums);
   }
 
  private:
+  /// The places of the parked tiles: those of the gradients of k and q, the Gram matrices, and the
+  /// gradients of those.
+  __device__ __forceinline__ static int grad_place(int which, int chunk) {
+    return (which * kStretchChunks + chunk) * 8;
+  }
+  __device__ __forceinline__ static int gram_place(int own, int writer) {
+    return grad_place(kReaders + own, writer);
+  }
+  __device__ __forceinline__ static int dots_place(int own, int writer) {
+    return gram_place(Sums::kOwnDots + own, writer);
+  }
+
+  __device__ __forceinline__ Accumulator parked_tile(int place) {
+    Accumulator tile;
+    parked_.get(place, tile.x, 8);
+    return tile;
+  }
+  __device__ __forceinline__ void park(int place, Accumulator tile, bool add = false) {
+    if (add) tile += parked_tile(place);
+    parked_.put(place, tile.x, 8);
+  }
+
   /// By a thread for each token.
   __device__ __forceinline__ void set_decays(const Item& item) const {
     Decays& to = memory_.decays;
@@ -110,29 +135,31 @@ class HeadGradients {
   }
 
   /// The reads of the state before the stretch, and the writes to the one after it.
-  __device__ __forceinline__ void add_ends(Sums& sums) {
-    ChannelPair q, k;
-    tokens_.unpack(kQueries, q), tokens_.unpack(kKeys, k);
+  __device__ __forceinline__ void add_ends(Sums& sums, bool add) {
+    ChannelPair raw[kReaders];
+    Lanes::unpack(job_, tokens_, raw);
     float terms[2 * kChunk] = {};
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
-      const int chunk = t / 4, token = Lanes::first_token() + Lanes::after_first(t);
-      const float before = memory_.decays.since_start[token] * whole(0, chunk);
-      const float after = memory_.decays.to_end[token] * whole(chunk + 1, kStretchChunks);
+    for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
+      const float earlier = whole(0, chunk), later = whole(chunk + 1, kStretchChunks);
+      Accumulator grads[kReaders];
 #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const int i = element(t, c);
+      for (int n = 0; n < 8; ++n) {
+        const int t = chunk * 4 + n / 2, c = n % 2, i = element(t, c);
+        const int token = Lanes::first_token() + Lanes::after_first(t);
+        const float before = memory_.decays.since_start[token] * earlier;
         const float by_query = sums.reads[kQueries][chunk].x[i] * before;
         const float by_key = sums.reads[kKeys][chunk].x[i] * before;
-        const float by_write = sums.writes[chunk].x[i] * after;
-        terms[t] += q[t][c] * by_query + k[t][c] * by_key, terms[kChunk + t] += k[t][c] * by_write;
-        grads_[kQueries][t][c] += by_query, grads_[kKeys][t][c] += by_key + by_write;
+        const float by_write = sums.writes[chunk].x[i] * (memory_.decays.to_end[token] * later);
+        terms[t] += raw[kQueries][t][c] * by_query + raw[kKeys][t][c] * by_key;
+        terms[kChunk + t] += raw[kKeys][t][c] * by_write;
+        grads[kQueries].x[i] = by_query, grads[kKeys].x[i] = by_key + by_write;
       }
+      park(grad_place(kKeys, chunk), grads[kKeys], add);
+      park(grad_place(kQueries, chunk), grads[kQueries], add);
     }
     Lanes::sum_over_channels(terms, Memory::later().terms.sums);
-    float through[2];
-    sums.through_terms(through);
-    const float sum = wave_sum(through[0] + through[1], kTileLanes) * whole(0, kStretchChunks);
+    const float sum = wave_sum(sums.through[0] + sums.through[1], kTileLanes) * whole(0, kStretchChunks);
     if (tile_lane() == 0) Memory::later().terms.through[tile_team()] = sum;
   }
 
@@ -141,37 +168,40 @@ class HeadGradients {
   }
 
   __device__ __forceinline__ void find_grams() {
-#pragma unroll 1
-    for (int first = 0; first < job_.key_size; first += kSlab) {
-      const auto rows = [&](const Strided<4>& tensor, int chunk, int i) {
-        return TokenRows(job_, tensor, item_.row, item_.step + chunk * kChunk,
-                         item_.tokens - chunk * kChunk, item_.head / job_.group,
-                         first + i * TokenRows::kChannels);
-      };
-      const TokenRows writers[][2] = {{rows(job_.k, 0, 0), rows(job_.k, 0, 1)},
-                                      {rows(job_.k, 1, 0), rows(job_.k, 1, 1)},
-                                      {rows(job_.k, 2, 0), rows(job_.k, 2, 1)},
-                                      {rows(job_.k, 3, 0), rows(job_.k, 3, 1)}};
+    const auto source = [&](const Strided<4>& tensor, int chunk) {
+      return TokenRows::Source(job_, tensor, item_.row, item_.step + chunk * kChunk,
+                               item_.tokens - chunk * kChunk, item_.head / job_.group);
+    };
+    const TokenRows::Source keys = source(job_.k, 0);
 #pragma unroll
-      for (int own = 0; own < Sums::kOwnDots; ++own) {
-        const Strided<4>& tensor = Sums::own_reader(own) == kKeys ? job_.k : job_.q;
-        const TokenRows readers[] = {rows(tensor, Sums::own_chunk(), 0),
-                                     rows(tensor, Sums::own_chunk(), 1)};
+    for (int own = 0; own < Sums::kOwnDots; ++own) {
+      const auto readers = source(Sums::own_reader(own) == kKeys ? job_.k : job_.q, Sums::own_chunk());
+      Tiles grams = {};
+#pragma unroll 1
+      for (int first = 0; first < job_.key_size; first += kSlab) {
+        const int second = first + TokenRows::kChannels;
+        const TokenRows rows[] = {{readers, 0, first},     {readers, 0, second},
+                                  {keys, 0, first},        {keys, 0, second},
+                                  {keys, kChunk, first},   {keys, kChunk, second},
+                                  {keys, 2 * kChunk, first}, {keys, 2 * kChunk, second},
+                                  {keys, 3 * kChunk, first}, {keys, 3 * kChunk, second}};
         with_input_type(job_, [&]<class T>(T) {
 #pragma unroll
           for (int n = 0; n < 2 * kStretchChunks; ++n)
-            readers[n / 4].template add_dots<T>(grams_[own][n % 4], writers[n % 4][n / 4]);
+            rows[n / 4].template add_dots<T>(grams[n % 4], rows[2 + n % 4 * 2 + n / 4]);
         });
       }
+#pragma unroll
+      for (int writer = 0; writer < kStretchChunks; ++writer) park(gram_place(own, writer), grams[writer]);
     }
   }
 
-  __device__ __forceinline__ void add_pairs(Sums& sums) {
+  __device__ __forceinline__ void add_pairs(Sums& sums, bool add) {
     const Decays& decays = memory_.decays;
     Sums::for_each_dots([&](int own, int writer) {
       const int reader = Sums::own_chunk(), which = Sums::own_reader(own);
       const float between = whole(writer + 1, reader);
-      Accumulator terms;
+      Accumulator grads = sums.dots[own][writer], terms = parked_tile(gram_place(own, writer));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = reader * kChunk + tile_row(i), column = writer * kChunk + tile_column(i);
@@ -179,10 +209,10 @@ class HeadGradients {
                                 ? decays.within[writer][tile_row(i)][tile_column(i)]
                                 : decays.since_start[row] * between * decays.to_end[column];
         // A query reads its own token's write, and a key does not.
-        const float grad = column < row + which ? sums.dots[own][writer].x[i] * decay : 0;
-        dots_[own][writer].x[i] += grad;
-        terms.x[i] = grad * grams_[own][writer].x[i];
+        grads.x[i] = column < row + which ? grads.x[i] * decay : 0;
+        terms.x[i] *= grads.x[i];
       }
+      park(dots_place(own, writer), grads, add);
       terms.store(FloatRows{Memory::later().terms.pairs[which][0], kStretch + 4}, reader * kChunk,
                   writer * kChunk);
     });
@@ -244,11 +274,11 @@ class HeadGradients {
     for (int n = 0; n < 2 * kChunk; ++n) to[n / 8].x[element(n / 2, n % 2)] = from[n / 2][n % 2];
   }
 
-  __device__ __forceinline__ void multiply_by_tokens() {
+  __device__ __forceinline__ void multiply_by_tokens(ChannelPair (&results)[kReaders]) {
     ChannelPair raw[kReaders];
-    tokens_.unpack(kKeys, raw[kKeys]), tokens_.unpack(kQueries, raw[kQueries]);
+    Lanes::unpack(job_, tokens_, raw);
     Sums::for_each_dots([&](int own, int writer) {
-      SplitTile::of(dots_[own][writer])
+      SplitTile::of(parked_tile(dots_place(own, writer)))
           .store(Memory::later().last.dots[pair_of(Sums::own_chunk(), writer)], 0,
                  Sums::own_reader(own) * 2 * kTile);
     });
@@ -258,9 +288,10 @@ class HeadGradients {
     for (int which = 0; which < kReaders; ++which) {
       to_tiles(raw[which], grads[which]);
 #pragma unroll
-      for (int chunk = 0; chunk < kStretchChunks; ++chunk)
+      for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
         tokens[which][chunk] = SplitTile::of(grads[which][chunk]);
-      to_tiles(grads_[which], grads[which]);
+        grads[which][chunk] = parked_tile(grad_place(which, chunk));
+      }
     }
     __syncthreads();
     const auto add_all = [&](const auto& add) {
@@ -288,7 +319,7 @@ class HeadGradients {
 #pragma unroll
     for (int n = 0; n < kReaders * 2 * kChunk; ++n) {
       const int which = n / (2 * kChunk), t = n / 2 % kChunk;
-      grads_[which][t][n % 2] = grads[which][t / 4].x[element(t, n % 2)];
+      results[which][t][n % 2] = grads[which][t / 4].x[element(t, n % 2)];
     }
   }
 
@@ -296,9 +327,7 @@ class HeadGradients {
   const Item item_;
   Lasting& memory_;
   typename Lanes::RawTokens tokens_;
-  /// The first two are sums over the value heads.
-  ChannelPair grads_[kReaders] = {};
-  Tiles dots_[Sums::kOwnDots] = {}, grams_[Sums::kOwnDots] = {};
+  typename Memory::Parked parked_;
 };
 
 template <int Keys>

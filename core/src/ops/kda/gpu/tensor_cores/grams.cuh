@@ -11,16 +11,27 @@ class TokenRows {
  public:
   static constexpr int kChannels = 2 * kTile;
 
-  /// Zeros stand past `tokens`, and past the last key.
-  __device__ __forceinline__ TokenRows(const Inputs& in, const Strided<4>& tensor, int64_t row,
-                                       int64_t step, int tokens, int head, int first_channel) {
-    const int channel = first_channel + tile_lane() % 4 * 8;
-    const uint16_t* from = tensor.at<uint16_t>(row, step + tile_row(0), head, channel);
+  /// This lane's corner of a head's tokens, from `step` on.
+  struct Source {
+    const uint4* corner;
+    int pitch, tokens, channels;
+
+    __device__ __forceinline__ Source(const Inputs& in, const Strided<4>& tensor, int64_t row,
+                                      int64_t step, int tokens, int head)
+        : corner(reinterpret_cast<const uint4*>(tensor.at<uint16_t>(row, step + tile_row(0), head, 0)) +
+                 tile_lane() % 4),
+          pitch(pitch_of(tensor)),
+          tokens(tokens - tile_row(0)),
+          channels(in.key_size - tile_lane() % 4 * 8) {}
+  };
+
+  /// Zeros stand past the tokens, and past the last key.
+  __device__ __forceinline__ TokenRows(const Source& from, int token, int channel) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       rows_[half] = {};
-      if (tile_row(2 * half) < tokens && channel < in.key_size)
-        rows_[half] = *reinterpret_cast<const uint4*>(from + half * 8 * tensor.strides[1]);
+      if (token + 8 * half < from.tokens && channel < from.channels)
+        rows_[half] = moved(from.corner, token + 8 * half, from.pitch)[channel / 8];
     }
   }
 

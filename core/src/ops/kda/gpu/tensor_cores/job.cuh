@@ -7,6 +7,10 @@
 #include "gpu/tile/split.cuh"
 #include "ops/kda/gpu/schedule.cuh"
 
+#if POLYKERN_CUDA
+#include "gpu/arch/cuda/tensor_map.cuh"
+#endif
+
 namespace polykern::kda::tensor_cores {
 
 /// A token's row of its chunk's record, for one direction: its factors, and then its rows of two
@@ -26,10 +30,12 @@ constexpr int kSolveColumn = 8, kScoresColumn = kSolveColumn + 2 * kTile;
 /// Of 16 bytes, with the scores and without.
 constexpr int kRecordPieces = 9, kShortRecordPieces = 5;
 
-/// A token's E or U in 16 value columns.
-struct alignas(16) Residual {
-  uint32_t high[kTile / 2], low[kTile / 2];
+/// A token's U and E in 16 value columns, each as its high part and then its low one. The pieces
+/// are swizzled as in a panel, by the token's place in its chunk.
+struct alignas(16) Residuals {
+  uint4 pieces[8];
 };
+constexpr int kGradResidualColumn = 0, kResidualColumn = 2 * kTile;
 
 /// A part of the state, or of its gradient, for 16 keys and 16 values. Lane 4r + c holds values 2r
 /// and 2r + 1, for the keys 2c, 2c + 1, 2c + 8 and 2c + 9.
@@ -47,7 +53,7 @@ struct Job : Round {
 
   uint4* records[kDirections] = {};   // [head, token, piece]
   float2* norms = nullptr;            // [head, token]: the factors that normalise q and k.
-  Residual* residuals = nullptr;      // [head, direction, value tile, token]
+  Residuals* residuals = nullptr;     // [head, value tile, token]
   Checkpoint* checkpoints = nullptr;  // [boundary, head, direction, value tile, part, key tile]
 
   Job(const Round& round, const Schedule& schedule) : Round(round), schedule(schedule) {}
@@ -69,16 +75,20 @@ struct Job : Round {
   __device__ __forceinline__ uint4* record(int head, int64_t token, int direction) const {
     return records[direction] + entry(head, token) * record_pieces(direction);
   }
-  __device__ __forceinline__ Residual* residual(int head, int64_t token, int direction,
-                                                int tile) const {
-    const int64_t plane = ((head - first_head) * kDirections + direction) * value_tiles() + tile;
-    return residuals + plane * tokens() + token;
+  __device__ __forceinline__ Residuals* residual(int head, int64_t token, int tile) const {
+    return residuals + ((head - first_head) * value_tiles() + tile) * tokens() + token;
   }
   /// Between two stretches of a sequence, the second of which starts at `token`. No two of those
   /// fall in the same 64 tokens.
   __device__ __forceinline__ Checkpoint* checkpoint(int head, int64_t token, int direction) const {
-    const int64_t index = (token / kStretch * round_heads + (head - first_head)) * kDirections;
-    return checkpoints + (index + direction) * (value_tiles() * checkpoint_parts() * key_tiles());
+    return checkpoints + token / kStretch * checkpoint_pitch() +
+           int64_t{(head - first_head) * kDirections + direction} * checkpoints_each();
+  }
+  POLYKERN_INLINE int checkpoints_each() const {
+    return value_tiles() * checkpoint_parts() * key_tiles();
+  }
+  POLYKERN_INLINE int64_t checkpoint_pitch() const {
+    return int64_t{round_heads} * kDirections * checkpoints_each();
   }
 };
 
@@ -94,8 +104,14 @@ __device__ __forceinline__ void wait_for_all_but(int pending) {
 /// So many tokens on. A pitch is in bytes.
 template <class T>
 __device__ __forceinline__ T* moved(T* address, int tokens, int pitch) {
-  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(address) + int64_t{tokens} * pitch);
+#if POLYKERN_CUDA
+  // The compiler would turn a constant count into several shifts and additions.
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(tokens), "r"(pitch));
+  __builtin_assume(__isGlobal(address));
+  return address;
+#else
+  return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(address) + int64_t{tokens} * pitch);
+#endif
 }
 __device__ __forceinline__ int pitch_of(const Strided<4>& tensor, int element_bytes = 2) {
   return static_cast<int>(tensor.strides[1]) * element_bytes;
@@ -137,6 +153,14 @@ __device__ __forceinline__ void for_each_stretch(const Job& job, int heads, cons
     const int head = split_off(number, heads);
     body(job.schedule.stretch(job, number), number, head);
   }
+}
+
+inline bool runs_hopper_code([[maybe_unused]] const Context& context) {
+#if POLYKERN_CUDA
+  return hopper::runs_on(context.device.device_id);
+#else
+  return false;
+#endif
 }
 
 // The stages, in the order in which they run.

@@ -30,6 +30,12 @@ class Gates {
     load_pairs<Channels>(biases, bias_);
   }
 
+  __device__ __forceinline__ Gates<1> of_channel(int c) const {
+    static_assert(Channels == 2);
+    const float bias = c ? bias_[1] : bias_[0];
+    return {rate_, &bias};
+  }
+
   template <KdaGate Gate>
   __device__ __forceinline__ Math::Gated with_slopes(const Inputs& in, float raw, int c) const {
     return Math::gate<Gate>(raw + bias_[c], rate_, in.lower_bound);
@@ -101,19 +107,20 @@ struct RawSweep {
 /// This lane's share of the copies of one tensor into sweeps.
 class SweepSource {
  public:
-  /// From the chunk that starts at `step`.
+  /// From the chunk that starts at `step`, and from `channel` on.
   __device__ __forceinline__ SweepSource(const Strided<4>& tensor, int64_t row, int64_t step,
-                                         int head, bool wide = false)
+                                         int head, int channel = 0, bool wide = false)
       : bytes_(wide ? 4 : 2),
         token_(wide ? tile_lane() / 8 * kStep : tile_lane() / 4 % 4 * kStep + tile_lane() / 16),
-        channel_(wide ? tile_lane() % 8 * 4 : tile_lane() % 4 * 8),
+        channel_(channel + (wide ? tile_lane() % 8 * 4 : tile_lane() % 4 * 8)),
         pitch_(pitch_of(tensor, bytes_)),
         from_(static_cast<const char*>(tensor.data) +
               tensor.offset(row, step + token_, head, channel_) * bytes_) {}
 
-  /// Zeros stand past `tokens`, and past the last key.
+  /// Zeros stand past `tokens`, and past the last key. A `Whole` sweep has none of those.
+  template <bool Whole = false>
   __device__ __forceinline__ void fetch(const Inputs& in, void* to, int channel, int tokens) const {
-    const int left = channel + channel_ < in.key_size ? tokens - token_ : 0;
+    const int left = Whole ? kChunk : channel + channel_ < in.key_size ? tokens - token_ : 0;
     const char* from = moved(from_, channel, bytes_);
     uint4* own = static_cast<uint4*>(to) + tile_lane();
     if (bytes_ == 2) {

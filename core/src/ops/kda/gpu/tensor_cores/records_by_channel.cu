@@ -36,7 +36,7 @@ class ChunkGrams {
         head_(head),
         q_(job.q, row, step, head / job.group),
         k_(job.k, row, step, head / job.group),
-        g_(job.g, row, step, head, job.g.dtype == DType::float32),
+        g_(job.g, row, step, head, 0, job.g.dtype == DType::float32),
         memory_(dynamic_shared<TeamMemory>()[tile_team()]),
         tokens_to_fetch_(tokens) {}
 
@@ -85,10 +85,15 @@ class ChunkGrams {
 
   /// The next sweep, of this chunk or the next.
   __device__ __forceinline__ void fetch(RawSweep& to) {
-    if (tokens_to_fetch_ > 0) {
-      q_.fetch(job_, to.q, channel_to_fetch_, tokens_to_fetch_);
-      k_.fetch(job_, to.k, channel_to_fetch_, tokens_to_fetch_);
-      g_.fetch(job_, &to.g, channel_to_fetch_, tokens_to_fetch_);
+    const auto all = [&](auto whole) {
+      q_.fetch<whole()>(job_, to.q, channel_to_fetch_, tokens_to_fetch_);
+      k_.fetch<whole()>(job_, to.k, channel_to_fetch_, tokens_to_fetch_);
+      g_.fetch<whole()>(job_, &to.g, channel_to_fetch_, tokens_to_fetch_);
+    };
+    if (tokens_to_fetch_ >= kChunk && channel_to_fetch_ + kSweep <= job_.key_size) {
+      all(std::true_type{});
+    } else if (tokens_to_fetch_ > 0) {
+      all(std::false_type{});
     }
     group_copies();
     if ((channel_to_fetch_ += kSweep) < job_.key_size) return;

@@ -80,14 +80,15 @@ class ChunkGrams {
 
   __device__ __forceinline__ void multiply(int key_head) const {
     Accumulator dots[kReaders] = {}, squares = {};
+    const TokenRows::Source queries(job_, job_.q, row_, step_, tokens_, key_head);
+    const TokenRows::Source keys(job_, job_.k, row_, step_, tokens_, key_head);
 #pragma unroll 1
     for (int first = 0; first < job_.key_size; first += 2 * kSlab) {
-      const auto rows = [&](const Strided<4>& tensor, int i) {
-        return TokenRows(job_, tensor, row_, step_, tokens_, key_head,
-                         first + i * TokenRows::kChannels);
+      const auto rows = [&](const TokenRows::Source& from, int i) {
+        return TokenRows(from, 0, first + i * TokenRows::kChannels);
       };
-      const TokenRows q[] = {rows(job_.q, 0), rows(job_.q, 1), rows(job_.q, 2), rows(job_.q, 3)};
-      const TokenRows k[] = {rows(job_.k, 0), rows(job_.k, 1), rows(job_.k, 2), rows(job_.k, 3)};
+      const TokenRows q[] = {rows(queries, 0), rows(queries, 1), rows(queries, 2), rows(queries, 3)};
+      const TokenRows k[] = {rows(keys, 0), rows(keys, 1), rows(keys, 2), rows(keys, 3)};
       with_input_type(job_, [&]<class T>(T) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

@@ -34,16 +34,14 @@ void take_memory(Job& job, Workspace& workspace) {
     job.records[direction] = workspace.take<uint4>(entries * job.record_pieces(direction));
   if (!job.backward) return;
   job.norms = workspace.take<float2>(entries);
-  job.residuals = workspace.take<Residual>(entries * kDirections * job.value_tiles());
+  job.residuals = workspace.take<Residuals>(entries * job.value_tiles());
   const int64_t boundaries = job.sequences.length > kStretch ? job.tokens() / kStretch + 1 : 0;
-  job.checkpoints =
-      workspace.take<Checkpoint>(boundaries * job.round_heads * kDirections * job.value_tiles() *
-                                 job.checkpoint_parts() * job.key_tiles());
+  job.checkpoints = workspace.take<Checkpoint>(boundaries * job.checkpoint_pitch());
 }
 
 /// Rounds save memory, and cost little as long as each one's scan fills the GPU.
 int64_t count_rounds(const Job& whole) {
-  const int64_t kRoundBytes = int64_t{tuned("PK_ROUND", 512)} << 20;
+  const int64_t kRoundBytes = int64_t{tuned("PK_ROUND", 1024)} << 20;
   Workspace all;
   run_rounds(whole, 1, all, take_memory);
   const int64_t sweeps =

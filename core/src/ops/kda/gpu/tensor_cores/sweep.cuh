@@ -8,10 +8,6 @@
 
 #include "ops/kda/gpu/tensor_cores/feed.cuh"
 
-#if POLYKERN_CUDA
-#include "gpu/arch/cuda/tensor_map.cuh"
-#endif
-
 namespace polykern::kda::tensor_cores {
 
 /// `Outputs` is for the forward pass's own scan. Others leave residuals and checkpoints, or
@@ -23,6 +19,9 @@ class Sweep {
   static constexpr int kTiles = Keys / kTile;
   using Memory = ScanMemory<Keys, Raw>;
   using Products = PanelProducts;
+  using Panel = Panels<Outputs || Raw>;
+  /// With Q and K, or with the two parts of a built K or W.
+  using Reads = Accumulator[Outputs || !Raw ? 2 : 1];
 
   struct Record {
     uint4* pieces;
@@ -41,7 +40,7 @@ class Sweep {
       : job_(job),
         route_(route),
         course_(job.spans.steps_of(route.leg), ahead()),
-        handover_(Memory::kProducers == 2 ? 2 : job.stages, job.slabs),
+        handover_(job.stages, job.slabs),
         column_(route.first_slab * kSlab + tile_team() * kTile) {}
 
   __device__ __forceinline__ void run() {
@@ -52,12 +51,13 @@ class Sweep {
     if constexpr (Outputs) {
       out_ = job_.out.at<uint16_t>(route_.leg.row, step, route_.head, own_value());
     } else {
-      residual_ =
-          job_.residual(route_.head, job_.token_at(route_.leg.row, step), way(), column_ / kTile);
+      const int64_t first = job_.token_at(route_.leg.row, step);
+      residual_ = reinterpret_cast<uint32_t*>(job_.residual(route_.head, first, column_ / kTile));
+      aim_checkpoints();
     }
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < course_.chunks; ++turn) {
-      if (keeps()) keep_checkpoint(turn);
+      if (!Outputs && turn == checkpoint_turn_) keep_checkpoint();
       handover_.consumer_wait(turn);
       advance(turn, Memory::ring(job_)[slot]);
       handover_.consumer_release(turn);
@@ -81,19 +81,29 @@ class Sweep {
     return !Outputs && !job_.summarising && column_ < job_.padded_values;
   }
 
-  /// Calls `body(element, address or null)` for this lane's part of a state.
+  /// Calls `body(element, address, whether that is inside)` for this lane's part of a state.
   template <class Body>
-  __device__ __forceinline__ void for_each_element(const StateView& own, const Body& body) {
+  __device__ __forceinline__ void for_each_element(const StateView& whole, const Body& body) {
+    const StateView own = whole.from(tile_column(0), own_value());
+    // Keys and values come in eights, so a lane has all of a block of four or none.
+    const int keys = own.values > 0 ? own.keys : 0;
+    float* corner = own.data;
 #pragma unroll
-    for (int i = 0; i < kTiles * 8; ++i)
-      body(state_[i / 8].x[i % 8], own.at(i / 4 * 8 + i % 2, i / 2 % 2));
+    for (int block = 0; block < 2 * kTiles; ++block, corner += 8 * own.key_pitch) {
+      float* elements = state_[block / 2].x + block % 2 * 4;
+      body(elements[0], corner, 8 * block < keys);
+      body(elements[1], corner + own.key_pitch, 8 * block < keys);
+      body(elements[2], corner + own.value_pitch, 8 * block < keys);
+      body(elements[3], corner + own.key_pitch + own.value_pitch, 8 * block < keys);
+    }
   }
 
   __device__ __forceinline__ void start() {
     const StateView entry = job_.entry_of(route_.leg, route_.head, way(), job_.summarising);
     if (entry.data && column_ < job_.padded_values) {
-      return for_each_element(entry.from(tile_column(0), own_value()),
-                              [](float& element, const float* from) { element = from ? *from : 0; });
+      return for_each_element(entry, [](float& element, const float* from, bool inside) {
+        element = inside ? *from : 0;
+      });
     }
     const int diagonal = own_value() - job_.padded_values - tile_column(0);
 #pragma unroll
@@ -114,19 +124,27 @@ class Sweep {
         to = job_.summary(leg.boundary(0), route_.head, kReverse).from(0, job_.padded_values);
         to = {to.data - job_.padded_values, Keys, 1, Keys, job_.padded_values + Keys};
       }
-      for_each_element(to.from(tile_column(0), own_value()), [](float element, float* address) {
-        if (address) *address = element;
+      for_each_element(to, [](float element, float* address, bool inside) {
+        if (inside) *address = element;
       });
     }
   }
 
-  __device__ __forceinline__ void keep_checkpoint(int turn) const {
-    const int chunk = course_.chunk_at(turn) + !ahead();
-    if (chunk % kStretchChunks != 0) return;
-    const int64_t step = course_.begin + int64_t{chunk} * kChunk;
-    if (step <= route_.leg.steps.begin || step >= route_.leg.steps.end) return;
-    Checkpoint* to = job_.checkpoint(route_.head, job_.token_at(route_.leg.row, step), way()) +
-                     column_ / kTile * job_.checkpoint_parts() * kTiles;
+  /// Finds the first turn that starts between two of the sequence's stretches.
+  __device__ __forceinline__ void aim_checkpoints() {
+    const Leg& leg = route_.leg;
+    const int skipped = ahead() ? kStretchChunks : (course_.chunks - 1) % kStretchChunks + 1;
+    const int turn = leg.has_boundary(way()) ? 0 : skipped;
+    const int64_t step = course_.step_at(turn) + (ahead() ? 0 : kChunk);
+    checkpoint_turn_ = keeps() ? turn : -1;
+    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, step), way()) +
+                  column_ / kTile * job_.checkpoint_parts() * kTiles;
+  }
+
+  __device__ __forceinline__ void keep_checkpoint() {
+    Checkpoint* const to = checkpoint_;
+    checkpoint_turn_ += kStretchChunks;
+    checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
     const auto store = [&](int parts) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -172,11 +190,9 @@ class Sweep {
 
   /// Starts reads = the state times the transposed operands, two tiles of keys at a time, and
   /// decays each pair while its products run. It leaves the last group running.
-  __device__ __forceinline__ void start_reads(Accumulator (&reads)[1 + Outputs],
-                                              ShortPanel* panels,
-                                              const float* decays, float decay) {
-    const int high = Outputs ? kQuery : ahead() || Raw ? kKey : kWrite;
-    const int low = Outputs ? kQueryLow : ahead() ? kKeyLow : kWriteLow;
+  __device__ __forceinline__ void start_reads(Reads& reads, ShortPanel* panels, const float* decays,
+                                              float decay) {
+    const int high = Outputs ? Panel::kQuery : ahead() || Raw ? Panel::kKey : Panel::kWrite;
 #pragma unroll
     for (int first = 0; first < kTiles; first += 2) {
       float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
@@ -195,7 +211,7 @@ class Sweep {
                                tile % kSlabTiles * kTile, adds);
         };
         add(own[tile % 2].high, high, tile > 0), add(own[tile % 2].low, high);
-        if constexpr (!Raw) add(own[tile % 2].high, low);
+        if constexpr (Outputs && !Raw) add(own[tile % 2].high, Panel::kQueryLow);
       }
       if (first % 4 == 2) Products::group();
 #pragma unroll
@@ -204,8 +220,8 @@ class Sweep {
   }
 
   /// Starts the state += `tile` times an operand.
-  __device__ __forceinline__ void start_update(SplitTile& tile, ShortPanel* panels, Panel high,
-                                               Panel low) {
+  __device__ __forceinline__ void start_update(SplitTile& tile, ShortPanel* panels, int high,
+                                               int low) {
     Products::pin(tile);
     Products::begin();
 #pragma unroll
@@ -226,7 +242,7 @@ class Sweep {
     if constexpr (Raw) panels = copied.panels;
     Record record{tokens.record, Outputs ? kRecordPieces : job_.record_pieces(way())};
 
-    Accumulator reads[1 + Outputs] = {};
+    Reads reads = {};
     Products::pin(reads);
     start_reads(reads, panels, built.decays, Raw ? record.factors(0).decay : 0);
     Products::pin(state_);
@@ -249,6 +265,7 @@ class Sweep {
     Products::wait();
     Products::pin(reads);
 
+    if constexpr (!Outputs && !Raw) reads[0] += reads[1];
     values += scaled(reads[Outputs], factors, &Factors::read);
     const SplitTile unsolved = SplitTile::of(values);
     multiply_add(residual, unsolved, solve);
@@ -258,9 +275,9 @@ class Sweep {
       out = scaled(reads[0], factors, &Factors::query);
       multiply_add(out, unsolved, scores);
     }
-    start_update(written, panels, ahead() && !Raw ? kWrite : kKey, ahead() ? kWriteLow : kKeyLow);
+    start_update(written, panels, ahead() && !Raw ? Panel::kWrite : Panel::kKey, ahead() ? Panel::kWriteLow : Panel::kKeyLow);
     if constexpr (Outputs) write_out(out, course_.tokens_at(turn));
-    if (!ahead()) start_update(queried, panels, kQuery, kQueryLow);
+    if (!ahead()) start_update(queried, panels, Panel::kQuery, Panel::kQueryLow);
     if (keeps()) keep_residual(residual, course_.tokens_at(turn));
     Products::wait();
     Products::pin(state_), Products::pin(written);
@@ -286,10 +303,14 @@ class Sweep {
     for (int n = 0; n < 4; ++n) {
       uint32_t high, low;
       split_pair(tile.x[element(n, 0)], tile.x[element(n, 1)], high, low);
-      uint32_t* to = residual_[after_first_token(n)].high + tile_row(0);
-      if (after_first_token(n) < tokens - token(0)) to[0] = high, to[kTile / 2] = low;
+      // In words.
+      constexpr int kPitch = sizeof(Residuals) / 4;
+      const int column = (ahead() ? kResidualColumn : kGradResidualColumn) / 2 + tile_row(0);
+      const int place = column ^ token(n) % 8 * 4;
+      uint32_t* row = residual_ + after_first_token(n) * kPitch;
+      if (after_first_token(n) < tokens - token(0)) row[place] = high, row[place ^ kTile / 2] = low;
     }
-    residual_ += ahead() ? kChunk : -kChunk;
+    residual_ += (ahead() ? kChunk : -kChunk) * int{sizeof(Residuals) / 4};
   }
 
   const Job& job_;
@@ -299,7 +320,9 @@ class Sweep {
   const int column_;
   // Where this lane's next results go.
   uint16_t* out_;
-  Residual* residual_;
+  uint32_t* residual_;
+  Checkpoint* checkpoint_;
+  int checkpoint_turn_;
   Accumulator state_[kTiles];
 };
 
@@ -369,25 +392,17 @@ __global__ void __launch_bounds__((kMostScanThreads<Keys, Raw>), 1)
   const int producer = uniform_team() / kSlabTiles - job.slabs;
   if (producer >= 0) {
 #if POLYKERN_HOPPER
-    if constexpr (kMovesRegisters) hopper::deallocate_registers<96>();
+    if constexpr (kMovesRegisters) hopper::deallocate_registers<88>();
 #endif
     Routes{job}.for_each(
         drawn, [&](const Route& route) { Feed<Keys, Raw, Outputs>(job, route, producer).run(); });
   } else {
 #if POLYKERN_HOPPER
-    if constexpr (kMovesRegisters) hopper::allocate_registers<160>();
+    if constexpr (kMovesRegisters) hopper::allocate_registers<168>();
 #endif
     Routes{job}.for_each(drawn,
                          [&](const Route& route) { Sweep<Keys, Raw, Outputs>(job, route).run(); });
   }
-}
-
-inline bool runs_hopper_code([[maybe_unused]] const Context& context) {
-#if POLYKERN_CUDA
-  return hopper::runs_on(context.device.device_id);
-#else
-  return false;
-#endif
 }
 
 /// Two slabs in a block share its operands, but one alone has the shorter critical path.
@@ -409,7 +424,7 @@ void start_scan(const Context& context, const Job& given) {
     Job job = given;
     const int producers = Memory::producers_on(runs_hopper_code(context));
     const size_t room = most_shared_bytes() - (POLYKERN_CUDA ? 1024 : 16);
-    job.stages = 2, job.lookahead = 1;
+    job.stages = producers == 2 && job.tune[3] == 0 ? 4 : 2, job.lookahead = 1;
     if (Memory::bytes(job) > room) job.stages = 1;
     job.lookahead = job.tune[0] ? job.tune[0] : producers == 2 ? 4 : 3;
     while (Memory::bytes(job) > room) job.lookahead -= producers;
