@@ -40,9 +40,10 @@ install_wheel() {
 
 # Passes on a build's progress, and all of its output if it fails.
 with_progress() {
+  local log=build/$(basename "$0" .sh).last.log
   mkdir -p build
-  "$@" 2>&1 | tee build/last.log | sed -unE 's/^ *(\[[0-9]+\/[0-9]+\]) .*[ /]([^ /]+)$/\1 \2/p' ||
-    { cat build/last.log && return 1; }
+  "$@" 2>&1 | tee "$log" | sed -unE 's/^ *(\[[0-9]+\/[0-9]+\]) .*[ /]([^ /]+)$/\1 \2/p' ||
+    { cat "$log" && return 1; }
 }
 
 # Builds for this machine's GPUs, and without any for the CPU alone. POLYKERN_CUDA and POLYKERN_HIP

@@ -1,14 +1,21 @@
-# Compiles and links the HIP back end with Debian's packages, and runs its kernels on the emulator.
-# Clang compiles the host code too, which no other build tests.
+# hip.sh [build|test]: compiles and links the HIP back end with Debian's packages, and runs its
+# kernels on the emulator. Clang compiles the host code too, which no other build tests.
+# HIP_ARCHITECTURES may name other targets. Each takes about 15 minutes of one core.
 source "$(dirname "$0")/environment.sh"
-install_groups build test
+install_groups build
 
-cmake -S . -B build/hip -G Ninja -DPOLYKERN_HIP=ON -DPOLYKERN_EMULATOR=ON -DPOLYKERN_TESTS=ON \
-  -DSKBUILD=ON -DPython_EXECUTABLE="$(command -v python)" \
-  -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" \
-  -DCMAKE_CXX_COMPILER=clang++-15 -DCMAKE_HIP_COMPILER=clang++-15 \
-  -DCMAKE_HIP_FLAGS='--rocm-path=/usr --rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode'
-with_progress cmake --build build/hip
+if [[ ${1:-} != test ]]; then
+  cmake -S . -B build/hip -G Ninja -DPOLYKERN_HIP=ON -DPOLYKERN_EMULATOR=ON -DPOLYKERN_TESTS=ON \
+    -DSKBUILD=ON -DPython_EXECUTABLE="$(command -v python)" \
+    -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" \
+    -DCMAKE_CXX_COMPILER=clang++-15 -DCMAKE_HIP_COMPILER=clang++-15 \
+    -DCMAKE_HIP_ARCHITECTURES="${HIP_ARCHITECTURES:-gfx90a}" \
+    -DCMAKE_HIP_FLAGS='--rocm-path=/usr --rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode'
+  with_progress cmake --build build/hip
+fi
+[[ ${1:-} == build ]] && exit
+
+install_groups test
 ctest --test-dir build/hip --output-on-failure
 python -m pip install --quiet nanobind-backend
 

@@ -22,6 +22,8 @@ INDEXED = [
     ("kda-padded spans", "valid"),
     ("kda_decode-packed", "cu_seqlens"),
     ("kda_decode-pool", "state_indices"),
+    ("kda_decode-padded", "valid"),
+    ("kda_decode-drafts", "draft_indices"),
     ("kda_decode-prefill", "state_indices"),
     ("causal_conv1d-packed", "cu_seqlens"),
     ("causal_conv1d-padded", "valid"),
@@ -128,11 +130,18 @@ def check_shared_and_full_slots_are_named(driver):
         driver,
         lambda: pk.kda_decode(q, q, q, -q, q[..., 0], state, state_indices=tensor(1, 1)),
     )
+    rows = {"state_indices": tensor(0, 1), "draft_indices": tensor([2], [0])}
+    assert_found(
+        "kda_decode: draft_indices must be distinct",
+        driver,
+        lambda: pk.kda_decode(q, q, q, -q, q[..., 0], state, **rows),
+    )
 
 
 GATED = [
     Case(kda.KDA, "few steps", kda.inputs(2, 5)),
     Case(kda.KDA, "chunks", kda.inputs(1, 100, heads=(1, 1), sizes=(64, 64))),
+    Case(kda.KDA, "chunks with one gate", kda.inputs(1, 100, heads=(1, 1), per_head=True)),
     Case(
         kda.KDA, "one gate a head", kda.inputs(1, 100, heads=(1, 1), sizes=(20, 9), per_head=True)
     ),

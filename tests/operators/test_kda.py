@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import polykern as pk
+from helpers import locality
 from helpers.common import arguments_of, case_named
 from polykern._check.case import Case
 from polykern._check.compare import measure
@@ -15,9 +16,16 @@ def steps(arguments, begin, end):
     return arguments | {name: arguments[name][:, begin:end] for name in TOKENS}
 
 
-@pytest.mark.parametrize("name", ["strong", "weak", "spans", "leaning keys", "twenty keys in turn"])
-def test_bfloat16_outputs_are_within_6e_3(name, driver):
-    assert measure(case_named(f"kda-{name}"), "bfloat16", driver)["out"] <= 6e-3
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("strong", "weak", "spans", "leaning keys", "twenty keys in turn", "one key 64 times"),
+        *("one key and any queries", "nearly parallel keys", "a gate a head and one key"),
+    ],
+)
+def test_bfloat16_outputs_and_their_gradients_are_within_6e_3(name, driver):
+    errors = measure(case_named(f"kda-{name}"), "bfloat16", driver)
+    assert max(errors[x] for x in ("out", *(f"grad {token}" for token in TOKENS))) <= 6e-3
 
 
 def test_two_halves_chained_equal_one_call(driver):
@@ -97,27 +105,73 @@ def test_nan_in_one_sequence_leaves_the_others_alone(driver):
     assert torch.equal(out[1], clean[1])
 
 
-def test_only_the_heads_that_need_it_are_redone_in_float32(gpu):
-    arguments = arguments_of("kda-one head repeats its key", TorchDriver(gpu), "bfloat16")
-    with pk.use_kernel("gpu_portable"):
-        in_float32 = pk.kda(**arguments).out
-    out = pk.kda(**arguments).out
-    assert [torch.equal(out[:, :, h], in_float32[:, :, h]) for h in range(3)] == [
-        False,
-        True,
-        False,
-    ]
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("per_head", [False, True])
+def test_later_tokens_leave_earlier_outputs_alone(per_head, dtype, driver):
+    locality.check_later_tokens_leave_earlier_outputs_alone(per_head, dtype, driver)
 
 
-def test_forward_and_backward_take_under_16_times_the_memory_of_q(gpu):
-    shape = (1, 8192, 16)
+@pytest.mark.parametrize("case", locality.WIDE_RANGES, ids=str)
+def test_each_output_is_right_for_its_own_size(case, driver):
+    locality.check_each_output_is_right_for_its_own_size(case, driver)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_prompt_among_single_tokens_equals_two_calls(dtype, driver):
+    build = kda.inputs(1, 205, cu_seqlens=(0, 1, 2, 202, 203, 204, 205, 205, 205))
+    arguments = arguments_of(Case(kda.KDA, "mixed", build), driver, dtype)
+    offsets, pool = arguments.pop("cu_seqlens"), arguments.pop("initial_state")
+    apart = pool.clone()
+    out = pk.kda_decode(**arguments, state=pool, cu_seqlens=offsets)
+    prompt = pk.kda_decode(**steps(arguments, 2, 202), state=apart[2:3])
+    singles = [0, 1, 202, 203, 204]
+    rows = torch.tensor([0, 1, 3, 4, 5], device=driver.device)
+    tokens = {name: arguments[name][0, singles, None] for name in TOKENS}
+    others = pk.kda_decode(**arguments | tokens, state=apart, state_indices=rows)
+    assert torch.equal(out[:, 2:202], prompt) and torch.equal(out[0, singles, None], others)
+    assert torch.equal(pool, apart)
+
+
+def test_rolling_back_to_a_draft_equals_never_taking_the_rest(driver):
+    arguments = arguments_of("kda-softplus", driver)
+    pool = torch.zeros(10, *arguments["initial_state"].shape[1:], device=driver.device)
+    rows = torch.arange(10, device=driver.device).view(2, 5)
+    expected = pk.kda(**arguments).out
+    pool[rows[:, 0]] = arguments.pop("initial_state")
+    drafts = steps(arguments, 0, 4)
+    drafts["v"] = torch.cat([drafts["v"][:, :2], -drafts["v"][:, 2:]], 1)  # Two wrong guesses.
+    pk.kda_decode(**drafts, state=pool, state_indices=rows[:, 0], draft_indices=rows[:, 1:])
+    rest = pk.kda_decode(**steps(arguments, 2, None), state=pool, state_indices=rows[:, 2])
+    torch.testing.assert_close(rest, expected[:, 2:])
+
+
+@pytest.mark.parametrize(
+    ("drafts", "message"),
+    [([[3], [4]], "must be -1 or one of the 4"), ([[2], [2]], "must be dis"), ([[1], [2]], "must be dis")],
+)
+def test_bad_draft_indices_are_named_and_nothing_is_written(drafts, message, cpu):
+    q, pool = torch.ones(2, 1, 1, 8), torch.zeros(4, 1, 8, 8)
+    indices = {"state_indices": torch.arange(2), "draft_indices": torch.tensor(drafts)}
+    with pytest.raises(ValueError, match=f"draft_indices {message}"):
+        pk.kda_decode(q, q, q, -q, q[..., 0], pool, **indices)
+    assert not pool.any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "length", "most"), [(8192, 96, None, 11), (16384, 16, 4, 24)]
+)
+def test_forward_and_backward_take_a_small_multiple_of_the_memory_of_q(
+    tokens, heads, length, most, gpu
+):
+    shape = (1, tokens, heads)
     q, k, v, g, grad = torch.randn(5, *shape, 128, dtype=torch.bfloat16, device=gpu)
     inputs = [x.requires_grad_() for x in (q, k, v, g, torch.rand(shape, device=gpu))]
+    offsets = length and torch.arange(0, tokens + 1, length, device=gpu)
+    options = {"l2norm": True, "gate": "softplus", "A_log": q[0, 0, :, 0].detach()}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = pk.kda(*inputs, l2norm=True, gate="softplus", A_log=q[0, 0, :, 0].detach()).out
-    torch.autograd.grad(out, inputs, grad)
-    assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
+    torch.autograd.grad(pk.kda(*inputs, **options, cu_seqlens=offsets).out, inputs, grad)
+    assert torch.cuda.max_memory_allocated() - before < most * q.nbytes
 
 
 def test_gradcheck(cpu):
@@ -158,12 +212,11 @@ def test_few_heads_have_the_same_bits_however_threads_divide_them(gate_per_head,
     torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("later", [1e30, torch.nan])
-def test_on_the_cpu_later_tokens_leave_earlier_outputs_alone(later, cpu):
+def test_on_the_cpu_later_nan_leaves_earlier_outputs_alone(cpu):
     arguments = arguments_of("kda-softplus", TorchDriver())
     expected = pk.kda(**arguments).out
     for name in TOKENS:
-        arguments[name][:, 21:] = later
+        arguments[name][:, 21:] = torch.nan
     assert torch.equal(pk.kda(**arguments).out[:, :21], expected[:, :21])
 
 

@@ -121,17 +121,8 @@ class _DeltaRule(Layer):
         }
         if cache is None:
             out = kda(*tokens, valid=valid, **options).out
-        elif valid is None:
-            out = kda_decode(*tokens, cache["state"], **options)
         else:
-            out, state = kda(
-                *tokens,
-                valid=valid,
-                initial_state=cache["state"],
-                output_final_state=True,
-                **options,
-            )
-            shim.assign(cache["state"], state)
+            out = kda_decode(*tokens, cache["state"], valid=valid, **options)
         if self._parts > 1:
             out = self._heads(self._merged(out), self.head_v_dim)
         return self.o_proj(self._merged(self._normalised(out, x)))

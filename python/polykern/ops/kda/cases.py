@@ -199,7 +199,7 @@ CASES = (
         Case(
             KDA,
             f"a gate a head, of {keys} and {values}",
-            inputs(1, 150, heads=(1, group), sizes=(keys, values), per_head=True, gate="softplus"),
+            inputs(1, 150, heads=(1, group), sizes=(keys, values), per_head=True),
         )
         for keys, values, group in ((128, 128, 2), (64, 128, 3), (128, 64, 1), (200, 40, 2))
     ),

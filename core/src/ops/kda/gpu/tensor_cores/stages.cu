@@ -28,7 +28,7 @@ void align_inputs(const Context& context, Job& job, Workspace& workspace) {
 void take_memory(Job& job, Workspace& workspace) {
   const int64_t entries = job.round_heads * job.tokens();
   job.spans = Spans(job.sequences, job.round_heads * job.directions(), multiprocessor_count(),
-                    tuned("PK_FEWEST", 6));
+                    tuned("PK_FEWEST", job.backward ? 4 : 6));
   job.take_summaries(workspace);
   for (int direction = 0; direction < job.directions(); ++direction)
     job.records[direction] = workspace.take<uint4>(entries * job.record_pieces(direction));
