@@ -4,7 +4,7 @@
 # template arguments that stand for @ in it. The files are appended to `instance_sources`.
 function(polykern_instantiate header declaration)
   cmake_path(GET CMAKE_CURRENT_LIST_DIR FILENAME family)
-  cmake_path(GET header STEM stem)
+  cmake_path(REMOVE_EXTENSION header OUTPUT_VARIABLE stem)
   foreach(group ${ARGN})
     set(text "#include \"ops/${family}/${header}\"\nnamespace polykern::${family} {\n")
     string(REPLACE " " ";" instances ${group})

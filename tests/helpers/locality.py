@@ -20,7 +20,10 @@ def _times(name, factor, index):
 _EVERY_16TH = np.s_[:, 5::16]
 _RANGES = {
     "one token of v in 16": {"edits": [_times("v", 1e9, _EVERY_16TH)]},
-    "one token of v in 16, strong gates": {"gate_shift": 0, "edits": [_times("v", 1e9, _EVERY_16TH)]},
+    "one token of v in 16, strong gates": {
+        "gate_shift": 0,
+        "edits": [_times("v", 1e9, _EVERY_16TH)],
+    },
     "one token of q in 16": {"l2norm": False, "edits": [_times("q", 1e7, _EVERY_16TH)]},
     "tiny first betas": {"state": False, "edits": [_times("beta", 1e-7, np.s_[:, :32])]},
     "a large state": {"edits": [_times("initial_state", 1e4, ...), kda._among("g", -1.5)]},

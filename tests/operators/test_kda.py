@@ -147,7 +147,11 @@ def test_rolling_back_to_a_draft_equals_never_taking_the_rest(driver):
 
 @pytest.mark.parametrize(
     ("drafts", "message"),
-    [([[3], [4]], "must be -1 or one of the 4"), ([[2], [2]], "must be dis"), ([[1], [2]], "must be dis")],
+    [
+        ([[3], [4]], "must be -1 or one of the 4"),
+        ([[2], [2]], "must be dis"),
+        ([[1], [2]], "must be dis"),
+    ],
 )
 def test_bad_draft_indices_are_named_and_nothing_is_written(drafts, message, cpu):
     q, pool = torch.ones(2, 1, 1, 8), torch.zeros(4, 1, 8, 8)

@@ -3,11 +3,7 @@
 #pragma once
 
 #include "cpu/transpose.h"
-
-namespace polykern {
-/// Whether this CPU has them, and is faster with them than in float32. isa.cpp defines it.
-bool prefers_bfloat16_pairs();
-}  // namespace polykern
+#include "runtime/isa.h"
 
 namespace polykern::cpu {
 namespace {

@@ -53,6 +53,10 @@ const char* rule_of(Fault fault) {
       return "state_indices must be -1 or one of the rows of state";
     case Fault::shared_state:
       return "state_indices must be distinct";
+    case Fault::draft_index:
+      return "draft_indices must be -1 or one of the rows of state";
+    case Fault::shared_draft:
+      return "draft_indices must be distinct, and none of state_indices";
     case Fault::log_gate:
       return "g must be at most 0 when gate is 'log'";
     case Fault::expert:

@@ -19,6 +19,8 @@ enum class Fault : uint8_t {
   shared_slot,
   state_index,
   shared_state,
+  draft_index,
+  shared_draft,
   log_gate,  ///< Its value is a float's bits.
   expert,
   row,

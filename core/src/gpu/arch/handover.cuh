@@ -12,7 +12,7 @@ namespace polykern::gpu {
 
 class Handover {
  public:
-  static constexpr int kGroupThreads = 128, kMostStages = POLYKERN_CUDA ? 4 : 2;
+  static constexpr int kGroupThreads = 128, kMostStages = 4;
 
   __device__ __forceinline__ Handover(int stages, int consumers)
       : stages_(stages), consumers_(consumers) {}
@@ -25,12 +25,18 @@ class Handover {
   /// Until the consumers have released what the turn's stage held. A producer must also acquire
   /// its turns among the `stages` after the last, which leaves the barriers ready for another run.
   __device__ __forceinline__ void producer_acquire(int turn) const {
-    if (turn >= stages_ && (kNamed || stages_ == 1)) sync(empty(turn), releasers());
+    if (kNamed || stages_ == 1) sync(empty(turn), releasers());
   }
 
   __device__ __forceinline__ void producer_commit(int turn) const {
     arrive(full(turn, 0), 2 * kGroupThreads);
     if (kNamed && consumers_ > 1) arrive(full(turn, 1), 2 * kGroupThreads);
+  }
+
+  /// Before the first turn, since all the stages are free.
+  __device__ __forceinline__ void consumer_start() const {
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage) consumer_release(stage);
   }
 
   __device__ __forceinline__ void consumer_wait(int turn) const {

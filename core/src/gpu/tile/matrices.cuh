@@ -2,8 +2,6 @@
 // `at(row, column)`, and keeps every aligned 16 bytes of a row together.
 #pragma once
 
-#include <type_traits>
-
 #include "gpu/arch/vendor.cuh"
 
 namespace polykern::gpu {
@@ -17,33 +15,6 @@ struct alignas(16) Padded {
 
   __device__ __forceinline__ T* at(int row, int column) { return &rows[row][column]; }
 };
-
-/// Four 8 x 8 blocks, so that a tile is written from registers in whole cache lines.
-struct alignas(16) BlockedTile {
-  Float16 blocks[2][2][8][8];
-
-  __device__ __forceinline__ Float16* at(int row, int column) {
-    return &blocks[column >> 3][row >> 3][row & 7][column & 7];
-  }
-};
-
-/// Rows of 128 bytes whose pieces are shuffled as Hopper's tensor cores expect. For those, it must
-/// start at a multiple of 1024 bytes.
-struct alignas(16) SwizzledPanel {
-  Float16 rows[kTile][kPanelColumns];
-
-  __device__ __forceinline__ Float16* at(int row, int column) {
-    return &rows[row][column ^ (row & 7) * 8];
-  }
-};
-
-template <class T>
-using StoredTile =
-    std::conditional_t<std::is_same_v<T, Float16>, BlockedTile, Padded<T, kTile, kTile>>;
-
-template <class T>
-using Panel =
-    std::conditional_t<std::is_same_v<T, Float16>, SwizzledPanel, Padded<T, kTile, kPanelColumns>>;
 
 /// Plain rows anywhere in memory.
 struct FloatRows {

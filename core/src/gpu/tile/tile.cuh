@@ -128,26 +128,6 @@ struct Tile {
       *reinterpret_cast<uint32_t*>(to) = words[i / 2];
     }
   }
-
-  /// To global memory.
-  __device__ __forceinline__ void store(BlockedTile& to) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      store_streaming(reinterpret_cast<uint32_t*>(&to) + i * kTileLanes + tile_lane(), words[i]);
-    }
-  }
-
-  /// The 8 elements of the transpose that start at `piece_row()` and `piece_column()`.
-  __device__ __forceinline__ uint4 transposed_piece() const {
-    TileWords w;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) w[i] = transpose_block(words[i % 2 * 2 + i / 2]);
-    return trade_words(w);
-  }
-  __device__ __forceinline__ static int piece_row() {
-    return tile_lane() / 4 + tile_lane() % 2 * 8;
-  }
-  __device__ __forceinline__ static int piece_column() { return (tile_lane() & 2) * 4; }
 };
 
 /// The left side of products. The right side is in shared memory, or anywhere for float32.

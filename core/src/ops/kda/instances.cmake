@@ -1,6 +1,6 @@
 polykern_instantiate(gpu/float32/scan.cuh "void float32::start_scan<@>(const Context&, const Job&)"
   "64,true 64,false" "128,true 128,false" 256,false 256,true)
-polykern_instantiate(gpu/tensor_cores/sweep.cuh
+polykern_instantiate(gpu/tensor_cores/scan.cuh
   "void tensor_cores::start_scan<@>(const Context&, const Job&)"
   "64,false 64,true" "128,false 128,true" 256,false)
 polykern_instantiate(gpu/tensor_cores/gradients_by_channel.cuh

@@ -90,8 +90,8 @@ bool has_aligned_rows(const Strided<4>& tensor) {
   const int64_t strides = tensor.strides[0] | tensor.strides[1] | tensor.strides[2];
   const uintptr_t bytes =
       reinterpret_cast<uintptr_t>(tensor.data) | strides * size_of(tensor.dtype);
-  return !tensor || (tensor.inner_stride() == 1 && bytes % 16 == 0 &&
-                     std::abs(tensor.strides[1]) < 1 << 28);
+  return !tensor ||
+         (tensor.inner_stride() == 1 && bytes % 16 == 0 && std::abs(tensor.strides[1]) < 1 << 28);
 }
 
 }  // namespace polykern::kda

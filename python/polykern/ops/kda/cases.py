@@ -169,7 +169,9 @@ def _ill(
 ) -> _Build:
     """Beta near 1 and a gate near 0."""
     edits = (_among("beta", 0.98, 0.99, 1.0), *edits)
-    return inputs(1, length, heads=(heads, heads), sizes=sizes, gate_shift=-9, edits=edits, **options)
+    return inputs(
+        1, length, heads=(heads, heads), sizes=sizes, gate_shift=-9, edits=edits, **options
+    )
 
 
 _INF = float("inf")
@@ -215,7 +217,12 @@ CASES = (
         KDA,
         "a gate a head, packed",
         inputs(
-            260, **_SMALL, per_head=True, gate="sigmoid", cu_seqlens=_OFFSETS, edits=[_poison_padding]
+            260,
+            **_SMALL,
+            per_head=True,
+            gate="sigmoid",
+            cu_seqlens=_OFFSETS,
+            edits=[_poison_padding],
         ),
     ),
     Case(KDA, "no parameters", inputs(1, 40, gate="sigmoid", edits=[_without("A_log", "dt_bias")])),

@@ -96,7 +96,6 @@ __device__ __forceinline__ int lowest_lane(LaneMask lanes) { return __ffs(lanes)
 // The same within a team, all of whose lanes must call them together.
 
 __device__ __forceinline__ uint32_t team_ballot(bool vote) { return ballot(vote); }
-__device__ __forceinline__ uint32_t team_max(uint32_t value) { return wave_max(value); }
 template <class T>
 __device__ __forceinline__ T team_shuffle(T value, int lane) {
   return shuffle(value, lane);
@@ -244,6 +243,15 @@ template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
   extern __shared__ __align__(1024) uint4 dynamic_shared_words[];
   return reinterpret_cast<T*>(dynamic_shared_words);
+}
+
+/// A global address, `count` times `pitch` bytes on. Left to itself, the compiler would turn a
+/// constant count into several shifts and additions.
+template <class T>
+__device__ __forceinline__ T* moved(T* address, int count, int pitch) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(pitch));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 /// For data that nothing will read while it is still in the cache.

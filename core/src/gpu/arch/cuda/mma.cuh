@@ -26,12 +26,6 @@ __device__ __forceinline__ void load_matrix(TileWords& w, const RowOf& row_of) {
   }
 }
 
-/// Transposes the 8 x 8 block that one word of each lane makes up.
-__device__ __forceinline__ uint32_t transpose_block(uint32_t word) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-  return word;
-}
-
 #define POLYKERN_MMA(shape_and_types, kind)                                       \
   asm volatile("mma.sync.aligned." shape_and_types                                \
                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

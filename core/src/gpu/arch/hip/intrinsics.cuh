@@ -93,20 +93,18 @@ __device__ __forceinline__ LaneMask lanes_sharing(int value) {
   return own;
 }
 
-__device__ __forceinline__ uint32_t max_over(int lanes, uint32_t value) {
+__device__ __forceinline__ uint32_t wave_max(uint32_t value) {
 #pragma unroll
-  for (int bit = 1; bit < lanes; bit *= 2) {
+  for (int bit = 1; bit < kWaveSize; bit *= 2) {
     const uint32_t other = shuffle_xor(value, bit);
     value = other > value ? other : value;
   }
   return value;
 }
-__device__ __forceinline__ uint32_t wave_max(uint32_t value) { return max_over(kWaveSize, value); }
 
 __device__ __forceinline__ uint32_t team_ballot(bool vote) {
   return ballot(vote) >> (wave_lane() & 32);
 }
-__device__ __forceinline__ uint32_t team_max(uint32_t value) { return max_over(32, value); }
 template <class T>
 __device__ __forceinline__ T team_shuffle(T value, int lane) {
   return shuffle(value, (wave_lane() & 32) | (lane & 31));
@@ -200,6 +198,11 @@ __device__ __forceinline__ T* dynamic_shared() {
 
 __device__ __forceinline__ uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   return (word & mask) | bits;
+}
+
+template <class T>
+__device__ __forceinline__ T* moved(T* address, int count, int pitch) {
+  return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(address) + int64_t{count} * pitch);
 }
 
 template <class Word>

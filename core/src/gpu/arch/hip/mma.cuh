@@ -34,12 +34,6 @@ __device__ __forceinline__ void load_matrix(TileWords& w, const RowOf& row_of) {
   }
 }
 
-__device__ __forceinline__ uint32_t transpose_block(uint32_t word) {
-  const int r = threadIdx.x % 32 / 4, holder = threadIdx.x % 4 * 8 + r / 2;
-  return pick_bytes(team_shuffle(word, holder), team_shuffle(word, holder + 4),
-                    r % 2 ? 0x7632 : 0x5410);
-}
-
 namespace hip {
 
 template <class T, int Count>

@@ -55,19 +55,6 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
-/// The whole warp calls this with the same arguments, and one copy starts.
-__device__ __forceinline__ void start_bulk_copy(void* shared, const void* global, int bytes,
-                                                uint64_t& barrier) {
-  asm volatile(
-      "{ .reg .pred chosen;"
-      "  elect.sync _|chosen, 0xffffffff;"
-      "  @chosen mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      "  @chosen cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-      "      [%0], [%1], %2, [%3]; }" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
-      : "memory");
-}
-
 __device__ __forceinline__ void mbarrier_wait(uint64_t& barrier, int parity) {
   asm volatile(
       "{ .reg .pred ended;"

@@ -89,9 +89,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void compose(const Context& context, const Round& round) {
   const int64_t items = round.spans.boundaries * round.round_heads * round.directions() *
                         (round.padded_values / kValues);
-  with_key_size(round, [&](auto keys) {
-    launch(context, compose_spans<keys()>, {items, kThreads}, round);
-  });
+  with_key_size(
+      round, [&](auto keys) { launch(context, compose_spans<keys()>, {items, kThreads}, round); });
 }
 
 }  // namespace polykern::kda

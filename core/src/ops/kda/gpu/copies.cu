@@ -22,11 +22,11 @@ struct Padding : Inputs {
 __device__ void check_drafts(const Inputs& in, int64_t sequence) {
   for (int step = 0; step < in.drafts; ++step) {
     const int64_t row = in.draft_indices.integer(sequence, step);
-    if (row < -1 || row >= in.pool_size) return in.faults.report(Fault::state_index, row);
+    if (row < -1 || row >= in.pool_size) return in.faults.report(Fault::draft_index, row);
     for (int64_t other = lane_index(); row >= 0 && other < in.sequences.count; other += kWaveSize) {
       int uses = in.state_indices.integer(other) == row;
       for (int i = 0; i < in.drafts; ++i) uses += in.draft_indices.integer(other, i) == row;
-      if (uses > (other == sequence)) in.faults.report(Fault::shared_state, row);
+      if (uses > (other == sequence)) in.faults.report(Fault::shared_draft, row);
     }
   }
 }

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) list_work(const POLYKERN_GRID_CONSTA
     __syncthreads();
 #pragma unroll
     for (int list = 0; list < Schedule::kLists; ++list) {
-      if (threadIdx.x == kThreads - 1) totals[list] = lesser(places[list] + own[list], to.most[list]);
+      if (threadIdx.x == kThreads - 1)
+        totals[list] = lesser(places[list] + own[list], to.most[list]);
     }
   }
   __syncthreads();

@@ -24,9 +24,9 @@ __global__ void __launch_bounds__(kThreads) sum_stretches(const POLYKERN_GRID_CO
     return float2{float(bias), float(log_rate)};
   };
   const int64_t pitch = int64_t{job.value_heads} * width, slice = threadIdx.x / width;
-  sums[threadIdx.x] =
-      sum_of(job.parameter_sums + slice * pitch + head * width + threadIdx.x % width,
-             ceil_div((job.counted ? *job.counted : job.stretches) - slice, slices), slices * pitch);
+  sums[threadIdx.x] = sum_of(
+      job.parameter_sums + slice * pitch + head * width + threadIdx.x % width,
+      ceil_div((job.counted ? *job.counted : job.stretches) - slice, slices), slices * pitch);
   __syncthreads();
   const Gradients& to = job.grads;
   if (threadIdx.x < width) {

@@ -21,9 +21,10 @@ struct Job : Round {
   Slots chunks, stretches;
   bool summarising = false;
 
-  char* records = nullptr;            // [chunk slot, head]
-  StoredTile* residuals = nullptr;    // [chunk slot, head, R or U, value tile], transposed
-  StoredTile* checkpoints = nullptr;  // [stretch slot, head, S or G, value tile, key tile], likewise
+  char* records = nullptr;          // [chunk slot, head]
+  StoredTile* residuals = nullptr;  // [chunk slot, head, R or U, value tile], transposed
+  StoredTile* checkpoints =
+      nullptr;  // [stretch slot, head, S or G, value tile, key tile], likewise
 
   explicit Job(const Round& round)
       : Round(round), chunks(sequences, kChunk), stretches(sequences, kStretch) {}

@@ -120,9 +120,8 @@ class Contraction {
                       sizeof stage.checkpoints[0]);
     }
     const Strided<4>& grad = job_.grads.out;
-    start_token_copy(stage.grad_out, grad,
-                                           corner_ + first * grad.inner_stride(), tokens_,
-                                           job_.value_size - first);
+    start_token_copy(stage.grad_out, grad, corner_ + first * grad.inner_stride(), tokens_,
+                     job_.value_size - first);
     group_copies();
   }
 

@@ -117,7 +117,7 @@ class Finish {
     for (int i = 0; i < kOperands * kChunk; i += kWidth) {
       grads.operands[i / kChunk][i % kChunk / kWidth] =
           Pack<float, kWidth>::load(grad_tile(panels[i / kChunk], threadIdx.x % kSlab / kTile)
-                                    .at(threadIdx.x % kTile, i % kChunk));
+                                        .at(threadIdx.x % kTile, i % kChunk));
     }
     grads.decay = record(turn).decays()[decay_place(threadIdx.x)];
     return grads;
@@ -178,9 +178,9 @@ class Finish {
     SumsByLane<kChunk> by_beta;
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) {
-      const float by_write = chunk.follow_write(
-          j, record.betas[j][0], by_written[j],
-          record.mix_grads[kSolve][j], record.mix_grads[kScores][j]);
+      const float by_write =
+          chunk.follow_write(j, record.betas[j][0], by_written[j], record.mix_grads[kSolve][j],
+                             record.mix_grads[kScores][j]);
       along_norms.push(2 * j, chunk.q[j] * chunk.dq[j]);
       along_norms.push(2 * j + 1, chunk.k[j] * chunk.dk[j]);
       by_beta.push(j, chunk.k[j] * by_write);
@@ -229,8 +229,7 @@ class Finish {
   }
 
   /// Half of the lanes write beta's gradient, and half that of a head's one gate.
-  __device__ __forceinline__ void write_for_head(Turn turn,
-                                                 float2& parameters) const {
+  __device__ __forceinline__ void write_for_head(Turn turn, float2& parameters) const {
     const int token = tile_lane() % kChunk;
     if (token >= tokens(turn)) return;
     const float sum = total(kTileLanes + tile_lane());

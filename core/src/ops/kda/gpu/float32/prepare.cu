@@ -37,11 +37,7 @@ class Preparation {
  public:
   __device__ __forceinline__ Preparation(const Job& job, const Piece& chunk, uint32_t slot,
                                          int head, Memory& memory)
-      : job_(job),
-        chunk_(chunk),
-        head_(head),
-        record_(job.record(slot, head)),
-        memory_(memory) {}
+      : job_(job), chunk_(chunk), head_(head), record_(job.record(slot, head)), memory_(memory) {}
 
   __device__ __forceinline__ void run() const {
     const int64_t step = chunk_.begin + lesser(tile_lane() / 2, chunk_.tokens - 1);
@@ -86,7 +82,8 @@ class Preparation {
     sync_wave();
   }
 
-  __device__ __forceinline__ static void read(StagedTokens<kSweep, kWidth>& staged, int token, Row& to) {
+  __device__ __forceinline__ static void read(StagedTokens<kSweep, kWidth>& staged, int token,
+                                              Row& to) {
     load_pairs<kWidth>(&staged.own(token), to);
   }
 

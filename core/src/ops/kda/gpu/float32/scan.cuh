@@ -26,11 +26,13 @@ class Sweep {
         course_(job.spans.steps_of(leg), kAhead),
         first_slot_(job.chunks.first(job, leg.sequence) +
                     (course_.begin - leg.steps.begin) / kChunk),
-        feed_(job, course_, job.record(first_slot_, head), kAhead ? job.v : job.grads.out,
-              leg.row, head, slab * kSlab) {}
+        feed_(job, course_, job.record(first_slot_, head), kAhead ? job.v : job.grads.out, leg.row,
+              head, slab * kSlab) {}
 
   __device__ __forceinline__ void run() {
-    if (job_.summarising && (!leg_.has_boundary(!Way) || (is_identity() && !leg_.has_boundary(Way)))) return;
+    if (job_.summarising &&
+        (!leg_.has_boundary(!Way) || (is_identity() && !leg_.has_boundary(Way))))
+      return;
     feed_.start();
     start();
     const int64_t first_stretch =

@@ -13,8 +13,7 @@ struct ScanMemory {
     StoredTile mixes[kMixes];
     Padded<float, kChunk, kSlab> values;  // v or dO.
   };
-  static constexpr int kStages =
-      lesser<int>(2, (kSharedBytes - 1024) / sizeof(Stage));
+  static constexpr int kStages = lesser<int>(2, (kSharedBytes - 1024) / sizeof(Stage));
 
   Stage stages[kStages];
 };
@@ -44,8 +43,7 @@ class ScanFeed {
       place_ = place, bytes_ = bytes;
     };
     if (team_ == 0) {
-      set_run(first.mixes, offsetof(Stage, mixes),
-              (ReadsQuery ? kMixes : 1) * sizeof(StoredTile));
+      set_run(first.mixes, offsetof(Stage, mixes), (ReadsQuery ? kMixes : 1) * sizeof(StoredTile));
     } else if (team_ == 1) {
       set_run(first.decays(), offsetof(Stage, decays), sizeof(Stage::decays));
     } else {

@@ -51,7 +51,8 @@ struct Slots {
     }
     const Span steps = in.span(low);
     const int64_t index = slot - first(in, low), begin = steps.begin + index * (1 << shift);
-    const int tokens = index < 0 || !in.is_chunked(low) ? 0 : clamped<int64_t>(steps.end - begin, 0, 1 << shift);
+    const int tokens =
+        index < 0 || !in.is_chunked(low) ? 0 : clamped<int64_t>(steps.end - begin, 0, 1 << shift);
     return {low, in.sequences.row_of(low), steps, index, begin, tokens};
   }
 };

@@ -86,8 +86,7 @@ class Contraction {
                                              threadIdx.x % 2 * 8)),
         grad_v_(job.grads.v.at<uint16_t>(item.row, item.step + last_piece() / 2, item.head,
                                          last_piece() % 2 * 8)),
-        residual_(job.residual(item.head, item.token, 0)->pieces +
-                  threadIdx.x) {
+        residual_(job.residual(item.head, item.token, 0)->pieces + threadIdx.x) {
 #pragma unroll
     for (int direction = 0; direction < kDirections; ++direction) {
       const Checkpoint* from = item.checkpoint(job, direction);
@@ -193,7 +192,8 @@ class Contraction {
       if (!checkpoints_[direction]) continue;
       const uint4* from = checkpoints_[direction] + turn * parts * kThreads;
       start_copy(stage.checkpoints[0][direction][team].lanes + lane, from);
-      if (parts == 2) start_copy(stage.checkpoints[1][direction][team].lanes + lane, from + kThreads);
+      if (parts == 2)
+        start_copy(stage.checkpoints[1][direction][team].lanes + lane, from + kThreads);
     }
     if (!item_.first && !item_.last) return;
 #pragma unroll 1
@@ -311,7 +311,8 @@ class Contraction {
     float by_row[kOwnDots][2];
 #pragma unroll
     for (int n = 0; n < 2 * kOwnDots; ++n)
-      by_row[n / 2][n % 2] = scales.by_reader[own_reader(n / 2)][own_chunk() * kChunk + tile_row(n % 2 * 2)];
+      by_row[n / 2][n % 2] =
+          scales.by_reader[own_reader(n / 2)][own_chunk() * kChunk + tile_row(n % 2 * 2)];
     Accumulator diagonal = {};
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {

@@ -1,4 +1,4 @@
-// The producers of sweep.cuh. Four teams copy each chunk's record and values to shared memory a few
+// The producers of scan.cuh. Four teams copy each chunk's record and values to shared memory a few
 // chunks ahead. With a gate for each channel they also build the operands Q, K and W there, each
 // team for 32 channels, so that those never cross global memory. That takes longer than a turn, so
 // where the registers allow, two such groups take alternate chunks.
@@ -93,8 +93,10 @@ class Feed {
         whole_turns_(job.key_size == Keys ? course_.chunks - 1 : 0),
         q_(job.q, route.leg.row, first_step(), route.head / job.group, sweep(0) * kSweep),
         k_(job.k, route.leg.row, first_step(), route.head / job.group, sweep(0) * kSweep),
-        g_(job.g, route.leg.row, first_step(), route.head, sweep(0) * kSweep, job.g.dtype == DType::float32),
-        record_(job.record(route.head, job.token_at(route.leg.row, first_step()), way()) + thread()),
+        g_(job.g, route.leg.row, first_step(), route.head, sweep(0) * kSweep,
+           job.g.dtype == DType::float32),
+        record_(job.record(route.head, job.token_at(route.leg.row, first_step()), way()) +
+                thread()),
         values_(piece_of(values(), route.head, route.first_slab * kSlab)),
         raw_q_(piece_of(job.q, route.head / job.group, 0)),
         raw_k_(piece_of(job.k, route.head / job.group, 0)),
@@ -213,7 +215,8 @@ class Feed {
   __device__ __forceinline__ void fetch_panels(ShortPanel* panels, int tokens) {
 #pragma unroll
     for (int slab = 0; slab < Memory::kKeySlabs; ++slab) {
-      const bool present = Whole || (piece_token() < tokens && slab * kSlab + piece_column() < job_.key_size);
+      const bool present =
+          Whole || (piece_token() < tokens && slab * kSlab + piece_column() < job_.key_size);
       const auto copy = [&](int panel, const uint16_t* from) {
         start_copy(panels[slab * 2 + panel].at(piece_token(), piece_column()), from + slab * kSlab,
                    present);

@@ -9,6 +9,7 @@
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/decay_gradients.cuh"
 #include "ops/kda/gpu/tensor_cores/channel_pairs.cuh"
+#include "ops/kda/gpu/tensor_cores/gradient_blocks.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 
 namespace polykern::kda::tensor_cores {
@@ -19,7 +20,8 @@ class ChannelGradients {
   using Lanes = ChannelPairs<Keys, Holding::chunk>;
   static constexpr int kLast = kStretchChunks - 1;
 
-  /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the banks.
+  /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the
+  /// banks.
   struct Within {
     Column columns[kReaders][kChunk];
     float4 padding;
@@ -225,9 +227,9 @@ class ChannelGradients {
 #pragma unroll
         for (int c = 0; c < 2; ++c) add_passing(dot(tiles[reader], grad, c), c, writer, reader);
         decay(grad, writer);
-        multiply_add(grad, writes[writer],
-                     SplitTile::load<Read::transposed, true>(between(reader, writer), 0,
-                                                             which * 2 * kTile));
+        multiply_add(
+            grad, writes[writer],
+            SplitTile::load<Read::transposed, true>(between(reader, writer), 0, which * 2 * kTile));
       }
       reads[writer] = SplitTile::of(tiles[writer + 1]);
     }
@@ -295,7 +297,8 @@ class ChannelGradients {
 
   /// Unrolled, the two channels would outgrow the instruction cache. So they take turns in the
   /// same registers.
-  __device__ __forceinline__ void add_within_chunks(const Gates<2>& gates, const float (&by_decay)[2],
+  __device__ __forceinline__ void add_within_chunks(const Gates<2>& gates,
+                                                    const float (&by_decay)[2],
                                                     ChannelPair (&grads)[kReaders],
                                                     float2* parameter_sums) {
     Channel channels[2];
@@ -332,7 +335,10 @@ class ChannelGradients {
 #pragma unroll
       for (int which = 0; which < kReaders; ++which) {
         const float4& four = channels[c].grads[which][t / 4];
-        grads[which][t][c] = t % 4 == 0 ? four.x : t % 4 == 1 ? four.y : t % 4 == 2 ? four.z : four.w;
+        grads[which][t][c] = t % 4 == 0   ? four.x
+                             : t % 4 == 1 ? four.y
+                             : t % 4 == 2 ? four.z
+                                          : four.w;
       }
     }
     if (!has_wide_gates()) return Lanes::store(job_, job_.grads.g, item_, item_.head, by_gate);
@@ -358,7 +364,8 @@ class ChannelGradients {
 #pragma unroll
       for (int n = 0; n < kReaders * kChunk; n += 4) {
         if (n % kChunk + 3 >= j)
-          load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk], &columns[n / kChunk][n % kChunk]);
+          load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk],
+                        &columns[n / kChunk][n % kChunk]);
       }
       chunk.follow_write(j, 1, by_written[j], columns[kKeys], columns[kQueries]);
     }
@@ -425,7 +432,8 @@ __global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 
 template <int Keys>
 void start_gradients_by_channel(const Context& context, const Job& job) {
   if constexpr (Keys <= kMostTensorCoreKeys)
-    ChannelGradients<Keys>::Memory::launch(context, gradients_by_channel<Keys>, job);
+    ChannelGradients<Keys>::Memory::launch(context, gradients_by_channel<Keys>, job,
+                                           kReaders + size_of(job.g.dtype) / 2);
 }
 
 }  // namespace polykern::kda::tensor_cores

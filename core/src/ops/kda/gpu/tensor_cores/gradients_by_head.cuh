@@ -8,6 +8,7 @@
 
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/tensor_cores/channel_pairs.cuh"
+#include "ops/kda/gpu/tensor_cores/gradient_blocks.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 
 namespace polykern::kda::tensor_cores {
@@ -159,7 +160,8 @@ class HeadGradients {
       park(grad_place(kQueries, chunk), grads[kQueries], add);
     }
     Lanes::sum_over_channels(terms, Memory::later().terms.sums);
-    const float sum = wave_sum(sums.through[0] + sums.through[1], kTileLanes) * whole(0, kStretchChunks);
+    const float sum =
+        wave_sum(sums.through[0] + sums.through[1], kTileLanes) * whole(0, kStretchChunks);
     if (tile_lane() == 0) Memory::later().terms.through[tile_team()] = sum;
   }
 
@@ -175,14 +177,15 @@ class HeadGradients {
     const TokenRows::Source keys = source(job_.k, 0);
 #pragma unroll
     for (int own = 0; own < Sums::kOwnDots; ++own) {
-      const auto readers = source(Sums::own_reader(own) == kKeys ? job_.k : job_.q, Sums::own_chunk());
+      const auto readers =
+          source(Sums::own_reader(own) == kKeys ? job_.k : job_.q, Sums::own_chunk());
       Tiles grams = {};
 #pragma unroll 1
       for (int first = 0; first < job_.key_size; first += kSlab) {
         const int second = first + TokenRows::kChannels;
-        const TokenRows rows[] = {{readers, 0, first},     {readers, 0, second},
-                                  {keys, 0, first},        {keys, 0, second},
-                                  {keys, kChunk, first},   {keys, kChunk, second},
+        const TokenRows rows[] = {{readers, 0, first},       {readers, 0, second},
+                                  {keys, 0, first},          {keys, 0, second},
+                                  {keys, kChunk, first},     {keys, kChunk, second},
                                   {keys, 2 * kChunk, first}, {keys, 2 * kChunk, second},
                                   {keys, 3 * kChunk, first}, {keys, 3 * kChunk, second}};
         with_input_type(job_, [&]<class T>(T) {
@@ -192,7 +195,8 @@ class HeadGradients {
         });
       }
 #pragma unroll
-      for (int writer = 0; writer < kStretchChunks; ++writer) park(gram_place(own, writer), grams[writer]);
+      for (int writer = 0; writer < kStretchChunks; ++writer)
+        park(gram_place(own, writer), grams[writer]);
     }
   }
 
@@ -228,7 +232,8 @@ class HeadGradients {
       float row[kReaders][kChunk], before[kChunk], sum = 0;
 #pragma unroll
       for (int j = 0; j < kReaders * kChunk; j += 4)
-        load_pairs<4>(&terms.pairs[j / kChunk][token][chunk * kChunk + j % kChunk], &row[j / kChunk][j % kChunk]);
+        load_pairs<4>(&terms.pairs[j / kChunk][token][chunk * kChunk + j % kChunk],
+                      &row[j / kChunk][j % kChunk]);
 #pragma unroll
       for (int j = 0; j < kChunk; ++j)
         before[j] = sum, sum += chunk * kChunk + j < token ? row[0][j] + row[1][j] : 0;
@@ -257,7 +262,8 @@ class HeadGradients {
         sum += token >= step ? terms.pairs[0][token][step] : terms.writes[token];
       }
 #pragma unroll
-      for (int team = 0; team < Sums::kTeams; team += kStretchChunks) sum += terms.through[team + chunk];
+      for (int team = 0; team < Sums::kTeams; team += kStretchChunks)
+        sum += terms.through[team + chunk];
       sum = wave_sum(sum, kStretchChunks);
       if (chunk > 0) continue;
       const Math::Gated& at = memory_.decays.gates[step];

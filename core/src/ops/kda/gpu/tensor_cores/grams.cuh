@@ -18,7 +18,8 @@ class TokenRows {
 
     __device__ __forceinline__ Source(const Inputs& in, const Strided<4>& tensor, int64_t row,
                                       int64_t step, int tokens, int head)
-        : corner(reinterpret_cast<const uint4*>(tensor.at<uint16_t>(row, step + tile_row(0), head, 0)) +
+        : corner(reinterpret_cast<const uint4*>(
+                     tensor.at<uint16_t>(row, step + tile_row(0), head, 0)) +
                  tile_lane() % 4),
           pitch(pitch_of(tensor)),
           tokens(tokens - tile_row(0)),

@@ -49,7 +49,6 @@ struct Job : Round {
   /// A kernel's pipeline: its stages, and how many turns its copies run ahead.
   int stages = 0, lookahead = 0;
   int slabs = 0;  // That a block of the scan takes.
-  int tune[4] = {};
 
   uint4* records[kDirections] = {};   // [head, token, piece]
   float2* norms = nullptr;            // [head, token]: the factors that normalise q and k.
@@ -101,18 +100,7 @@ __device__ __forceinline__ void wait_for_all_but(int pending) {
   pending == 1 ? gpu::wait_for_copies<1>() : gpu::wait_for_copies<0>();
 }
 
-/// So many tokens on. A pitch is in bytes.
-template <class T>
-__device__ __forceinline__ T* moved(T* address, int tokens, int pitch) {
-#if POLYKERN_CUDA
-  // The compiler would turn a constant count into several shifts and additions.
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(tokens), "r"(pitch));
-  __builtin_assume(__isGlobal(address));
-  return address;
-#else
-  return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(address) + int64_t{tokens} * pitch);
-#endif
-}
+/// In bytes, from one token to the next.
 __device__ __forceinline__ int pitch_of(const Strided<4>& tensor, int element_bytes = 2) {
   return static_cast<int>(tensor.strides[1]) * element_bytes;
 }
@@ -135,7 +123,8 @@ __device__ __forceinline__ void pack_pairs(bool is_bfloat16, const float* values
                                            uint32_t (&words)[Count]) {
   if (is_bfloat16) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) words[i] = pack_pair<BFloat16>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < Count; ++i)
+      words[i] = pack_pair<BFloat16>(values[2 * i], values[2 * i + 1]);
   } else {
 #pragma unroll
     for (int i = 0; i < Count; ++i) words[i] = pack_pair<Float16>(values[2 * i], values[2 * i + 1]);
@@ -167,7 +156,7 @@ inline bool runs_hopper_code([[maybe_unused]] const Context& context) {
 
 void records_by_channel(const Context& context, const Job& job);
 void records_by_head(const Context& context, const Job& job);
-/// In sweep.cuh. With `Raw`, q and k are the operands as they are.
+/// In scan.cuh. With `Raw`, q and k are the operands as they are.
 template <int Keys, bool Raw>
 void start_scan(const Context& context, const Job& job);
 template <int Keys>

@@ -124,11 +124,13 @@ class SweepSource {
     const char* from = moved(from_, channel, bytes_);
     uint4* own = static_cast<uint4*>(to) + tile_lane();
     if (bytes_ == 2) {
-      start_copy(own, from, left > 0), start_copy(own + kTileLanes, moved(from, 2, pitch_), left > 2);
+      start_copy(own, from, left > 0),
+          start_copy(own + kTileLanes, moved(from, 2, pitch_), left > 2);
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kStep; ++i) start_copy(own + i * kTileLanes, moved(from, i, pitch_), left > i);
+    for (int i = 0; i < kStep; ++i)
+      start_copy(own + i * kTileLanes, moved(from, i, pitch_), left > i);
   }
 
   __device__ __forceinline__ void move(int steps) { from_ = moved(from_, steps, pitch_); }

@@ -3,7 +3,8 @@
 //
 // A lane compares its own tokens by multiplying each key by one decay after another. Between steps,
 // the decay is split at the steps' ends, so no factor is ever above 1. The six pairs of steps take
-// two rounds: each step with the one before it, and then (2,0), (3,1) and, on step 0's lanes, (3,0).
+// two rounds: each step with the one before it, and then (2,0), (3,1) and, on step 0's lanes,
+// (3,0).
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 #include "ops/kda/gpu/tensor_cores/records.cuh"
@@ -48,8 +49,8 @@ class ChunkGrams {
 #pragma unroll 1
     for (int before = 0; before < tokens_; before += kChunk) {
       const int tokens = lesser(tokens_ - before, kChunk), token = tile_lane() % kChunk;
-      const AnyFloat beta(job_.beta,
-                          job_.beta.offset(row_, step_ + before + lesser(token, tokens - 1), head_));
+      const AnyFloat beta(
+          job_.beta, job_.beta.offset(row_, step_ + before + lesser(token, tokens - 1), head_));
       sums_ = {};
 #pragma unroll 1
       for (int channel = 0; channel < job_.key_size; channel += kSweep, slot ^= 1)
@@ -149,7 +150,8 @@ class ChunkGrams {
     for (int i = 0; i < kReaders * kStep; ++i) {
       const float read = of_step(reads[i], far_reader());
 #pragma unroll
-      for (int j = 0; j < kStep; ++j) sums_.near[i][j] += reads[i] * near[j], sums_.far[i][j] += read * far[j];
+      for (int j = 0; j < kStep; ++j)
+        sums_.near[i][j] += reads[i] * near[j], sums_.far[i][j] += read * far[j];
     }
   }
 
@@ -206,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
     const int before = uniform_team() * kTeamTokens;
     if (before >= stretch.tokens) return;
     ChunkGrams<T>(job, job.sequences.row_of(stretch.sequence), stretch.step + before,
-               lesser(stretch.tokens - before, kTeamTokens), job.first_head + head)
+                  lesser(stretch.tokens - before, kTeamTokens), job.first_head + head)
         .run();
   });
 }

@@ -87,7 +87,8 @@ class ChunkGrams {
       const auto rows = [&](const TokenRows::Source& from, int i) {
         return TokenRows(from, 0, first + i * TokenRows::kChannels);
       };
-      const TokenRows q[] = {rows(queries, 0), rows(queries, 1), rows(queries, 2), rows(queries, 3)};
+      const TokenRows q[] = {rows(queries, 0), rows(queries, 1), rows(queries, 2),
+                             rows(queries, 3)};
       const TokenRows k[] = {rows(keys, 0), rows(keys, 1), rows(keys, 2), rows(keys, 3)};
       with_input_type(job_, [&]<class T>(T) {
 #pragma unroll
@@ -114,13 +115,14 @@ class ChunkGrams {
 __global__ void __launch_bounds__(kThreads, kResident)
     chunk_records_by_head(const POLYKERN_GRID_CONSTANT Job job) {
   __shared__ TeamMemory memory[kStretchChunks];
-  for_each_stretch(job, job.round_heads / job.group, [&](const Stretch& stretch, uint32_t, int head) {
-    const int before = uniform_team() * kChunk;
-    if (before >= stretch.tokens) return;
-    ChunkGrams(job, stretch.sequence, stretch.step + before,
-               lesser(stretch.tokens - before, kChunk), memory[tile_team()])
-        .run(job.first_head / job.group + head);
-  });
+  for_each_stretch(job, job.round_heads / job.group,
+                   [&](const Stretch& stretch, uint32_t, int head) {
+                     const int before = uniform_team() * kChunk;
+                     if (before >= stretch.tokens) return;
+                     ChunkGrams(job, stretch.sequence, stretch.step + before,
+                                lesser(stretch.tokens - before, kChunk), memory[tile_team()])
+                         .run(job.first_head / job.group + head);
+                   });
 }
 
 }  // namespace

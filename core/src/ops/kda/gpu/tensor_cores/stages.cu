@@ -1,16 +1,9 @@
 // Queues the stages of job.cuh.
-#include <cstdlib>
-
 #include "ops/kda/gpu/copies.cuh"
 #include "ops/kda/gpu/tensor_cores/job.cuh"
 
 namespace polykern::kda::tensor_cores {
 namespace {
-
-int tuned(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
 
 /// The stages read 16 bytes at a time.
 void align_inputs(const Context& context, Job& job, Workspace& workspace) {
@@ -28,7 +21,7 @@ void align_inputs(const Context& context, Job& job, Workspace& workspace) {
 void take_memory(Job& job, Workspace& workspace) {
   const int64_t entries = job.round_heads * job.tokens();
   job.spans = Spans(job.sequences, job.round_heads * job.directions(), multiprocessor_count(),
-                    tuned("PK_FEWEST", job.backward ? 4 : 6));
+                    job.backward ? 4 : 6);
   job.take_summaries(workspace);
   for (int direction = 0; direction < job.directions(); ++direction)
     job.records[direction] = workspace.take<uint4>(entries * job.record_pieces(direction));
@@ -41,7 +34,7 @@ void take_memory(Job& job, Workspace& workspace) {
 
 /// Rounds save memory, and cost little as long as each one's scan fills the GPU.
 int64_t count_rounds(const Job& whole) {
-  const int64_t kRoundBytes = int64_t{tuned("PK_ROUND", 1024)} << 20;
+  constexpr int64_t kRoundBytes = 1 << 30;
   Workspace all;
   run_rounds(whole, 1, all, take_memory);
   const int64_t sweeps =
@@ -75,8 +68,6 @@ void run_stages(const Context& context, Job job) {
 void run(const Context& context, const Round& round, const Schedule& schedule,
          Workspace& workspace) {
   Job whole(round, schedule);
-  whole.tune[0] = tuned("PK_A", 0), whole.tune[1] = tuned("PK_B", 0);
-  whole.tune[2] = tuned("PK_C", 0), whole.tune[3] = tuned("PK_D", 0);
   align_inputs(context, whole, workspace);
   const bool has_parameters = whole.grads.log_rate || whole.grads.gate_bias;
   // With one gate a head, each token of a stretch has a place.

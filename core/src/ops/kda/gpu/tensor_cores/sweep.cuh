@@ -1,9 +1,6 @@
-// The chunked scan: it carries the state through the chunks of a span, or its gradient back through
-// them, by the formulas of job.cuh. Value columns are independent. A block takes one or two slabs of
-// them, and each team keeps 16 columns, transposed, in float32 registers. feed.cuh supplies them.
-//
-// When summarising, a span starts from zero, and further slabs start from the identity and see no
-// values. That gives the span's affine map, which compose.cu turns into each span's start.
+// The consumers of scan.cuh. They carry the state through the chunks of a span, or its gradient
+// back through them, by the formulas of job.cuh. Each team keeps 16 value columns, transposed, in
+// float32 registers.
 #pragma once
 
 #include "ops/kda/gpu/tensor_cores/feed.cuh"
@@ -44,6 +41,7 @@ class Sweep {
         column_(route.first_slab * kSlab + tile_team() * kTile) {}
 
   __device__ __forceinline__ void run() {
+    handover_.consumer_start();
     start();
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
@@ -215,7 +213,8 @@ class Sweep {
       }
       if (first % 4 == 2) Products::group();
 #pragma unroll
-      for (int i = 0; i < 16; ++i) state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
+      for (int i = 0; i < 16; ++i)
+        state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
     }
   }
 
@@ -253,13 +252,15 @@ class Sweep {
     SplitTile solve, scores, queried;
     if (ahead()) {
       solve = SplitTile::load<Read::transposed, true>(record, 0, kSolveColumn);
-      if constexpr (Outputs) scores = SplitTile::load<Read::transposed, true>(record, 0, kScoresColumn);
+      if constexpr (Outputs)
+        scores = SplitTile::load<Read::transposed, true>(record, 0, kScoresColumn);
     } else {
       solve = SplitTile::load<Read::plain, true>(record, 0, kSolveColumn);
       scores = SplitTile::load<Read::plain, true>(record, 0, kScoresColumn);
       queried = SplitTile::of(scaled(values, factors, &Factors::query));
       multiply_add(residual, Part::of(values), scores);
-      if (!Raw && !job_.is_bfloat16()) multiply_add(residual, SplitTile::of(values).low, scores.high);
+      if (!Raw && !job_.is_bfloat16())
+        multiply_add(residual, SplitTile::of(values).low, scores.high);
       values = {};
     }
     Products::wait();
@@ -275,7 +276,8 @@ class Sweep {
       out = scaled(reads[0], factors, &Factors::query);
       multiply_add(out, unsolved, scores);
     }
-    start_update(written, panels, ahead() && !Raw ? Panel::kWrite : Panel::kKey, ahead() ? Panel::kWriteLow : Panel::kKeyLow);
+    start_update(written, panels, ahead() && !Raw ? Panel::kWrite : Panel::kKey,
+                 ahead() ? Panel::kWriteLow : Panel::kKeyLow);
     if constexpr (Outputs) write_out(out, course_.tokens_at(turn));
     if (!ahead()) start_update(queried, panels, Panel::kQuery, Panel::kQueryLow);
     if (keeps()) keep_residual(residual, course_.tokens_at(turn));
@@ -325,119 +327,5 @@ class Sweep {
   int checkpoint_turn_;
   Accumulator state_[kTiles];
 };
-
-/// How the scan's work is numbered.
-struct Routes {
-  const Job& job;
-
-  POLYKERN_INLINE int groups() const {
-    return ceil_div(job.padded_values + (job.summarising ? job.padded_keys : 0), job.slabs * kSlab);
-  }
-  /// The spans that start at boundaries come first, since they are long. Summaries are only for
-  /// sequences that have those, whose first spans are found through them.
-  POLYKERN_INLINE int64_t count(int64_t sequences) const {
-    const int64_t legs = job.spans.boundaries + (job.summarising ? job.spans.boundaries : sequences);
-    return legs * job.round_heads * job.directions() * groups();
-  }
-
-  /// Its leg's count is 0 if there is nothing to do.
-  __device__ __forceinline__ Route find(uint32_t item) const {
-    const int first_slab = split_off(item, groups()) * job.slabs;
-    const auto way = Direction(split_off(item, job.directions()));
-    const int head = job.first_head + split_off(item, job.round_heads);
-    const bool first = item >= job.spans.boundaries;
-    if (first) item -= job.spans.boundaries;
-    if (first && !job.summarising) {
-      const int64_t sequence = job.schedule.sequence(Schedule::kChunked, item);
-      return {job.spans.first_of(job, sequence), head, first_slab, way};
-    }
-    Leg leg = job.spans.after(job, item);
-    if (first) leg.count *= leg.index-- == 1;
-    const bool linear = first_slab * kSlab >= job.padded_values;
-    if (job.summarising && (!leg.has_boundary(!way) || (linear && (first || way == kReverse))))
-      leg.count = 0;
-    return {leg, head, first_slab, way};
-  }
-
-  /// A packed batch's spans differ in length, so its blocks draw the next one when they are done.
-  template <class Body>
-  __device__ __forceinline__ void for_each(uint32_t& drawn, const Body& body) const {
-    const uint32_t items = count(job.schedule.count(Schedule::kChunked));
-#pragma unroll 1
-    for (uint32_t item = blockIdx.x; item < items; item = team_shuffle(drawn, 0)) {
-      if (const Route route = find(item); route.leg.count > 0) body(route);
-      if (!job.schedule.listed()) return;
-      Handover::sync_block();
-      if (threadIdx.x == 0) {
-        // Each item ends with one draw, and the last leaves the count at 0 for the next kernel.
-        uint32_t* draws = job.schedule.counts + Schedule::kLists;
-        const uint32_t before = atomicAdd(draws, 1u);
-        if (before + 1 == items) *draws = 0;
-        drawn = gridDim.x + before;
-      }
-      Handover::sync_block();
-    }
-  }
-};
-
-template <int Keys, bool Raw>
-constexpr int kMostScanThreads =
-    (ScanMemory<Keys, Raw>::kMostSlabs + ScanMemory<Keys, Raw>::kProducers) * kSlabThreads;
-
-template <int Keys, bool Raw, bool Outputs>
-__global__ void __launch_bounds__((kMostScanThreads<Keys, Raw>), 1)
-    scan_spans(const POLYKERN_GRID_CONSTANT Job job) {
-  [[maybe_unused]] constexpr bool kMovesRegisters = ScanMemory<Keys, Raw>::kProducers == 2;
-  __shared__ uint32_t drawn;
-  const int producer = uniform_team() / kSlabTiles - job.slabs;
-  if (producer >= 0) {
-#if POLYKERN_HOPPER
-    if constexpr (kMovesRegisters) hopper::deallocate_registers<88>();
-#endif
-    Routes{job}.for_each(
-        drawn, [&](const Route& route) { Feed<Keys, Raw, Outputs>(job, route, producer).run(); });
-  } else {
-#if POLYKERN_HOPPER
-    if constexpr (kMovesRegisters) hopper::allocate_registers<168>();
-#endif
-    Routes{job}.for_each(drawn,
-                         [&](const Route& route) { Sweep<Keys, Raw, Outputs>(job, route).run(); });
-  }
-}
-
-/// Two slabs in a block share its operands, but one alone has the shorter critical path.
-inline bool fills_gpu_with_single_slabs(Job job) {
-  job.slabs = 1;
-  const Sequences& batch = job.sequences;
-  const int64_t most = job.schedule.most[Schedule::kChunked];
-  // The host can't tell how many of a packed batch's sequences are long.
-  const int64_t sequences = batch.packed() ? lesser(most, ceil_div(batch.length, 1024)) : most;
-  const int64_t legs = job.spans.boundaries ? job.spans.boundaries - batch.rows : sequences;
-  const int groups = Routes{job}.groups();
-  return groups > 1 && legs * job.round_heads * job.directions() * groups > multiprocessor_count();
-}
-
-template <int Keys, bool Raw>
-void start_scan(const Context& context, const Job& given) {
-  if constexpr (Keys <= kMostTensorCoreKeys) {
-    using Memory = ScanMemory<Keys, Raw>;
-    Job job = given;
-    const int producers = Memory::producers_on(runs_hopper_code(context));
-    const size_t room = most_shared_bytes() - (POLYKERN_CUDA ? 1024 : 16);
-    job.stages = producers == 2 && job.tune[3] == 0 ? 4 : 2, job.lookahead = 1;
-    if (Memory::bytes(job) > room) job.stages = 1;
-    job.lookahead = job.tune[0] ? job.tune[0] : producers == 2 ? 4 : 3;
-    while (Memory::bytes(job) > room) job.lookahead -= producers;
-    job.slabs = fills_gpu_with_single_slabs(job) ? Memory::kMostSlabs : 1;
-    if (job.tune[1]) job.slabs = lesser(job.tune[1], Memory::kMostSlabs);
-
-    const int64_t items = Routes{job}.count(job.schedule.most[Schedule::kChunked]);
-    const int64_t blocks =
-        job.schedule.listed() ? lesser<int64_t>(items, multiprocessor_count()) : items;
-    const bool outputs = !job.summarising && !job.backward;
-    launch(context, outputs ? scan_spans<Keys, Raw, true> : scan_spans<Keys, Raw, false>,
-           {blocks, dim3((job.slabs + producers) * kSlabThreads), Memory::bytes(job)}, job);
-  }
-}
 
 }  // namespace polykern::kda::tensor_cores
