@@ -140,12 +140,12 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = outputs_and_grads(case, arguments)
+    distinct = ("rows", "state_indices", "draft_indices")
     for _ in range(2):
         for tensor in filter(torch.is_tensor, arguments.values()):
             if tensor.is_floating_point():
                 tensor.detach().mul_(0.9)
-            elif any(tensor is arguments.get(name) for name in ("rows", "state_indices")):
-                # They must stay distinct.
+            elif any(tensor is arguments.get(name) for name in distinct):
                 tensor.sub_(1).clamp_(min=-1)
             elif tensor is arguments.get("labels"):
                 tensor.copy_(torch.where(tensor % 3 == 0, -100, tensor - (tensor > 0).long()))
