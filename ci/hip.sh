@@ -1,6 +1,5 @@
 # hip.sh [build|test]: compiles and links the HIP back end with Debian's packages, and runs its
 # kernels on the emulator. Clang compiles the host code too, which no other build tests.
-# HIP_ARCHITECTURES may name other targets. Each takes about 15 minutes of one core.
 source "$(dirname "$0")/environment.sh"
 install_groups build
 
@@ -9,7 +8,6 @@ if [[ ${1:-} != test ]]; then
     -DSKBUILD=ON -DPython_EXECUTABLE="$(command -v python)" \
     -Dnanobind_DIR="$(python -m nanobind --cmake_dir)" \
     -DCMAKE_CXX_COMPILER=clang++-15 -DCMAKE_HIP_COMPILER=clang++-15 \
-    -DCMAKE_HIP_ARCHITECTURES="${HIP_ARCHITECTURES:-gfx90a}" \
     -DCMAKE_HIP_FLAGS='--rocm-path=/usr --rocm-device-lib-path=/usr/lib/x86_64-linux-gnu/amdgcn/bitcode'
   with_progress cmake --build build/hip
 fi
