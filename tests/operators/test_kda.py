@@ -216,11 +216,12 @@ def test_few_heads_have_the_same_bits_however_threads_divide_them(gate_per_head,
     torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
 
 
-def test_on_the_cpu_later_nan_leaves_earlier_outputs_alone(cpu):
+@pytest.mark.parametrize("later", [1e30, torch.nan])
+def test_on_the_cpu_later_tokens_leave_earlier_outputs_alone(later, cpu):
     arguments = arguments_of("kda-softplus", TorchDriver())
     expected = pk.kda(**arguments).out
     for name in TOKENS:
-        arguments[name][:, 21:] = torch.nan
+        arguments[name][:, 21:] = later
     assert torch.equal(pk.kda(**arguments).out[:, :21], expected[:, :21])
 
 
