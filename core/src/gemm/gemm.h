@@ -10,6 +10,21 @@
 
 namespace polykern::gemm {
 
+/// One element of a row of the result, which is known beforehand.
+struct alignas(8) Pivot {
+  float value;
+  int column;
+};
+
+/// Turns each result into exp(scale * (result - its row's pivot)). The pivot's own becomes 0, and
+/// so do those past the first `columns`.
+struct Exponentials {
+  const Pivot* pivots = nullptr;
+  float scale = 1;
+  int columns = 0;
+  bool stored = true;  ///< Otherwise only their sums are wanted.
+};
+
 /// out = activation(accumulator * row_scale * column_scale + bias), with whichever are there.
 struct Epilogue {
   RowsView out;  ///< Contiguous. If it is int32, it takes the accumulators as they are.
@@ -23,7 +38,8 @@ struct Epilogue {
   /// stored less its largest value, which goes here, so that the values near that keep their
   /// precision.
   float* centers = nullptr;
-  Condition needed = {};  ///< On a GPU, nothing is done unless it holds.
+  Exponentials exponentials = {};  ///< With pivots, `centers` gets the sum of each span instead.
+  Condition needed = {};           ///< On a GPU, nothing is done unless it holds.
 };
 
 /// The columns that share a center.

@@ -9,6 +9,8 @@ namespace polykern::gemm {
 
 using Activations = math::ScalarActivations;
 
+constexpr int kSpanTiles = kCenterSpan / gpu::kTile;
+
 /// What an absent tensor counts as is `otherwise`.
 __device__ __forceinline__ float element_or(const Strided<1>& tensor, int64_t index,
                                             float otherwise) {
@@ -55,29 +57,73 @@ __device__ __forceinline__ void write_tiles(const RowsView& out, int row, int co
   }
 }
 
-/// Likewise, for an epilogue with `centers`.
+/// Combines each row of a span of tiles into `results`, and stores that among the `centers`.
+template <class Combine>
+__device__ __forceinline__ void reduce_span(const Epilogue& last, int row, int column,
+                                            const gpu::Accumulator* tiles, float (&results)[2],
+                                            const Combine& combine) {
+  const int spans = last.out.size / kCenterSpan, place = column / kCenterSpan;
+#pragma unroll
+  for (int j = 0; j < 8 * kSpanTiles; ++j)
+    results[j / 2 % 2] = combine(results[j / 2 % 2], tiles[j / 8].x[j % 8]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    results[half] = combine(results[half], gpu::shuffle_xor(results[half], 1));
+    results[half] = combine(results[half], gpu::shuffle_xor(results[half], 2));
+    const int own = row + gpu::tile_row(2 * half);
+    if (gpu::tile_lane() % 4 == 0 && own < last.out.count && place < spans)
+      last.centers[int64_t{own} * spans + place] = results[half];
+  }
+}
+
+template <int Count>
+__device__ __forceinline__ void exponentiate(const Epilogue& last, int row, int column,
+                                             gpu::Accumulator (&acc)[Count]) {
+  const Exponentials& form = last.exponentials;
+  const float rate = form.scale * std::numbers::log2e_v<float>;
+  const int first = column + gpu::tile_column(0), present = form.columns - first;
+  Pivot pivots[2];
+  bool has_zeros = present < Count * gpu::kTile;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    pivots[half] = form.pivots[lesser<int64_t>(row + gpu::tile_row(2 * half), last.out.count - 1)];
+    has_zeros |= uint32_t(pivots[half].column -= first) < Count * gpu::kTile;
+  }
+#pragma unroll
+  for (int j = 0; j < 8 * Count; ++j) {
+    float& x = acc[j / 8].x[j % 8];
+    x = gpu::fast_exp2(fmaf(x, rate, -pivots[j / 2 % 2].value * rate));
+  }
+  if (!has_zeros) return;
+#pragma unroll
+  for (int j = 0; j < 8 * Count; ++j) {
+    const int own = j / 4 * 8 + j % 2;
+    if (own >= present || own == pivots[j / 2 % 2].column) acc[j / 8].x[j % 8] = 0;
+  }
+}
+
+/// As `write_tiles`, for an epilogue with `centers`.
 template <class T, int Count>
 __device__ __forceinline__ void write_centered_tiles(const Epilogue& last, int row, int column,
                                                      gpu::Accumulator (&acc)[Count]) {
-  constexpr int kSpanTiles = kCenterSpan / gpu::kTile;
-  const int spans = last.out.size / kCenterSpan;
+  if (std::is_same_v<T, gpu::BFloat16> && last.exponentials.pivots) {
+    exponentiate(last, row, column, acc);
 #pragma unroll
-  for (int span = 0; span < Count / kSpanTiles; ++span) {
-    gpu::Accumulator* tiles = acc + span * kSpanTiles;
-    float most[2] = {-INFINITY, -INFINITY};
-#pragma unroll
-    for (int j = 0; j < 8 * kSpanTiles; ++j)
-      most[j / 2 % 2] = fmaxf(most[j / 2 % 2], tiles[j / 8].x[j % 8]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      most[half] = fmaxf(most[half], gpu::shuffle_xor(most[half], 1));
-      most[half] = fmaxf(most[half], gpu::shuffle_xor(most[half], 2));
-      const int own = row + gpu::tile_row(2 * half), place = column / kCenterSpan + span;
-      if (gpu::tile_lane() % 4 == span && own < last.out.count && place < spans)
-        last.centers[int64_t{own} * spans + place] = most[half];
+    for (int first = 0; first < Count; first += kSpanTiles) {
+      float sums[2] = {};
+      reduce_span(last, row, column + first * gpu::kTile, acc + first, sums,
+                  [](float a, float b) { return a + b; });
     }
+    if (!last.exponentials.stored) return;
+  } else {
 #pragma unroll
-    for (int j = 0; j < 8 * kSpanTiles; ++j) tiles[j / 8].x[j % 8] -= most[j / 2 % 2];
+    for (int first = 0; first < Count; first += kSpanTiles) {
+      float most[2] = {-INFINITY, -INFINITY};
+      reduce_span(last, row, column + first * gpu::kTile, acc + first, most,
+                  [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+      for (int j = 0; j < 8 * kSpanTiles; ++j) acc[first + j / 8].x[j % 8] -= most[j / 2 % 2];
+    }
   }
   write_tiles<T>(last.out, row, column, acc);
 }

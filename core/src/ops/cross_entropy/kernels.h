@@ -86,6 +86,26 @@ struct Finish {
   bool by_token;  ///< Its rows are in the order of the list.
 };
 
+/// A chunk whose softmax is taken about the labels' logits. gpu/pivots.cu has the method.
+struct Pivoted {
+  Tokens tokens;
+  RowsView rows, weight, exponentials;
+  RowsView losses, grad_rows;
+  int64_t first;
+  gemm::Pivot* pivots;
+  const float* sums;  ///< Of each span of the exponentials.
+  float* factors;
+  int64_t* overflowed;  ///< Becomes 1 if the chunk needs the ordinary softmax after all.
+  Condition needed;
+};
+
+struct PivotSteps {
+  void (*find_pivots)(const Pivoted&, const Context&);
+  void (*sum_exponentials)(const Pivoted&, const Context&);
+  /// To the rows and their gradients.
+  void (*apply_factors)(const Pivoted&, const Context&);
+};
+
 struct Steps {
   void (*survey)(const Tokens&, const Context&);
   void (*softmax)(const Softmax&, const Context&);
@@ -101,6 +121,7 @@ struct Steps {
   RowsView (*stage)(const RowsView&, const Context&, Workspace&);
   /// How many of the GEMMs' tiles of 256 x 256 run at once.
   int (*tiles_at_once)();
+  const PivotSteps* pivoted = nullptr;
 };
 
 template <Isa>

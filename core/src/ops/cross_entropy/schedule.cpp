@@ -2,6 +2,9 @@
 // One GEMM gives their logits, the softmax overwrites those with their gradients, and two more
 // GEMMs give the gradients of x and the weight in float32. Only the device knows how many tokens
 // count, so every chunk is queued, and those past the last token do nothing.
+//
+// Where it can, a chunk first tries the softmax about pivots, and the device skips the ordinary one
+// if that succeeds.
 #include "ops/cross_entropy/schedule.h"
 
 namespace polykern::cross_entropy {
@@ -71,6 +74,11 @@ struct Early {
   RowsView x, weight, bias;
 };
 
+bool can_pivot(const LinearLossInputs& op) {
+  return op.x.dtype == DType::bfloat16 && !op.bias && op.softcap == 0 && op.label_smoothing == 0 &&
+         op.z_loss == 0;
+}
+
 /// Fills whichever of `losses` and `early` are there.
 void run_chunks(const Steps& steps, const LinearLossInputs& op, const Tokens& tokens,
                 const RowsView& losses, const Early& early, const Context& context,
@@ -93,6 +101,11 @@ void run_chunks(const Steps& steps, const LinearLossInputs& op, const Tokens& to
                  all_logits = take_matrix(workspace, dtype, chunk, padded);
   float* centers =
       size_of(dtype) == 2 ? workspace.take<float>(chunk * padded / gemm::kCenterSpan) : nullptr;
+  const PivotSteps* const pivoting = can_pivot(op) ? steps.pivoted : nullptr;
+  auto* const pivots = workspace.take<gemm::Pivot>(pivoting ? chunk : 0);
+  auto* const factors = workspace.take<float>(pivoting ? chunk : 0);
+  auto* const overflowed = workspace.take<int64_t>(pivoting ? 1 : 0);
+  const bool has_grads = early.x || early.weight || early.bias;
 
   // Every chunk reuses the GEMMs' workspace. The last one may need another, for being shorter.
   const Workspace before = workspace;
@@ -113,17 +126,27 @@ void run_chunks(const Steps& steps, const LinearLossInputs& op, const Tokens& to
     RowsView logits = stored;
     logits.size = classes;
     if (!counting) steps.gather({tokens, x, rows, first}, context);
-    multiply({{rows}, {weight}, {.out = stored, .centers = centers, .needed = needed}});
+    const RowsView grad_rows = early.x ? some_rows(early.x, first, count) : RowsView();
+    const Pivoted pivoted{tokens, rows,   weight,  stored,  losses,     grad_rows,
+                          first,  pivots, centers, factors, overflowed, needed};
+    if (pivoting && !counting) {
+      const gemm::Exponentials form{pivots, float(op.logit_scale), int(classes), has_grads};
+      pivoting->find_pivots(pivoted, context);
+      multiply({{rows},
+                {weight},
+                {.out = stored, .centers = centers, .exponentials = form, .needed = needed}});
+      pivoting->sum_exponentials(pivoted, context);
+    }
+    const Condition ordinary = pivoting ? Condition{overflowed, 0} : needed;
+    multiply({{rows}, {weight}, {.out = stored, .centers = centers, .needed = ordinary}});
     if (!counting) {
-      const bool has_grads = early.x || early.weight || early.bias;
       steps.softmax({tokens, logits, has_grads ? logits : RowsView(), losses, first,
-                     headroom_for(x.dtype()), op.bias, centers, needed},
+                     headroom_for(x.dtype()), op.bias, centers, ordinary},
                     context);
       if (early.bias) steps.sum_columns({logits, early.bias.elements, first > 0, needed}, context);
     }
-    if (early.x)
-      multiply(
-          {{logits}, {weight, true}, {.out = some_rows(early.x, first, count), .needed = needed}});
+    if (early.x) multiply({{logits}, {weight, true}, {.out = grad_rows, .needed = needed}});
+    if (pivoting && has_grads && !counting) pivoting->apply_factors(pivoted, context);
     if (early.weight)
       multiply({{logits, true},
                 {rows, true},

@@ -107,6 +107,14 @@ def _masked(build: _Build, name: str) -> _Build:
     return masked
 
 
+def _sure(build: _Build) -> _Build:
+    def sure(random: np.random.Generator) -> Arguments:
+        arguments = build(random)
+        return arguments | {"x": 3 * arguments["weight"][arguments["labels"]]}
+
+    return sure
+
+
 _OPTIONS: dict[str, Arguments] = {
     "sum": {"reduction": "sum"},
     "smoothing": {"label_smoothing": 0.1},
@@ -168,6 +176,14 @@ CASES = (
         layer((40,), 320, 64, shift=100.0, reduction="sum"),
         dtypes=DTYPES[1:],
     ),
+    *(
+        Case(LINEAR, f"{name} without a bias", layer((70,), 301, 64, **_OPTIONS[name]))
+        for name in ("scale", "a class is ignored", "all ignored")
+    ),
+    Case(LINEAR, "chunks without a bias", layer((13000,), 72, 9, ignored=0.4, reduction="none")),
+    Case(LINEAR, "losses near 40", layer((70,), 301, 64, logit_scale=4.0, reduction="none")),
+    Case(LINEAR, "losses past 88", layer((70,), 301, 64, logit_scale=25.0, reduction="none")),
+    Case(LINEAR, "sure of every label", _sure(layer((70,), 301, 64, ignored=0, reduction="sum"))),
     Case(LINEAR, "2048 classes", layer((9,), 2048, 16)),
     Case(
         LINEAR,

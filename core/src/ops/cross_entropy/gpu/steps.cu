@@ -171,7 +171,8 @@ const Steps& portable_steps() {
                            gemm::multiply_floats_portable,
                            math::sum_columns_gpu,
                            stage_weight,
-                           [] { return greater(multiprocessor_count() / 2, 2); }};
+                           [] { return greater(multiprocessor_count() / 2, 2); },
+                           &pivot_steps()};
   return steps;
 }
 
