@@ -162,13 +162,19 @@ def test_bad_draft_indices_are_named_and_nothing_is_written(drafts, message, cpu
 
 
 @pytest.mark.parametrize(
-    ("tokens", "heads", "length", "most"), [(8192, 96, None, 11), (16384, 16, 4, 24)]
+    ("tokens", "heads", "length", "dtype", "most"),
+    [
+        (8192, 96, None, torch.bfloat16, 11),
+        (8192, 16, None, torch.bfloat16, 16),
+        (16384, 16, 4, torch.bfloat16, 24),
+        (16384, 16, 4, torch.float32, 32),
+    ],
 )
 def test_forward_and_backward_take_a_small_multiple_of_the_memory_of_q(
-    tokens, heads, length, most, gpu
+    tokens, heads, length, dtype, most, gpu
 ):
     shape = (1, tokens, heads)
-    q, k, v, g, grad = torch.randn(5, *shape, 128, dtype=torch.bfloat16, device=gpu)
+    q, k, v, g, grad = torch.randn(5, *shape, 128, dtype=dtype, device=gpu)
     inputs = [x.requires_grad_() for x in (q, k, v, g, torch.rand(shape, device=gpu))]
     offsets = length and torch.arange(0, tokens + 1, length, device=gpu)
     options = {"l2norm": True, "gate": "softplus", "A_log": q[0, 0, :, 0].detach()}

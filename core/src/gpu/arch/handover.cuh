@@ -2,11 +2,11 @@
 // first one or two groups consume every turn. The others produce, and two of those take alternate
 // turns. Both sides number the turns from 0.
 //
-// NVIDIA cards have named barriers, so each group waits only for what it needs. Elsewhere the whole
-// block goes in step, with one producer.
+// Hopper has mbarriers and other NVIDIA cards named barriers, so each group waits only for what it
+// needs. Elsewhere the whole block goes in step, with one producer.
 #pragma once
 
-#include "gpu/arch/vendor.cuh"
+#include "gpu/arch/sm90/intrinsics.cuh"
 
 namespace polykern::gpu {
 
@@ -21,6 +21,45 @@ class Handover {
 
   /// Like `__syncthreads`, for threads that are in different roles' code.
   __device__ __forceinline__ static void sync_block() { sync(0, blockDim.x); }
+
+#if POLYKERN_HOPPER
+  /// The whole block calls this first.
+  __device__ __forceinline__ void prepare() const {
+    if (threadIdx.x == 0) initialise();
+    __syncthreads();
+  }
+  /// One thread calls this between two runs, and between two `sync_block`s.
+  __device__ __forceinline__ void reset() const {
+    for (int i = 0; i < 2 * kMostStages; ++i) hopper::mbarrier_invalidate(barriers()[i]);
+    initialise();
+  }
+  __device__ __forceinline__ void producer_acquire(int turn) const {
+    hopper::mbarrier_wait(barriers()[stage(turn)], !(turn & stages_));
+  }
+  __device__ __forceinline__ void producer_commit(int turn) const {
+    hopper::arrive(barriers()[kMostStages + stage(turn)]);
+  }
+  __device__ __forceinline__ void consumer_start() const {}
+  __device__ __forceinline__ void consumer_wait(int turn) const {
+    hopper::mbarrier_wait(barriers()[kMostStages + stage(turn)], !!(turn & stages_));
+  }
+  __device__ __forceinline__ void consumer_release(int turn) const {
+    hopper::arrive(barriers()[stage(turn)]);
+  }
+
+ private:
+  /// Each stage's empty barrier, and then each one's full barrier.
+  __device__ __forceinline__ static uint64_t* barriers() {
+    __shared__ uint64_t all[2 * kMostStages];
+    return all;
+  }
+  __device__ __forceinline__ void initialise() const {
+    for (int i = 0; i < 2 * kMostStages; ++i)
+      hopper::mbarrier_init(barriers()[i], (i < kMostStages ? consumers_ : 1) * kGroupThreads);
+  }
+#else
+  __device__ __forceinline__ void prepare() const {}
+  __device__ __forceinline__ void reset() const {}
 
   /// Until the consumers have released what the turn's stage held. A producer must also acquire
   /// its turns among the `stages` after the last, which leaves the barriers ready for another run.
@@ -55,6 +94,7 @@ class Handover {
   __device__ __forceinline__ int full(int turn, int group) const {
     return 1 + kMostStages * (1 + group) + stage(turn);
   }
+#endif
 
 #if POLYKERN_CUDA
   __device__ __forceinline__ static void sync(int barrier, int threads) {

@@ -201,7 +201,9 @@ CASES = (
         Case(
             KDA,
             f"a gate a head, of {keys} and {values}",
-            inputs(1, 150, heads=(1, group), sizes=(keys, values), per_head=True),
+            inputs(
+                1, 150, heads=(2, 2 * group), sizes=(keys, values), per_head=True, gate="softplus"
+            ),
         )
         for keys, values, group in ((128, 128, 2), (64, 128, 3), (128, 64, 1), (200, 40, 2))
     ),

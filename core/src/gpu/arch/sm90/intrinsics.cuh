@@ -26,6 +26,11 @@ __device__ __forceinline__ void mbarrier_init(uint64_t& barrier, int arrivals) {
   fence_async_proxy();
 }
 
+/// Before it is initialised again.
+__device__ __forceinline__ void mbarrier_invalidate(uint64_t& barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
 __device__ __forceinline__ void arrive(uint64_t& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier))
                : "memory");
@@ -99,6 +104,17 @@ __device__ __forceinline__ void tma_load(void* shared, const void* map, const in
       : "memory");
 }
 
+/// One thread brings a box into the L2 cache.
+__device__ __forceinline__ void tma_prefetch(const void* map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+/// Likewise for whole pieces of 16 bytes.
+__device__ __forceinline__ void prefetch_bulk(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -152,6 +168,13 @@ __device__ __forceinline__ void start_bulk_add(float* global, const void* shared
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
       "r"(shared_address(shared)), "r"(bytes)
       : "memory");
+}
+
+/// Likewise, but it overwrites them.
+__device__ __forceinline__ void start_bulk_store(float* global, const void* shared, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
 }
 
 /// Until the bulk writes that this thread has started have read their shared memory.

@@ -25,7 +25,9 @@ void forward_mixed(Products products, Forward pass, const Context& context, Work
 
 void run_chunked(Products products, const Forward& pass, const Context& context,
                  Workspace& workspace) {
-  const Schedule schedule(context, pass, hands_on_states(pass), workspace);
+  const bool lists = products == Products::tensor_cores || pass.recurrent_steps >= 0;
+  const Schedule schedule =
+      lists ? Schedule(context, pass, hands_on_states(pass), workspace) : Schedule(pass);
   if (products == Products::tensor_cores) {
     tensor_cores::run(context, Round(pass), schedule, workspace);
   } else {

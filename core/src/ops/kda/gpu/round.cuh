@@ -49,6 +49,7 @@ struct Round : Inputs {
   int padded_keys, padded_values;
   int first_head = 0, round_heads = 0;
   Spans spans = {};
+  bool summarising = false;
 
   /// [boundary, head, direction, value and then key, key]. Each is the affine map of the span that
   /// leads to the boundary: first its offset, and then its linear part.
@@ -186,6 +187,18 @@ constexpr int64_t kMostRoundBytes = int64_t{4} << 30;
 
 /// Turns the spans' summaries into the states at their boundaries.
 void compose(const Context& context, const Round& round);
+
+/// If there are spans, it first summarises and composes them.
+template <class Job>
+void scan_in_spans(const Context& context, Job job, void (*scan)(const Context&, const Job&)) {
+  if (job.spans.boundaries) {
+    job.summarising = true;
+    scan(context, job);
+    compose(context, job);
+    job.summarising = false;
+  }
+  scan(context, job);
+}
 
 /// Adds up `parameter_sums`, which has `width` channels for so many stretches, or for as many as
 /// `counted` holds.

@@ -15,15 +15,9 @@ void take_memory(Job& job, Workspace& workspace) {
       workspace.take<StoredTile>(job.stretches.count * kept * job.key_tiles() * job.value_tiles());
 }
 
-void run_stages(const Context& context, Job job) {
+void run_stages(const Context& context, const Job& job) {
   prepare(context, job);
-  if (job.spans.boundaries) {
-    job.summarising = true;
-    scan(context, job);
-    compose(context, job);
-    job.summarising = false;
-  }
-  scan(context, job);
+  scan_in_spans(context, job, scan);
   if (!job.backward) return;
   contract(context, job);
   finish(context, job);
@@ -41,7 +35,12 @@ void run(const Context& context, const Round& round, Workspace& workspace) {
 
   Workspace all;
   run_rounds(whole, 1, all, take_memory);
-  const int64_t parts = greater<int64_t>(ceil_div(all.bytes_needed(), kMostRoundBytes), 1);
+  // Each sequence has slots of its own, so many short ones take more rounds and no more memory.
+  const int64_t tokens = whole.sequences.rows * whole.sequences.length;
+  const int64_t by_tokens = 16 * sizeof(float) * tokens * whole.value_heads *
+                            greater(whole.padded_keys, whole.padded_values);
+  const int64_t most = clamped<int64_t>(by_tokens, 256 << 20, kMostRoundBytes);
+  const int64_t parts = greater<int64_t>(ceil_div(all.bytes_needed(), most), 1);
   run_rounds(whole, parts, workspace, [&](Job& job, Workspace& own) {
     take_memory(job, own);
     if (!own.counting()) run_stages(context, job);

@@ -19,7 +19,6 @@ namespace polykern::kda::float32 {
 
 struct Job : Round {
   Slots chunks, stretches;
-  bool summarising = false;
 
   char* records = nullptr;          // [chunk slot, head]
   StoredTile* residuals = nullptr;  // [chunk slot, head, R or U, value tile], transposed

@@ -405,7 +405,8 @@ class ChannelGradients {
 };
 
 template <int Keys>
-__global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
+__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
+                                  ChannelGradients<Keys>::Memory::kResident)
     gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
   for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums) {
     // Only value heads that share a query head need this, so it stays out of the registers.

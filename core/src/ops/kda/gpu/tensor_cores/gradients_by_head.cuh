@@ -165,10 +165,6 @@ class HeadGradients {
     if (tile_lane() == 0) Memory::later().terms.through[tile_team()] = sum;
   }
 
-  __device__ __forceinline__ static int element(int t, int c) {
-    return t % 2 + 2 * c + t / 2 % 2 * 4;
-  }
-
   __device__ __forceinline__ void find_grams() {
     const auto source = [&](const Strided<4>& tensor, int chunk) {
       return TokenRows::Source(job_, tensor, item_.row, item_.step + chunk * kChunk,
@@ -337,7 +333,8 @@ class HeadGradients {
 };
 
 template <int Keys>
-__global__ void __launch_bounds__(Contraction<Keys>::kThreads, Keys < 128 ? 2 : 1)
+__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
+                                  HeadGradients<Keys>::Memory::kResident)
     gradients_by_head(const POLYKERN_GRID_CONSTANT Job job) {
   for_each_query_head(job, kStretch, [&](const Item& item, float2* sums) {
     HeadGradients<Keys>(job, item).run(sums);

@@ -45,7 +45,6 @@ struct Checkpoint {
 
 struct Job : Round {
   Schedule schedule;
-  bool summarising = false;
   /// A kernel's pipeline: its stages, and how many turns its copies run ahead.
   int stages = 0, lookahead = 0;
   int slabs = 0;  // That a block of the scan takes.
@@ -90,6 +89,11 @@ struct Job : Round {
     return int64_t{round_heads} * kDirections * checkpoints_each();
   }
 };
+
+/// The element of a tile for one of a lane's four columns, and one of its two rows.
+__device__ __forceinline__ int element(int column, int row) {
+  return column % 2 + 2 * row + column / 2 % 2 * 4;
+}
 
 /// In a form that the compiler knows the team's lanes to share.
 __device__ __forceinline__ int uniform_team() { return team_shuffle(tile_team(), 0); }

@@ -58,6 +58,7 @@ struct Routes {
         const uint32_t before = atomicAdd(draws, 1u);
         if (before + 1 == items) *draws = 0;
         drawn = gridDim.x + before;
+        Handover(job.stages, job.slabs).reset();
       }
       Handover::sync_block();
     }
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__((kMostScanThreads<Keys, Raw>), 1)
   [[maybe_unused]] constexpr bool kMovesRegisters = ScanMemory<Keys, Raw>::kProducers == 2;
   [[maybe_unused]] constexpr int kConsumerRegisters = Outputs ? 168 : 176;
   __shared__ uint32_t drawn;
+  Handover(job.stages, job.slabs).prepare();
   const int producer = uniform_team() / kSlabTiles - job.slabs;
   if (producer >= 0) {
 #if POLYKERN_HOPPER

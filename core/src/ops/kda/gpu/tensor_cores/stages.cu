@@ -45,19 +45,13 @@ int64_t count_rounds(const Job& whole) {
 }
 
 template <int Keys>
-void run_stages(const Context& context, Job job) {
+void run_stages(const Context& context, const Job& job) {
   job.gate_per_head ? records_by_head(context, job) : records_by_channel(context, job);
   auto scan = start_scan<Keys, false>;
   if constexpr (Keys <= 128) {
     if (job.gate_per_head && job.is_bfloat16()) scan = start_scan<Keys, true>;
   }
-  if (job.spans.boundaries) {
-    job.summarising = true;
-    scan(context, job);
-    compose(context, job);
-    job.summarising = false;
-  }
-  scan(context, job);
+  scan_in_spans(context, job, scan);
   if (!job.backward) return;
   (job.gate_per_head ? start_gradients_by_head<Keys> : start_gradients_by_channel<Keys>)(context,
                                                                                          job);

@@ -68,11 +68,8 @@ class Sweep {
   __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
   __device__ __forceinline__ bool ahead() const { return way() == kForward; }
 
-  /// This lane's four tokens, and the element of a tile for one of those and one of its two values.
+  /// This lane's four tokens.
   __device__ __forceinline__ static int token(int n) { return tile_column(element(n, 0)); }
-  __device__ __forceinline__ static int element(int n, int half) {
-    return n % 2 + 2 * half + n / 2 * 4;
-  }
   __device__ __forceinline__ static int after_first_token(int n) { return n % 2 + n / 2 * 8; }
   __device__ __forceinline__ int own_value() const { return column_ + 2 * tile_row(0); }
   __device__ __forceinline__ bool keeps() const {
