@@ -90,6 +90,8 @@ class Operator:
         overrides: Gives the attrs that the framework's settings change, whenever it runs.
         aliases: Fields of the core that take an input or output of another name.
         constants: Fields of the core that are fixed.
+        appended: Inputs and attrs that come last in torch's schema, so that the others keep the
+            places that a release gave them.
     """
 
     def __init__(
@@ -114,6 +116,7 @@ class Operator:
         overrides: Callable[[Settings], Mapping[str, object]] | None = None,
         aliases: Mapping[str, str] | None = None,
         constants: Mapping[str, object] | None = None,
+        appended: str = "",
     ) -> None:
         self.name = name
         self.function = function or name
@@ -156,6 +159,9 @@ class Operator:
             _names((*self.inputs, *self.attrs)),
             defaults=[None] * len(self.inputs) + [spec.default for spec in self.attrs],
         )
+        names = _names((*self.inputs, *self.attrs))
+        in_schema = [x for x in names if x not in appended.split()] + appended.split()
+        self.schema_order = tuple(map(names.index, in_schema))
         self.lead = inputs.split().index(lead) if lead else 0
         self.written = tuple(i for i, spec in enumerate(self.inputs) if spec.written)
         self.gradient: Gradient | None = (

@@ -1,21 +1,25 @@
 """Context-parallel wkv.
 
-Every rank first runs its span from an empty state. They exchange the states that this leaves, each
-merges those before it into the state that it is handed, and runs its span again from there.
+Every rank first finds only the state that its span leaves when it starts empty. They exchange
+those, and each merges the earlier ones into the state that it runs its span from. The backward pass
+mirrors that, with the state's gradient.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.autograd.function import once_differentiable
 
-import polykern as pk
 from polykern._arguments import wrong_shape
 from polykern._operator import Tensor
 from polykern.distributed._ranks import Ranks
 from polykern.distributed._span import Span
-from polykern.ops.wkv import WkvResult
+from polykern.ops.wkv import WKV, WKV_BACKWARD, WKV_GRAD_STATE, WKV_STATE, WkvResult
 
 _EMPTY_EXPONENT = -1e38
 # Any stronger decay forgets as much, and would overflow float64.
@@ -48,22 +52,58 @@ def wkv(
         state[:, 2] = _EMPTY_EXPONENT
     elif state.shape[:1] != (span.sequences,):
         raise wrong_shape("wkv", "state", f"[{span.sequences},3,C]", state)
-    state = span.without_taken(state)
-
-    def run(start: Tensor) -> WkvResult:
-        steps = {"cu_seqlens": span.cu_seqlens, "valid": span.valid}
-        return pk.wkv(time_decay, time_first, k, v, start, **steps)
-
-    handed = run(state).state[span.handed].double()
-    log_decay = -time_decay.double().clamp(max=_MOST_DECAY).exp() * span.taken_steps.diff()
-    log_decay = torch.where(span.passes, log_decay, -torch.inf)
-    earlier = ranks.gather(torch.cat([handed, log_decay[:, None]], 1))[: ranks.rank]
-    # Zeros, which keep the first rank in the backward exchange.
-    taken = earlier[:0, :, :3].sum(0)
-    for summary in earlier:
-        taken = _merged(taken, summary)
-    y, state = run(state.index_add(0, span.taken, taken.to(state.dtype)))
+    y, state = _Wkv.apply(span, ranks, time_decay, time_first, k, v, span.without_taken(state))
     return WkvResult(y, span.final_states(state))
+
+
+def _arguments(span: Span, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    steps = {"cu_seqlens": span.cu_seqlens, "valid": span.valid}
+    return steps | dict(zip(("time_decay", "time_first", "k", "v"), tensors, strict=True))
+
+
+class _Wkv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, span: Span, ranks: Ranks, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        time_decay, time_first, k, v, state = tensors
+        arguments = _arguments(span, tensors[:-1])
+        (states,) = WKV_STATE.call(**arguments, state=state)
+        log_decay = -time_decay.double().clamp(max=_MOST_DECAY).exp() * span.taken_steps.diff()
+        log_decay = torch.where(span.passes, log_decay, -torch.inf)
+        summaries = ranks.gather(torch.cat([states[span.handed].double(), log_decay[:, None]], 1))
+        taken = reduce(_merged, summaries[: ranks.rank], torch.zeros_like(summaries[0, :, :3]))
+        state = state.to(states.dtype).index_add(0, span.taken, taken.to(states.dtype))
+        y, states, checkpoints = WKV.call(**arguments, state=state)
+
+        ctx.span, ctx.ranks, ctx.ends = span, ranks, (taken, states[span.handed].double())
+        inputs = time_decay, time_first, k.to(y.dtype), v.to(y.dtype)
+        ctx.save_for_backward(*inputs, state, checkpoints, summaries)
+        return y, states
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_y: Tensor, grad_states: Tensor) -> tuple[Tensor, ...]:
+        *inputs, state, checkpoints, summaries = ctx.saved_tensors
+        span, rank = ctx.span, ctx.ranks.rank
+        arguments = _arguments(span, inputs)
+        arguments |= {"state": state, "checkpoints": checkpoints, "grad_y": grad_y}
+        own = WKV_GRAD_STATE.call(**arguments, grad_final_state=grad_states)[-1]
+        later = ctx.ranks.gather(own[span.taken].double())[rank + 1 :]
+        if len(later):
+            taken, handed = ctx.ends
+            grad = _handed_gradient(taken, handed, summaries[rank:-1], later)
+            grad_states = grad_states.index_add(0, span.handed, grad.to(grad_states.dtype))
+        return None, None, *WKV_BACKWARD.call(**arguments, grad_final_state=grad_states)
+
+
+def _handed_gradient(taken: Tensor, handed: Tensor, summaries: Tensor, grads: Tensor) -> Tensor:
+    """From what each later rank's own results give for the state that it took."""
+    # The next rank merged its own copy of `handed`, whose p may be another.
+    shift = torch.where(handed[:, 1] == 0, 0, _merged(taken, summaries[0])[:, 2] - handed[:, 2])
+    with torch.enable_grad():
+        handed = handed.detach().requires_grad_()
+        parts = handed[:, :2] * (-shift).exp()[:, None], handed[:, 2:] + shift[:, None]
+        states = list(accumulate(summaries[1:], _merged, initial=torch.cat(parts, 1)))
+        return torch.autograd.grad(states, handed, list(grads))[0]
 
 
 def _merged(state: Tensor, summary: Tensor) -> Tensor:

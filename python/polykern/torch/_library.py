@@ -17,7 +17,7 @@ from polykern.torch._private import (
     ExcludingKeys,
     after_autograd_keyset,
 )
-from polykern.torch._shim import TorchShim, from_torch, to_torch
+from polykern.torch._shim import TorchShim, from_torch, in_schema_order, to_torch
 
 _ATTR_TYPES = {
     "bool": "bool",
@@ -38,17 +38,20 @@ def register(shim: TorchShim) -> None:
 
 
 def _defaults(op: Operator) -> tuple[object, ...]:
-    return (None,) * len(op.inputs) + tuple(attr.default for attr in op.attrs)
+    return tuple(in_schema_order(op, [None] * len(op.inputs), [a.default for a in op.attrs]))
 
 
 def _schema(op: Operator) -> str:
     # Defaults may only follow the last argument that has none.
-    required = [not spec.optional for spec in op.inputs] + [a.default is ... for a in op.attrs]
+    required = in_schema_order(
+        op, [not spec.optional for spec in op.inputs], [a.default is ... for a in op.attrs]
+    )
     last_required = max(i for i, needed in enumerate(required) if needed)
-    declared = [
+    tensors = [
         f"Tensor{f'(a{i}!)' * spec.written}{'?' * spec.optional} {spec.name}"
         for i, spec in enumerate(op.inputs)
-    ] + [f"{_ATTR_TYPES[attr.type]} {attr.name}" for attr in op.attrs]
+    ]
+    declared = in_schema_order(op, tensors, [f"{_ATTR_TYPES[a.type]} {a.name}" for a in op.attrs])
     arguments = [
         f"{argument}={default}" if i > last_required else argument
         for i, (argument, default) in enumerate(zip(declared, _defaults(op), strict=True))
@@ -60,10 +63,12 @@ def _register(shim: TorchShim, op: Operator) -> None:
     _library.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.polykern, op.name).default
     defaults = _defaults(op)
+    places = [op.schema_order.index(place) for place in range(len(defaults))]
 
     def split(arguments: tuple[Any, ...]) -> tuple[Tensors, Attrs]:
         # The dispatcher drops trailing arguments that equal their defaults.
         arguments += defaults[len(arguments) :]
+        arguments = tuple([arguments[place] for place in places])
         return arguments[: len(op.inputs)], arguments[len(op.inputs) :]
 
     def run(*arguments: Any) -> Any:
@@ -77,7 +82,8 @@ def _register(shim: TorchShim, op: Operator) -> None:
         def below(op: Operator, inputs: Tensors, attrs: Attrs) -> Tensors:
             with BelowAutograd():
                 lower_keys = keys & after_autograd_keyset
-                return from_torch(op, overload.redispatch(lower_keys, *inputs, *attrs))
+                ordered = in_schema_order(op, inputs, attrs)
+                return from_torch(op, overload.redispatch(lower_keys, *ordered))
 
         inputs, attrs = split(arguments)
         present = [tensor for tensor in inputs if tensor is not None]
@@ -91,7 +97,7 @@ def _register(shim: TorchShim, op: Operator) -> None:
         inputs, attrs = split(arguments)
         inputs = shim.follow_autocast(op, inputs)
         with ExcludingKeys(_AUTOCAST):
-            return overload(*inputs, *attrs)
+            return overload(*in_schema_order(op, inputs, attrs))
 
     _library.impl(op.name, run, "CompositeExplicitAutograd")
     _library.impl(op.name, autograd, "Autograd", with_keyset=True)

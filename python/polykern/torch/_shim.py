@@ -8,6 +8,7 @@ Whatever may want to watch a call (torch.compile, modes, subclasses, the profile
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,7 +76,7 @@ class TorchShim(Shim):
         inputs = self.follow_autocast(op, inputs)
         if op.overrides:
             attrs = op.settle(self, attrs)
-        outputs = getattr(torch.ops.polykern, op.name).default(*inputs, *attrs)
+        outputs = getattr(torch.ops.polykern, op.name).default(*in_schema_order(op, inputs, attrs))
         return from_torch(op, outputs)
 
     def follow_autocast(self, op: Operator, inputs: Tensors) -> Tensors:
@@ -118,6 +119,11 @@ class TorchShim(Shim):
 
     def mark_written(self, tensor: Tensor) -> None:
         torch.autograd.graph.increment_version(tensor)
+
+
+def in_schema_order(op: Operator, inputs: Sequence[Any], attrs: Sequence[Any]) -> list[Any]:
+    values = (*inputs, *attrs)
+    return [values[place] for place in op.schema_order]
 
 
 def from_torch(op: Operator, outputs: Tensor) -> Tensors:

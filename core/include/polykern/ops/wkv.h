@@ -22,7 +22,7 @@ struct WkvInputs {
 struct Wkv : WkvInputs {
   using Backward = struct WkvBackward;
 
-  Output y;                    ///< Like k.
+  OptionalOutput y;            ///< Like k.
   OptionalOutput final_state;  ///< [N,3,C].
   OptionalOutput checkpoints;  ///< [B, T / kWkvCheckpointSteps, 4, C], opaque.
 
@@ -35,7 +35,7 @@ struct WkvBackward : WkvInputs {
   Input grad_y;
   OptionalInput grad_final_state;
   Output grad_time_decay, grad_time_first;  ///< [C], or [B,C] to keep the rows apart.
-  Output grad_k, grad_v;
+  OptionalOutput grad_k, grad_v;            ///< Both or neither.
   OptionalOutput grad_state;
   bool add_parameter_grads = false;  ///< Add to grad_time_decay and grad_time_first.
 

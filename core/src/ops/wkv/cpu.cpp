@@ -121,12 +121,17 @@ void forward_slab(const Forward& call, const Column<T>* columns, int count) {
   for (int i = 0; i < count; ++i) states[i] = Rule::open(columns[i].initial(call));
 
   for (int64_t step = span.begin; step < span.end; ++step) {
-    const SlabRow<T> k(call.k, *columns, step), v(call.v, *columns, step),
-        y(call.y, *columns, step);
-    for (int i = 0; i < count; ++i) {
-      const int lanes = columns[i].lanes;
-      y.write(i, lanes, kAhead,
-              columns[i].rule.step(states[i], k.read(i, lanes, kAhead), v.read(i, lanes, kAhead)));
+    const SlabRow<T> k(call.k, *columns, step), v(call.v, *columns, step);
+    const auto read = [&](const SlabRow<T>& row, int i) {
+      return row.read(i, columns[i].lanes, kAhead);
+    };
+    if (call.y) {
+      const SlabRow<T> y(call.y, *columns, step);
+      for (int i = 0; i < count; ++i)
+        y.write(i, columns[i].lanes, kAhead,
+                columns[i].rule.step(states[i], read(k, i), read(v, i)));
+    } else {
+      for (int i = 0; i < count; ++i) columns[i].rule.advance(states[i], read(k, i), read(v, i));
     }
     if (call.checkpoints && (step + 1) % kWkvCheckpointSteps == 0) {
       for (int i = 0; i < count; ++i) {
@@ -182,6 +187,10 @@ void backward_block(const Backward& call, const Column<T>* columns, int count, S
   }
 
   for (int64_t step = block.end - 1; step >= block.begin; --step) {
+    if (!call.grad_k) {
+      for (int i = 0; i < count; ++i) Rule::move_back(adjoints[i], steps[step - block.begin][i]);
+      continue;
+    }
     const SlabRow<T> grad_k(call.grad_k, *columns, step), grad_v(call.grad_v, *columns, step);
     for (int i = 0; i < count; ++i) {
       V by_k, by_v;

@@ -39,6 +39,7 @@ POLYKERN_DECLARE(WkvBackward) {
   declare.tensor(op.grad_final_state, accumulator_of(op.k), shapes.state);
   declare.like(op.grad_k, op.k);
   declare.like(op.grad_v, op.v);
+  declare.together(op.grad_k, op.grad_v);
   declare.tensor(op.grad_state, accumulator_of(op.k), shapes.state).made_like(op.state);
   const Expression by_row = rank_of(op.grad_time_decay) == 2 && !given(op.cu_seqlens);
   const Axes parameter = {when(by_row, shapes.N), shapes.C};

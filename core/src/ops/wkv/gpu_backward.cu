@@ -107,7 +107,7 @@ struct Replay {
     for_steps<Whole, true>(piece, [&](int i) {
       float by_k, by_v;
       Rule::unwind(adjoint, notes(i), by_k, by_v);
-      if (chunk.writes) {
+      if (chunk.writes && call.grad_k) {
         gpu::round_into(*grad_k, by_k);
         gpu::round_into(*grad_v, by_v);
       }
@@ -144,7 +144,7 @@ __global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(const Paramet
     replay.template record<true>(piece, state);
     own = replay.template transfer<true>(piece);
   } else {
-    if (!piece.whole()) {
+    if (!piece.whole() && call.grad_k) {
       chunk.zero<T>(call.grad_k);
       chunk.zero<T>(call.grad_v);
     }
@@ -165,7 +165,9 @@ __global__ __launch_bounds__(kTileThreads, 2) void backward_kernel(const Paramet
       call.tiling, chunk, blockDim.y - 1 - threadIdx.y, Rule::no_transfer(), own, own_reach,
       piece.chunks_after,
       [](const Transfer<float>& a, const Transfer<float>& b, int) { return Rule::join(a, b); });
-  if (piece.whole()) {
+  if (!call.grad_k && piece.chunks_before > 0) {
+    Rule::settle(replay.grads, later.added);
+  } else if (piece.whole()) {
     replay.template unwind<true>(piece, later.added);
   } else if (piece) {
     replay.template unwind<false>(piece, later.added);

@@ -42,13 +42,14 @@ __global__ __launch_bounds__(kTileThreads, 3) void forward_kernel(const Paramete
              return rule.join(a, b, steps);
            });
 
-  if (!first.whole()) chunk.zero<T>(call.y);
+  if (!first.whole() && call.y) chunk.zero<T>(call.y);
   for (Piece piece = first; piece; piece = chunk.next_piece(call.sequences, piece)) {
+    if (!call.y && !call.checkpoints && piece.chunks_after > 0) break;
     if (piece.chunks_before == 0) state = Rule::open(chunk.initial(call, piece.sequence));
     T* y = call.y.at<T>(chunk.row, chunk.start + piece.begin, chunk.channel);
     const auto step = [&](int i) {
       const float value = rule.step(state, k[i], v[i]);
-      if (chunk.writes) gpu::round_into(*y, value);
+      if (chunk.writes && call.y) gpu::round_into(*y, value);
       y += call.y.strides[1];
     };
     if (piece.whole()) {

@@ -135,7 +135,15 @@ struct Recurrence {
     grads.a_by_w = grads.b_by_w = V{};
   }
 
-  /// Moves the gradient of the state back over one step, and gives that step's gradients.
+  /// Moves the gradient of the state back over one step.
+  POLYKERN_KERNEL_INLINE static void move_back(Triple<V>& adjoint, const Step<V>& step) {
+    const auto kept = Math::sign_bit(step.signed_weight);
+    const V past = kept ? constant(1) : step.signed_weight;
+    adjoint = {past * adjoint.a + step.past_pull, past * adjoint.b - step.past_pull * step.y,
+               kept ? adjoint.p : V{}};
+  }
+
+  /// Likewise, and gives that step's gradients.
   POLYKERN_KERNEL_INLINE static void unwind(Triple<V>& adjoint, const Step<V>& step, V& grad_k,
                                             V& grad_v) {
     const auto kept = Math::sign_bit(step.signed_weight);
@@ -213,13 +221,6 @@ struct Recurrence {
     const auto kept = update.lead > V{};
     state = {update.past * state.a + update.own * v, update.past * state.b + update.own,
              kept ? state.key : k, kept ? state.age + 1 : V{}};
-  }
-
-  POLYKERN_KERNEL_INLINE static void move_back(Triple<V>& adjoint, const Step<V>& step) {
-    const auto kept = Math::sign_bit(step.signed_weight);
-    const V past = kept ? constant(1) : step.signed_weight;
-    adjoint = {past * adjoint.a + step.past_pull, past * adjoint.b - step.past_pull * step.y,
-               kept ? adjoint.p : V{}};
   }
 
   POLYKERN_KERNEL_INLINE static V chain(V later, V earlier) {

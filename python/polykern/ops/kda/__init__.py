@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from polykern._arguments import check_scalars
@@ -183,8 +184,8 @@ def _by_head(call: Call) -> dict[str, int]:
     return tokens | {"A_log": 0, "dt_bias": 0, "initial_state": 1, "final_state": 1, "state": 1}
 
 
-def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
-    backward = Operator(
+def _backward(name: str, output_grads: str) -> Operator:
+    return Operator(
         f"{name}_backward",
         function="kda",
         core="kda_backward",
@@ -192,23 +193,25 @@ def _differentiable(name: str, outputs: str, output_grads: str) -> Operator:
         attrs=_ATTRS,
         outputs="grad_q grad_k grad_v grad_g grad_beta grad_A_log grad_dt_bias grad_initial_state",
     )
-    return Operator(
-        name,
-        function="kda",
-        core="kda",
-        inputs=f"{_INPUTS} initial_state valid",
-        attrs=_ATTRS,
-        outputs=outputs,
-        backward=backward,
-        autocast="q k v",
-        float32="initial_state",
-        batched=_batched,
-        by_channel=_by_head,
-    )
 
 
-KDA = _differentiable("kda", "out final_state", "grad_out grad_final_state")
-KDA_WITHOUT_STATE = _differentiable("kda_without_state", "out", "grad_out")
+_forward = partial(
+    Operator,
+    function="kda",
+    core="kda",
+    inputs=f"{_INPUTS} initial_state valid",
+    attrs=_ATTRS,
+    autocast="q k v",
+    float32="initial_state",
+    batched=_batched,
+    by_channel=_by_head,
+)
+
+KDA_BACKWARD = _backward("kda", "grad_out grad_final_state")
+KDA = _forward("kda", outputs="out final_state", backward=KDA_BACKWARD)
+KDA_WITHOUT_STATE = _forward(
+    "kda_without_state", outputs="out", backward=_backward("kda_without_state", "grad_out")
+)
 
 DECODE = Operator(
     "kda_decode",
@@ -218,6 +221,7 @@ DECODE = Operator(
     autocast="q k v",
     batched=_decode_batched,
     by_channel=_by_head,
+    appended="valid draft_indices",
 )
 
 OPERATORS = (KDA, KDA_WITHOUT_STATE, DECODE)

@@ -82,13 +82,14 @@ def _by_channel(_: Call) -> dict[str, int]:
 
 
 _INPUTS = "time_decay time_first k v"
+_BACKWARD_INPUTS = f"{_INPUTS} state cu_seqlens valid checkpoints grad_y grad_final_state"
 _GRADS = "grad_time_decay grad_time_first grad_k grad_v"
 
 WKV_BACKWARD = Operator(
     "wkv_backward",
     function="wkv",
     lead="k",
-    inputs=f"{_INPUTS} state cu_seqlens valid checkpoints grad_y grad_final_state",
+    inputs=_BACKWARD_INPUTS,
     outputs=f"{_GRADS} grad_state",
 )
 
@@ -102,6 +103,26 @@ WKV = Operator(
     float32="state",
     batched=_batched,
     by_channel=_by_channel,
+)
+
+# What a rank's span does to the state, and to its gradient.
+WKV_STATE = Operator(
+    "_wkv_state",
+    function="wkv",
+    core="wkv",
+    lead="k",
+    inputs=f"{_INPUTS} state cu_seqlens valid",
+    outputs="final_state",
+    autocast="k v",
+    float32="state",
+)
+WKV_GRAD_STATE = Operator(
+    "_wkv_grad_state",
+    function="wkv",
+    core="wkv_backward",
+    lead="k",
+    inputs=_BACKWARD_INPUTS,
+    outputs="grad_time_decay grad_time_first grad_state",
 )
 
 # RWKV-4's extension is handed w = -exp(time_decay), and fills its caller's buffers.
@@ -118,6 +139,6 @@ WKV_GRADS_INTO = _given_w(
     attrs="add_parameter_grads",
 )
 
-OPERATORS = (WKV, WKV_INTO, WKV_CHECKPOINTS, WKV_GRADS_INTO)
+OPERATORS = (WKV, WKV_STATE, WKV_GRAD_STATE, WKV_INTO, WKV_CHECKPOINTS, WKV_GRADS_INTO)
 
 declare_autocast("wkv", float16="autocast", bfloat16="autocast")
