@@ -14,7 +14,13 @@ file(GLOB instance_lists CONFIGURE_DEPENDS src/ops/*/instances.cmake)
 foreach(instance_list ${instance_lists})
   include(${instance_list})
 endforeach()
-list(APPEND portable_sources ${instance_sources})
+foreach(source ${instance_sources})
+  if(source MATCHES "/sm90_[^/]*$")
+    list(APPEND hopper_sources ${source})
+  else()
+    list(APPEND portable_sources ${source})
+  endif()
+endforeach()
 
 # Every device must round IoU alike, so NMS fuses no multiplication with an addition.
 set_source_files_properties(src/ops/nms/cpu.cpp src/ops/nms/gpu.cu PROPERTIES

@@ -7,13 +7,15 @@ from polykern.ops.attention import cases
 
 def gpu_kernels(case, arguments, dtype):
     q, k = arguments["q"], arguments.get("k_cache", arguments.get("k"))
-    few_queries = "cu_seqlens_q" not in arguments and q.shape[1] * q.shape[2] <= 64 * k.shape[2]
+    few_queries = "cu_seqlens_q" not in arguments and q.shape[1] * q.shape[2] <= 32 * k.shape[2]
     heads = [arguments[x] for x in ("q", "k", "v", "k_cache", "v_cache") if x in arguments]
-    options = {"mask", "alibi_slopes", "softcap", "dropout", "block_table"} & set(arguments)
-    plain = not options and all(
-        x.size and x.shape[-1] % 8 == 0 and x.shape[-1] <= 128 for x in heads
-    )
-    hopper = plain and dtype != "float32" and is_hopper()
+    aligned = all(x.size and x.shape[-1] % 8 == 0 for x in heads)
+    paged_and_padded = {"block_table", "valid"} <= set(arguments)
+    usable = aligned and not paged_and_padded and arguments.get("softcap", 0) <= 128
+    keys = k.shape[-3] * (arguments["block_table"].shape[1] if "block_table" in arguments else 1)
+    is_tiny = keys <= 64 and max(x.shape[-1] for x in heads) <= 64
+    is_tiny &= not {"block_table", "cu_seqlens_k"} <= set(arguments)
+    hopper = usable and not is_tiny and dtype != "float32" and is_hopper()
     return ["gpu_split"] * few_queries + ["gpu_hopper"] * hopper + ["gpu_portable"]
 
 
@@ -26,6 +28,7 @@ def scoring(draw, heads):
                 "softcap": st.just(3.0),
                 "scale": st.sampled_from([0.2, -0.2, 0.0]),
                 "alibi_slopes": st.just(cases._slopes(heads)),
+                "sinks": st.just(cases._sinks(heads)),
             },
         )
     )
@@ -61,3 +64,12 @@ def _(draw):
     return cases.cached(
         lengths, draw(few), draw(few), heads, sizes, page, **scoring(draw, heads[0])
     )
+
+
+@cases_of(cases.PAGED)
+def _(draw):
+    keys = [draw(st.integers(1, 70)), *draw(st.lists(length, max_size=2))]
+    heads, sizes = grouped_heads(draw)[::-1], (draw(width), draw(width))
+    options = scoring(draw, heads[0]) | {"causal": draw(flag)}
+    page = draw(st.sampled_from([16, 48]))
+    return cases.paged([draw(length) for _ in keys], keys, heads, sizes, page, **options)

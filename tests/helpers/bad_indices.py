@@ -36,6 +36,12 @@ INDEXED = [
     ("attention-long, packed and in order", "cu_seqlens_q"),
     ("attention-long, packed and in order", "cu_seqlens_k"),
     ("attention-long and padded", "valid"),
+    ("attention-heads of 256, long and packed", "cu_seqlens_q"),
+    ("attention-few packed queries on many keys", "cu_seqlens_q"),
+    ("attention-few packed queries on many keys", "cu_seqlens_k"),
+    ("attention-mask of blocks, and heads of 256", "valid"),
+    ("paged attention-causal", "cu_seqlens_k"),
+    ("paged attention-causal", "block_table"),
     ("attention_decode-long", "cache_seqlens"),
     ("attention_decode-long and paged", "cache_seqlens"),
     ("attention_decode-chunk of a prompt", "cache_seqlens"),
@@ -84,7 +90,8 @@ def check_one_bad_index_is_named(name, argument, dtype, driver):
     indices = arguments[argument]
     # A window may hide one page, but not all of a row's.
     (indices[0] if argument == "block_table" else indices.view(-1)[-1]).fill_(10**6)
-    message = f"{case.family.name}: {argument} must .* got 1000000"
+    # The length of a paged sequence is what is wrong with it.
+    message = f"{case.family.name.split()[-1]}: {argument} must .* got (1000000|99\\d{{4}})"
     assert_found(message, driver, lambda: case.family.run(**arguments))
 
 

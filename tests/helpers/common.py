@@ -19,7 +19,7 @@ def arguments_of(case, driver, dtype="float32", needs_grad=False):
         name: driver.tensor(
             value,
             dtype_of(case, name, value, dtype),
-            needs_grad and name in case.family.differentiable,
+            needs_grad and name in case.family.tracked({name: value}),
         )
         if hasattr(value, "shape")
         else value

@@ -55,9 +55,7 @@ def misses_in_a_graph(case, driver, checkpointing=False):
         for name, x in arguments.items()
         if isinstance(x, np.ndarray)
     }
-    tracked = {
-        f"shift_{x}": flow.zeros_like(tensors[x]) for x in family.differentiable if x in tensors
-    }
+    tracked = {f"shift_{x}": flow.zeros_like(tensors[x]) for x in family.tracked(arguments)}
     weights = {f"weight_{name}": driver.tensor(x, "float32") for name, x in output_grads.items()}
 
     def call(module):

@@ -31,10 +31,10 @@ def test_a_model_with_attention_of_its_own_is_refused_as_it_is_built(name):
         small_model(name, options={"num_attention_heads": 4}, attn_implementation="polykern")
 
 
-def test_a_learnt_mask_is_refused():
-    model, mask = small_model("llama", attn_implementation="polykern"), torch.randn(1, 1, 21, 21)
-    with pytest.raises(NotImplementedError, match="its mask is learnt"):
-        model(batch()["input_ids"], attention_mask=mask.requires_grad_())
+def test_a_call_that_we_cannot_serve_is_refused():
+    model = small_model("llama", options=HEADS | {"head_dim": 264}, attn_implementation="polykern")
+    with pytest.raises(NotImplementedError, match="its heads have over 256 channels"):
+        model(batch()["input_ids"])
 
 
 def test_offsets_keep_sequences_apart():

@@ -89,19 +89,13 @@ def test_a_replaced_sdpa_and_a_replaced_rotation_are_obeyed(calls, monkeypatch):
     assert all(reason.count("replaced") == 2 for reason in report.skipped.values())
 
 
-def test_a_learnt_mask_gets_its_gradient_and_the_report_says_why(calls, caplog):
-    model, ids = small_model("llama"), batch()["input_ids"]
-    mask = torch.randn(1, 4, 21, 21, requires_grad=True)
-    expected = torch.autograd.grad(model(ids, attention_mask=mask).logits.sum(), mask)
-    report = accelerate(model)
-    got = torch.autograd.grad(model(ids, attention_mask=mask).logits.sum(), mask)
-    assert error(*got, *expected) < 1e-4
-    assert set(report.skipped.values()) == {
-        "attention: its mask is learnt, and ours has no gradient"
-    }
+def test_a_declined_call_is_logged_once_and_the_report_says_why(calls, caplog):
+    model, ids = small_model("llama", attn_implementation="eager"), batch()["input_ids"]
+    expected, report = model(ids, output_attentions=True).attentions, accelerate(model)
+    assert error(model(ids, output_attentions=True).attentions[1], expected[1]) < 1e-4
+    assert set(report.skipped.values()) == {"attention: its attention weights may be asked for"}
     assert caplog.text.count("LlamaAttention runs its own code") == 1
-    with torch.no_grad():
-        model(ids, attention_mask=mask)
+    model(ids)
     assert "attention" in calls
 
 
@@ -135,18 +129,20 @@ def test_a_shared_configuration_and_per_sample_gradients(calls):
     assert not calls
 
 
-def test_continuous_batching(calls):
-    model = small_model("llama").eval()
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "gpt_oss"])
+def test_continuous_batching(name, calls, device):
+    model, prompts = small_model(name, device).eval(), [[5, 6, 7], [9, 10], list(range(3, 40))]
 
     def generate():
-        sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+        sizes = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
         options = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=-1)
-        made = model.generate_batch([[5, 6, 7], [9, 10]], options, sizes, warmup=False)
+        made = model.generate_batch(prompts, options, sizes, warmup=False)
         return sorted(x.generated_tokens for x in made.values())
 
     expected = generate()
     accelerate(model)
     assert generate() == expected and len(expected[0]) == 4 and "rope" in calls
+    assert calls["attention"] and all("cu_seqlens_k" in x for x in calls["attention"][-6:])
 
 
 @pytest.mark.parametrize("keep", [1, 4])
@@ -260,15 +256,15 @@ def test_models_compile_whole(how):
     torch.compiler.reset()
     inputs, graphs = batch("left"), []
     if how == "declined":
-        inputs["attention_mask"] = torch.randn(1, 4, 21, 21, requires_grad=True)
-    name = {"eager": "eager", "by name": "polykern", "declined": "sdpa"}[how]
+        inputs["output_attentions"] = True
+    name = {"eager": "eager", "by name": "polykern", "declined": "eager"}[how]
     model = small_model("llama", attn_implementation=name)
     expected, report = model(**inputs, use_cache=False).logits, accelerate(model)
     model.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
     real = batch("left")["attention_mask"].bool()
     assert error(model(**inputs, use_cache=False).logits[real], expected[real]) < 1e-5
     assert ("polykern.attention" in graphs[0]) == (how != "declined")
-    assert ("its mask is learnt" in str(report)) == (how == "declined")
+    assert ("weights may be asked for" in str(report)) == (how == "declined")
 
 
 def test_a_patch_that_comes_after_accelerate_is_obeyed(monkeypatch):

@@ -12,7 +12,9 @@ from polykern.models._hugging_face.attention import attend
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Meaning
 
-SDPA = Meaning(is_sdpa=True, has_softcap=False, has_sinks=False, unknown_keywords=())
+SDPA = Meaning(
+    is_sdpa=True, has_softcap=False, has_sinks=False, has_bias=False, unknown_keywords=()
+)
 
 
 @st.composite

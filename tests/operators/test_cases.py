@@ -65,7 +65,7 @@ def test_views_match_the_reference(case, layouts, device, memory):
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_gradients_of_stride_zero_equal_contiguous_ones(case, driver):
     arguments = arguments_of(case, driver, needs_grad=True)
-    inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
+    inputs = [x for x in arguments.values() if getattr(x, "requires_grad", False)]
     outputs = [x for x in case.family.run(**arguments).values() if x.requires_grad]
     ones = [torch.ones_like(x) for x in outputs]
     contiguous = torch.autograd.grad(outputs, inputs, ones, retain_graph=True)

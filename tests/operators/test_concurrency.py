@@ -52,7 +52,7 @@ def outputs_and_grads(case, arguments):
         arguments = arguments | {"deterministic": True}
     outputs = list(case.family.run(**arguments).values())
     tracked = [x for x in outputs if x.requires_grad]
-    inputs = [arguments[name] for name in case.family.differentiable if name in arguments]
+    inputs = [x for x in arguments.values() if getattr(x, "requires_grad", False)]
     grads = (
         torch.autograd.grad(tracked, inputs, [x.detach().sin() for x in tracked]) if tracked else ()
     )
@@ -152,9 +152,8 @@ def test_a_graph_replays_after_its_inputs_and_indices_change(case, dtype, gpu):
             elif tensor.dtype == torch.bool:
                 tensor.logical_not_()
             elif tensor is arguments.get("block_table"):
-                tensor.copy_(
-                    torch.where(tensor < 0, tensor, len(arguments["k_cache"]) - 1 - tensor)
-                )
+                pages = len(arguments.get("k_cache", arguments.get("k")))
+                tensor.copy_(torch.where(tensor < 0, tensor, pages - 1 - tensor))
             else:
                 tensor.floor_divide_(2)
         graph.replay()

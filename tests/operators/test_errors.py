@@ -94,7 +94,10 @@ BAD_VALUES = [
         attention_with(mask=ones(5, 4)),
         "attention: mask must broadcast to [B,H,Sq,Sk] = [2, 6, 4, 5]",
     ),
-    (attention_with(mask=ones(5).requires_grad_()), "attention: mask has no gradient"),
+    (
+        attention_with(alibi_slopes=ones(6).requires_grad_()),
+        "attention: alibi_slopes has no gradient",
+    ),
     (attention_with(alibi_slopes=ones(3)), "attention: alibi_slopes must have shape [H] = [6]"),
     (attention_with(align="left"), "attention: align must be one of"),
     (attention_with(window=5), "attention: window must be (left, right), got 5"),

@@ -78,7 +78,7 @@ def test_polykern_check_makes_bad_indices_raise(name, argument, gpu, memory, mon
     arguments = arguments_of(case, GuardedDriver(gpu, memory))
     case.family.run(**arguments)
     arguments[argument].view(-1)[0 if argument == "block_table" else -1] = 10**6
-    with pytest.raises(ValueError, match=f"{argument} must .* got .*1000000"):
+    with pytest.raises(ValueError, match=rf"{argument} must .* got .*(1000000|99\d{{4}})"):
         case.family.run(**arguments)
 
 

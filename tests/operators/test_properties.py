@@ -58,7 +58,7 @@ def test_a_spoiled_argument_is_refused_or_computed_rightly(family, cpu, memory, 
     try:
         results = case.family.run(**arguments)
     except (ValueError, TypeError) as error:
-        assert re.match(rf"{family}: \w+ ", str(error))
+        assert re.match(rf"{family.split()[-1]}: \w+ ", str(error))
         return
 
     if name == "seed" and arguments[name] is None:

@@ -82,7 +82,7 @@ def test_gradients_match_finite_differences(case):
             (np.where(outputs[n] < -1e30, 0, outputs[n]) * g).sum() for n, g in output_grads.items()
         )
 
-    for name in set(case.family.differentiable) & set(arguments):
+    for name in case.family.tracked(arguments):
         direction = case.generator(name).normal(size=arguments[name].shape)
         above, below = (
             loss(**{name: arguments[name] + step * direction}) for step in (1e-6, -1e-6)

@@ -47,6 +47,8 @@ const char* rule_of(Fault fault) {
       return "cache_seqlens must be at least 0 and leave room in the cache for the new tokens";
     case Fault::page:
       return "block_table must name one of the cache's pages";
+    case Fault::paged_length:
+      return "cu_seqlens_k must give no sequence more keys than its pages hold";
     case Fault::shared_slot:
       return "block_table must not make two new tokens share a slot of a page";
     case Fault::state_index:

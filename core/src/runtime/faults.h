@@ -16,6 +16,7 @@ enum class Fault : uint8_t {
   positions,
   cache_seqlens,
   page,
+  paged_length,
   shared_slot,
   state_index,
   shared_state,

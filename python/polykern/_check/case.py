@@ -37,6 +37,11 @@ class Family:
     # Splits an output into the parts to compare, where several forms of it are equally right.
     parts: Callable[[str, Array], Named] = lambda name, output: {name: output}
 
+    def tracked(self, arguments: Arguments) -> list[str]:
+        """Those of a case's arrays that have gradients."""
+        given = [name for name in self.differentiable if name in arguments]
+        return [name for name in given if np.asarray(arguments[name]).dtype != bool]
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

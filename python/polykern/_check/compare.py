@@ -88,7 +88,7 @@ def measure(
     """
     family = case.family
     arguments, outputs, output_grads, grads = expected(case, dtype)
-    tracked = [name for name in family.differentiable if name in arguments and driver.has_autograd]
+    tracked = family.tracked(arguments) if driver.has_autograd else []
     tensors = {
         name: driver.tensor(value, dtype_of(case, name, value, dtype), name in tracked)
         if isinstance(value, np.ndarray)

@@ -100,10 +100,9 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` on packed sequences."""
     function = "flash_attn_varlen_func"
-    if block_table is not None:
-        raise NotImplementedError(f"{function}: block_table is not supported")
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return _attend(function, (q, k, v, cu_seqlens_q, cu_seqlens_k), options, return_attn_probs)
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k)
+    return _attend(function, tensors, options, return_attn_probs, block_table)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -245,7 +244,11 @@ def flash_attn_with_kvcache(
 
 
 def _attend(
-    function: str, tensors: tuple[Tensor, ...], options: tuple[Any, ...], with_lse: bool
+    function: str,
+    tensors: tuple[Tensor, ...],
+    options: tuple[Any, ...],
+    with_lse: bool,
+    block_table: Tensor | None = None,
 ) -> Any:
     q, k, v, cu_seqlens_q, cu_seqlens_k = tensors
     dropout, scale, causal, window, softcap, alibi_slopes, deterministic = options
@@ -264,6 +267,7 @@ def _attend(
         dropout=dropout,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
         deterministic=deterministic,
         return_lse=True,
     )

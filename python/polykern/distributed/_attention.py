@@ -23,6 +23,7 @@ def attention(
     v: Tensor,
     *,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     mask: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
@@ -38,6 +39,10 @@ def attention(
     check_scalars("attention", dropout=dropout, return_lse=return_lse)
     ranks = Ranks("attention", group, q=q, k=k, v=v)
     _check_heads(q, k, v, alibi_slopes, mask)
+    if sinks is not None and sinks.shape != (q.shape[_HEADS],):
+        raise wrong_shape("attention", "sinks", f"[H] = [{q.shape[_HEADS]}]", sinks)
+    if options.get("block_table") is not None:
+        raise ValueError("attention: block_table must be None across ranks, got a tensor")
     lengths = ranks.gather_numbers(q.shape[_TOKENS], k.shape[_TOKENS], device=q.device)
     queries, keys = lengths.T.tolist()
 
@@ -58,6 +63,7 @@ def attention(
         _trade(ranks, q, _HEADS, heads, _TOKENS, queries),
         *(_trade(ranks, x, _HEADS, key_heads, _TOKENS, keys) for x in (k, v)),
         alibi_slopes=alibi_slopes,
+        sinks=None if sinks is None else sinks.split(heads)[ranks.rank],
         mask=mask,
         dropout=dropout,
         seed=seed,

@@ -117,6 +117,10 @@ def test_a_whole_or_paged_cache_with_one_length(length, device):
     )
     torch.testing.assert_close((out, paged), (expected, expected))
     assert lse.shape == (2, 4, 2)
+    ends = torch.arange(3, dtype=torch.int32, device=device)
+    pages, offsets = caches.view(2, 6, 16, 2, 16), (2 * ends, (length or 32) * ends)
+    packed = flash_attn_varlen_func(q.flatten(0, 1), *pages, *offsets, 2, 32, block_table=table)
+    torch.testing.assert_close(packed, expected.flatten(0, 1))
 
 
 def test_paddles_flag_moves_the_diagonal(device, monkeypatch):
@@ -150,7 +154,7 @@ REFUSED = [
         lambda: flash_attn_func(Q, Q, Q, 0.1, return_attn_probs=True),
     ),
     (
-        NotImplementedError,
+        ValueError,
         "block_table",
         lambda: flash_attn_varlen_func(Q, Q, Q, INDEX, INDEX, 1, 1, block_table=INDEX),
     ),

@@ -57,12 +57,36 @@ def test_opcheck(case, device):
     declared = {op.name: op for op in OPERATORS}
     for operator, values in recorder.calls:
         op = declared[operator.name().removeprefix("polykern::")]
-        tensors = [
-            x if x is None else x.detach().nan_to_num().requires_grad_(spec.grad)
-            for spec, x in zip(op.inputs, values, strict=False)
+        tracked = {spec.name for spec in op.inputs if spec.grad}
+        fresh = [
+            x.detach().nan_to_num().requires_grad_(x.is_floating_point() and spec.name in tracked)
+            if torch.is_tensor(x)
+            else x
+            for spec, x in zip(operator._schema.arguments, values, strict=False)
         ]
-        results = torch.library.opcheck(operator, (*tensors, *values[len(tensors) :]))
+        results = torch.library.opcheck(operator, tuple(fresh))
         assert set(results.values()) == {"SUCCESS"}
+
+
+KDA_ATTRS = "scale l2norm gate lower_bound beta_sigmoid beta_scale state_v_first"
+SCORING = "scale window_left window_right softcap causal"
+RELEASED = {
+    "wkv": "time_decay time_first k v state cu_seqlens valid",
+    "rope": "q k v cos sin positions interleaved base rotary_dim time_major",
+    "kda": f"q k v g beta A_log dt_bias cu_seqlens initial_state valid {KDA_ATTRS}",
+    "kda_decode": f"q k v g beta A_log dt_bias cu_seqlens state state_indices {KDA_ATTRS}",
+    "attention": "q k v alibi_slopes mask valid cu_seqlens_q cu_seqlens_k seed "
+    f"{SCORING} top_left dropout fixed_seed deterministic",
+    "attention_decode": "q k_cache v_cache cache_seqlens k v block_table valid alibi_slopes "
+    + SCORING,
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_arguments_keep_their_places(name):
+    arguments, names = getattr(torch.ops.polykern, name).default._schema.arguments, RELEASED[name]
+    assert [x.name for x in arguments[: len(names.split())]] == names.split()
+    assert all(x.has_default_value() for x in arguments[len(names.split()) :])
 
 
 def test_opcheck_in_place(device):

@@ -16,6 +16,7 @@ struct AttentionScoring {
   std::optional<double> scale;  ///< By default 1 / sqrt(D).
   std::optional<int64_t> window_left, window_right;  ///< Keys kept beside the diagonal.
   double softcap = 0;                                ///< If positive, s becomes c tanh(s / c).
+  OptionalInput sinks;  ///< [H] scores that join each row's softmax, and have no value.
 };
 
 struct AttentionInputs : AttentionScoring {
@@ -27,12 +28,13 @@ struct AttentionInputs : AttentionScoring {
   double dropout = 0;
   int64_t fixed_seed = 0;
   bool deterministic = false;  ///< The backward pass adds in a fixed order on a GPU too.
+  bool mask_needs_grad = false;
 };
 
 #define POLYKERN_ATTENTION_OPERATOR(name, ...)                                                  \
   POLYKERN_OPERATOR(name, q, k, v, alibi_slopes, mask, valid, cu_seqlens_q, cu_seqlens_k, seed, \
                     scale, window_left, window_right, softcap, causal, top_left, dropout,       \
-                    fixed_seed, deterministic, __VA_ARGS__)
+                    fixed_seed, deterministic, __VA_ARGS__, sinks, mask_needs_grad)
 
 struct Attention : AttentionInputs {
   using Backward = struct AttentionBackward;
@@ -40,17 +42,22 @@ struct Attention : AttentionInputs {
   Output out;               ///< [B,Sq,H,Dv].
   Output lse;               ///< [B,H,Sq], in float32, or float64 beside float64 queries.
   OptionalOutput lse_rest;  ///< What rounding took from lse, for the backward pass.
+  /// [N,most pages], for packed sequences whose k and v are [pages,page,Hk,D]. There is then no
+  /// backward pass.
+  OptionalInput block_table;
 
-  POLYKERN_ATTENTION_OPERATOR("attention", out, lse, lse_rest)
+  POLYKERN_ATTENTION_OPERATOR("attention", out, lse, lse_rest, block_table)
 };
 
 struct AttentionBackward : AttentionInputs {
   Input out, lse, lse_rest, grad_out;
   OptionalInput grad_lse;
   Output grad_q, grad_k, grad_v;
+  OptionalOutput grad_sinks;
+  OptionalOutput grad_mask;  ///< Contiguous, and only if `mask_needs_grad`.
 
   POLYKERN_ATTENTION_OPERATOR("attention_backward", out, lse, lse_rest, grad_out, grad_lse, grad_q,
-                              grad_k, grad_v)
+                              grad_k, grad_v, grad_sinks, grad_mask)
 };
 
 #undef POLYKERN_ATTENTION_OPERATOR
@@ -67,7 +74,7 @@ struct AttentionDecode : AttentionScoring {
 
   POLYKERN_OPERATOR("attention_decode", q, k_cache, v_cache, cache_seqlens, k, v, block_table,
                     valid, alibi_slopes, scale, window_left, window_right, softcap, causal, out,
-                    lse)
+                    lse, sinks)
 };
 
 }  // namespace POLYKERN_PUBLIC polykern

@@ -6,8 +6,9 @@
 namespace polykern::gpu {
 
 /// acc += a column of tiles times the 16 rows of the right side from `k0` on, starting at
-/// `column`. Both count after any transposing.
-template <Read How, class T, class Acc, int Down, int Across, class Matrix>
+/// `column`. Both count after any transposing. `FloatLeft` multiplies float32.
+template <Read How, class FloatLeft = Left<float>, class T, class Acc, int Down, int Across,
+          class Matrix>
 __device__ __forceinline__ void add_outer(Tile<Acc> (&acc)[Down][Across],
                                           const Tile<T> (&left)[Down], Matrix& right, int k0,
                                           int column) {
@@ -16,10 +17,10 @@ __device__ __forceinline__ void add_outer(Tile<Acc> (&acc)[Down][Across],
   if constexpr (std::is_same_v<T, float>) {
 #pragma unroll
     for (int i = 0; i < Down; ++i) {
-      const Left<float> spread(left[i]);
+      const FloatLeft spread(left[i]);
 #pragma unroll
       for (int j = 0; j < Across; ++j)
-        add_product<How>(acc[i][j], spread, right, row_of(j), column_of(j));
+        spread.template add_product<How>(acc[i][j], right, row_of(j), column_of(j));
     }
   } else {
 #pragma unroll
@@ -38,8 +39,8 @@ __device__ __forceinline__ void add_outer(Tile<Acc> (&acc)[Down][Across],
 }
 
 /// acc += the part of left times right whose corner is at `row` and `column`.
-template <Read HowLeft, Read HowRight, int SizeK, class T, class Acc, int LeftRows, int LeftColumns,
-          int Down, int Across, class Matrix>
+template <Read HowLeft, Read HowRight, int SizeK, class FloatLeft = Left<float>, class T, class Acc,
+          int LeftRows, int LeftColumns, int Down, int Across, class Matrix>
 __device__ __forceinline__ void add_matrix_product(Tile<Acc> (&acc)[Down][Across],
                                                    Padded<T, LeftRows, LeftColumns>& left,
                                                    Matrix& right, int row, int column) {
@@ -54,7 +55,7 @@ __device__ __forceinline__ void add_matrix_product(Tile<Acc> (&acc)[Down][Across
                      ? Tile<T>::template load<HowLeft>(left, row + i * kTile, k0)
                      : Tile<T>::template load<HowLeft>(left, k0, row + i * kTile);
     }
-    add_outer<HowRight>(acc, tiles, right, k0, column);
+    add_outer<HowRight, FloatLeft>(acc, tiles, right, k0, column);
   }
 }
 

@@ -13,9 +13,9 @@ int64_t reach(const std::optional<int64_t>& window) {
 
 }  // namespace
 
-int64_t cache_capacity(const AttentionDecode& op) {
-  if (!op.block_table) return op.k_cache.size(1);
-  return op.k_cache.size(0) ? op.k_cache.size(1) * op.block_table.size(1) : 0;
+int64_t cache_capacity(const TensorView& cache, const TensorView& block_table) {
+  if (!block_table) return cache.size(1);
+  return cache.size(0) ? cache.size(1) * block_table.size(1) : 0;
 }
 
 Inputs::Inputs(const AttentionScoring& op, const TensorView& k, const TensorView& v,
@@ -32,6 +32,7 @@ Inputs::Inputs(const AttentionScoring& op, const TensorView& k, const TensorView
       v(v),
       mask(kAbsent),
       alibi_slopes(op.alibi_slopes),
+      sinks(op.sinks),
       seed(kAbsent),
       scale(op.scale.value_or(1 / std::sqrt(greater(size, 1)))),
       softcap(op.softcap),
@@ -53,16 +54,25 @@ Inputs::Inputs(const AttentionInputs& op)
 }
 
 Inputs::Inputs(const AttentionDecode& op)
-    : Inputs(op, op.k_cache, op.v_cache, cache_capacity(op), kAbsent, kAbsent) {
+    : Inputs(op, op.k_cache, op.v_cache, cache_capacity(op.k_cache, op.block_table), kAbsent,
+             kAbsent) {
   if (op.causal) right = 0;
   cache_seqlens = op.cache_seqlens;
   block_table = op.block_table;
   page_size = op.k_cache.size(1);
+  capacity = key_sequences.length;
   appended = op.k ? op.k.size(1) : 0;
 }
 
 Forward::Forward(const Attention& op)
-    : Inputs(op), out(op.out), new_k(kAbsent), new_v(kAbsent), lse(op.lse), lse_rest(op.lse_rest) {}
+    : Inputs(op), out(op.out), new_k(kAbsent), new_v(kAbsent), lse(op.lse), lse_rest(op.lse_rest) {
+  if (!op.block_table) return;
+  block_table = op.block_table;
+  page_size = op.k.size(1);
+  capacity = cache_capacity(op.k, op.block_table);
+  // Sequences may share pages, so the cache's size does not bound the offsets.
+  key_sequences.length = kUnbounded;
+}
 
 Forward::Forward(const AttentionDecode& op)
     : Inputs(op), out(op.out), new_k(op.k), new_v(op.v), lse(op.lse), lse_rest(kAbsent) {}
@@ -76,6 +86,12 @@ Backward::Backward(const AttentionBackward& op)
       grad_v(op.grad_v),
       lse(op.lse),
       lse_rest(op.lse_rest),
-      grad_lse(op.grad_lse) {}
+      grad_lse(op.grad_lse),
+      grad_sinks(op.grad_sinks),
+      grad_mask(op.mask_needs_grad ? op.grad_mask : kAbsent) {
+  grad_mask.strides[0] = 1;
+  for (int axis = 0; axis < 4; ++axis)
+    mask_shape[axis] = grad_mask ? op.grad_mask.size(axis - 4) : 0;
+}
 
 }  // namespace polykern::attention

@@ -27,24 +27,24 @@ struct Inputs {
   int size, value_size;
   Strided<4> q, k, v, mask;
   Strided<2> alibi_slopes;
-  Strided<1> seed;
+  Strided<1> sinks, seed;
   double scale, softcap, dropout = 0;
   int64_t left, right, fixed_seed = 0;
   bool top_left = false, deterministic = false;
 
   Faults faults = {};  ///< On a GPU.
 
-  // Only when decoding.
+  // Only in a forward pass.
   Strided<1> cache_seqlens;
   Strided<2> block_table;
-  int64_t pages = 0, page_size = 0, appended = 0;
+  int64_t pages = 0, page_size = 0, capacity = 0, appended = 0;
 
   explicit Inputs(const AttentionInputs& op);
   explicit Inputs(const AttentionDecode& op);
 
   /// Inside the tensors whatever the indices hold, since a GPU runs on with bad ones.
   POLYKERN_INLINE Place place(int64_t sequence) const {
-    const Span queries = query_sequences.span(sequence), used = key_sequences.span(sequence);
+    const Span queries = query_sequences.span(sequence), used = seen_span(sequence);
     Span keys = key_sequences.packed() ? used : Span{0, key_sequences.length};
     if (cache_seqlens) {
       // A row with a bad length has no keys, so that no page is blamed for it.
@@ -60,9 +60,11 @@ struct Inputs {
             {used.begin - keys.begin, lesser(used.end, keys.end) - keys.begin}};
   }
 
-  /// Reports a row's bad bounds or length. `prepare_forward` checks packed sequences.
+  /// Reports a sequence's bad bounds or length. `prepare_forward` checks the offsets.
   POLYKERN_INLINE void check_row(int64_t row) const {
     if (key_sequences.valid) key_sequences.check(row, faults);
+    if (const Span keys = key_sequences.span(row); page_size && keys.end - keys.begin > capacity)
+      faults.report(Fault::paged_length, keys.end - keys.begin);
     if (!cache_seqlens) return;
     const int64_t before = cache_seqlens.integer(row);
     if (before < 0 || before > key_sequences.length - appended)
@@ -94,11 +96,18 @@ struct Inputs {
                                      int64_t head) const {
     if (!block_table) return tensor.offset(at.row, at.first_key + key, head, 0);
     const int64_t page =
-        clamped<int64_t>(block_table.integer(at.row, key / page_size), 0, pages - 1);
+        clamped<int64_t>(block_table.integer(at.sequence, key / page_size), 0, pages - 1);
     return tensor.offset(page, key % page_size, head, 0);
   }
 
  private:
+  /// Paged keys count from 0.
+  POLYKERN_INLINE Span seen_span(int64_t sequence) const {
+    const Span keys = key_sequences.span(sequence);
+    if (!key_sequences.packed() || !page_size) return keys;
+    return {0, keys.end - keys.begin > capacity ? 0 : keys.end - keys.begin};
+  }
+
   Inputs(const AttentionScoring& op, const TensorView& k, const TensorView& v, int64_t key_length,
          const TensorView& cu_seqlens_q, const TensorView& cu_seqlens_k);
 };
@@ -114,12 +123,18 @@ struct Forward : Inputs {
 struct Backward : Inputs {
   Strided<4> out, grad_out, grad_q, grad_k, grad_v;
   Strided<3> lse, lse_rest, grad_lse;
+  Strided<1> grad_sinks, grad_mask;  ///< The mask's is flat.
+  int64_t mask_shape[4];             ///< Of its gradient, or zeros without one.
 
   explicit Backward(const AttentionBackward& op);
+
+  int64_t mask_elements() const {
+    return mask_shape[0] * mask_shape[1] * mask_shape[2] * mask_shape[3];
+  }
 };
 
-/// The most tokens that a row of the cache can hold.
-int64_t cache_capacity(const AttentionDecode& op);
+/// The most tokens that a sequence can have in the cache.
+int64_t cache_capacity(const TensorView& cache, const TensorView& block_table);
 
 template <Isa>
 void run_cpu(const Forward& pass, const Context& context, Workspace& workspace);

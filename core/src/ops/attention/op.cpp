@@ -32,6 +32,8 @@ void check_scoring(const AttentionScoring& op, const TensorView& k, const Checks
 }
 
 void check_mask(const AttentionInputs& op, const Checks& checks) {
+  if (op.mask_needs_grad && (!op.mask || op.mask.dtype == DType::bool8))
+    checks.fail(&op.mask, "must be floating to have a gradient");
   if (!op.mask) return;
   if (op.cu_seqlens_q)
     checks.fail(&op.mask, "must be None when cu_seqlens_q is given, got a tensor");
@@ -47,10 +49,10 @@ void check_mask(const AttentionInputs& op, const Checks& checks) {
   }
 }
 
-void check_inputs(const AttentionInputs& op, const Checks& checks) {
+void check_inputs(const AttentionInputs& op, int64_t keys, const Checks& checks) {
   check_scoring(op, op.k, checks);
   check_sequences(checks, op.q.size(-3), op.cu_seqlens_q, {});
-  check_sequences(checks, op.k.size(-3), op.cu_seqlens_k, op.valid);
+  check_sequences(checks, keys, op.cu_seqlens_k, op.valid);
   check_mask(op, checks);
   if (!(op.dropout >= 0 && op.dropout < 1)) {
     checks.fail(&op.dropout, "must be at least 0 and below 1, got ", op.dropout);
@@ -70,9 +72,44 @@ void check_slots_are_distinct(const AttentionDecode& op, std::vector<std::array<
   }
 }
 
+void check_pages(const TensorView& cache, const TensorView& block_table, const Checks& checks) {
+  if (!block_table) return;
+  check_positions(block_table, attention::cache_capacity(cache, block_table), checks);
+  const int64_t page = cache.size(1);
+  if (page == 0 || (page % 16 && block_table.size(1) > 1))
+    checks.fail(&cache, "must have pages of a multiple of 16 tokens, got ", page);
+}
+
+/// Gives the page at this place of `table`, which is the host's copy of `block_table`.
+int64_t checked_page(const TensorView& cache, const TensorView& block_table,
+                     const HostIndices& table, int64_t row, int64_t column, const Checks& checks) {
+  const int64_t page = Strided<2>(table.view).integer(row, column);
+  if (page < 0 || page >= cache.size(0)) {
+    checks.fail(&block_table, "must name one of the ", cache.size(0), " pages, got ", page, " at (",
+                row, ", ", column, ")");
+  }
+  return page;
+}
+
+void check_paged_sequences(const Attention& op, const Checks& checks) {
+  const auto offsets = checks.indices(op.cu_seqlens_k), table = checks.indices(op.block_table);
+  const int64_t capacity = attention::cache_capacity(op.k, op.block_table);
+  for (int64_t n = 0; offsets && n + 1 < op.cu_seqlens_k.size(0); ++n) {
+    const Strided<1> ends(offsets->view);
+    const int64_t length = ends.integer(n + 1) - ends.integer(n);
+    if (length > capacity) {
+      checks.fail(&op.cu_seqlens_k, "must give no sequence more than the ", capacity,
+                  " keys that its pages hold, got ", length);
+    }
+    for (int64_t i = 0; table && i * op.k.size(1) < length; ++i)
+      checked_page(op.k, op.block_table, *table, n, i, checks);
+  }
+}
+
 void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
   const auto lengths = checks.indices(op.cache_seqlens), table = checks.indices(op.block_table);
-  const int64_t added = op.k ? op.k.size(1) : 0, capacity = attention::cache_capacity(op);
+  const int64_t added = op.k ? op.k.size(1) : 0,
+                capacity = attention::cache_capacity(op.k_cache, op.block_table);
   const int64_t page_size = op.k_cache.size(1);
   std::vector<std::array<int64_t, 3>> runs;
   for (int64_t row = 0; lengths && row < op.q.size(0); ++row) {
@@ -82,12 +119,10 @@ void check_cache_indices(const AttentionDecode& op, const Checks& checks) {
                   ", got ", length, " in row ", row);
     }
     for (int64_t i = 0; table && i * page_size < length + added; ++i) {
-      const int64_t page = Strided<2>(table->view).integer(row, i), first = length - i * page_size;
+      const int64_t page = checked_page(op.k_cache, op.block_table, *table, row, i, checks),
+                    first = length - i * page_size;
       if (added && first < page_size)
         runs.push_back({page, greater<int64_t>(first, 0), lesser(first + added, page_size)});
-      if (page >= 0 && page < op.k_cache.size(0)) continue;
-      checks.fail(&op.block_table, "must name one of the ", op.k_cache.size(0), " pages, got ",
-                  page, " at (", row, ", ", i, ")");
     }
   }
   check_slots_are_distinct(op, runs, checks);
@@ -128,25 +163,22 @@ Kernels<Op> backward_kernels() {
 
 template <>
 void check(const Attention& op, Checks& checks) {
-  check_inputs(op, checks);
+  check_inputs(op, op.block_table ? attention::Inputs::kUnbounded : op.k.size(-3), checks);
+  check_pages(op.k, op.block_table, checks);
+  if (op.block_table) check_paged_sequences(op, checks);
 }
 
 template <>
 void check(const AttentionBackward& op, Checks& checks) {
-  check_inputs(op, checks);
+  check_inputs(op, op.k.size(-3), checks);
 }
 
 template <>
 void check(const AttentionDecode& op, Checks& checks) {
   check_scoring(op, op.k_cache, checks);
   if (!op.k) checks.only_read(op.k_cache), checks.only_read(op.v_cache);
-  if (op.block_table) {
-    check_positions(op.block_table, attention::cache_capacity(op), checks);
-    const int64_t page = op.k_cache.size(1);
-    if (page == 0 || (page % 16 && op.block_table.size(1) > 1))
-      checks.fail(&op.k_cache, "must have pages of a multiple of 16 tokens, got ", page);
-  }
-  check_sequences(checks, attention::cache_capacity(op), {}, op.valid);
+  check_pages(op.k_cache, op.block_table, checks);
+  check_sequences(checks, attention::cache_capacity(op.k_cache, op.block_table), {}, op.valid);
   check_cache_indices(op, checks);
 }
 

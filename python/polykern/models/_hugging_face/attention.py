@@ -15,6 +15,7 @@ from transformers.utils.output_capturing import _active_collector
 import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
+from polykern.models._hugging_face import continuous_batching
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
 from polykern.models._hugging_face.projections import fuse_projections
@@ -44,8 +45,6 @@ def _why_not(layer: Any, models: list[Any]) -> str | None:
         return f'its "{name}" function is not one that we know'
     if any(isinstance(size := getattr(layer, x, 0), int) and size > 256 for x in _HEAD_SIZES):
         return _WIDE
-    if "position_bias" in _variables(layer):
-        return "it learns a bias for the scores, and a mask has no gradient"
     # These take the weights from every call, and do not say when they will use them.
     if name == "eager" and any("attentions" in v for x in models for v in _variables(x)):
         return _WEIGHTS
@@ -88,6 +87,10 @@ def _attend_or_decline(
 ) -> Any:
     if name in BY_NAME.values():
         return own(layer, *arguments, **keywords)
+    if "write_index" in keywords and len(arguments) >= 3:
+        q, k, v = arguments[:3]
+        if continuous_batching.serves(name, layer, q, v, keywords):
+            return continuous_batching.attend(layer, q, k, v, keywords), None
     meaning = meaning_of(own) if name in (None, *BY_NAME) else None
     names = ("query", "key", "value", "attention_mask")
     reason = "its attention function is not one that we know"
@@ -149,14 +152,28 @@ def why_not_call(
         return "its queries, keys and values differ in dtype"
     if scaling is None and not meaning.is_sdpa and getattr(layer, "head_dim", None) != q.shape[3]:
         return "it is given no scaling"
+    if (bias := _bias_in(meaning, keywords)) is not None:
+        if reason := _why_not_mask(meaning, bias, (*q.shape[:3], k.shape[2])):
+            return reason.replace("mask", "position_bias")
+        if not bias.is_floating_point():
+            return "its position_bias is not floating"
     return None if mask is None else _why_not_mask(meaning, mask, (*q.shape[:3], k.shape[2]))
+
+
+def _bias_in(meaning: Meaning, keywords: dict[str, Any]) -> Any:
+    return keywords.get("position_bias") if meaning.has_bias else None
+
+
+def _with_bias(mask: Tensor, bias: Tensor, like: Tensor) -> Tensor:
+    """As transformers joins them."""
+    if mask.dtype != torch.bool:
+        return bias + mask
+    return torch.where(mask, bias, max(torch.finfo(x.dtype).min for x in (like, bias)))
 
 
 def _why_not_mask(meaning: Meaning, mask: Any, scores: tuple[int, ...]) -> str | None:
     if not torch.is_tensor(mask) or not 0 < mask.ndim <= 4:
         return "its mask is not a tensor of one to four axes"
-    if mask.requires_grad and torch.is_grad_enabled():
-        return "its mask is learnt, and ours has no gradient"
     if any(
         size != 1 and size != full
         for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
@@ -182,6 +199,12 @@ def attend(
     options: dict[str, Any] = {"mask": mask}
     sinks = layer.sinks if meaning.has_sinks else sinks
     pattern = None if mask is None else pattern_of(mask, rows, queries, k.shape[1], layer)
+    bias = _bias_in(meaning, keywords)
+    if bias is not None and mask is not None:
+        # Without the mask, the bias need not be copied for each row.
+        if pattern and (pattern.has_blind_queries or "cu_seqlens_q" in pattern.options):
+            pattern = None
+        options = {"mask": None if pattern else _with_bias(mask, bias, key)}
     averaging = pattern.averaging if pattern and sinks is None else None
     if averaging is not None and (q.requires_grad or k.requires_grad):
         pattern = averaging = None  # Such rows pass gradients to their scores, unlike a mean.
@@ -195,6 +218,8 @@ def attend(
         options = pattern.options
         if pattern.keys < k.shape[1]:
             k, v = k[:, : pattern.keys], v[:, : pattern.keys]
+    if bias is not None and (pattern or mask is None):
+        options = options | {"mask": bias[..., : k.shape[1]]}
     if "cu_seqlens_q" in options:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
 
@@ -203,10 +228,9 @@ def attend(
         "softcap": (keywords.get("softcap") or 0.0) if meaning.has_softcap else 0.0,
         "dropout": keywords.get("dropout", 0.0) if meaning.is_sdpa or layer.training else 0.0,
     }
-    out, lse = pk.attention(q, k, v, **scoring, **options, return_lse=True)
-    if sinks is not None:
-        out = out * torch.sigmoid(lse.transpose(-1, -2) - sinks.flatten())[..., None].to(out.dtype)
-    elif averaging is not None:
+    sinks = None if sinks is None else sinks.flatten()
+    out = pk.attention(q, k, v, sinks=sinks, **scoring, **options)
+    if averaging is not None:
         mean = value.mean(2).repeat_interleave(heads // value.shape[1], 1).to(out.dtype)
         out = torch.where(averaging[:, :, None, None], mean[:, None], out)
     return out.view(rows, queries, *out.shape[-2:])

@@ -98,7 +98,7 @@ def _meaning(cls: Any, default: str) -> Meaning | None:
         return None
     # What sdpa would drop, we apply or refuse.
     unknown = {name for x in (sdpa, *eager) if x for name in x.unknown_keywords}
-    return Meaning(True, True, False, (*unknown - {"softcap", "output_attentions"},))
+    return Meaning(True, True, False, sdpa.has_bias, (*unknown - {"softcap", "output_attentions"},))
 
 
 def _attend(

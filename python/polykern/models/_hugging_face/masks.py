@@ -24,6 +24,7 @@ class Pattern(NamedTuple):
     options: dict[str, Any]
     # `[B,Sq]`: queries whose every key has the same huge, finite penalty, and so the same weight.
     averaging: Tensor | None = None
+    has_blind_queries: bool = False
 
 
 class _Finding(NamedTuple):
@@ -45,6 +46,8 @@ def pattern_of(mask: Tensor, rows: int, queries: int, keys: int, layer: Any) -> 
     if mask.is_meta or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     shape = (rows, 1, queries, keys)
+    if mask.requires_grad and torch.is_grad_enabled():
+        return None
     if 0 in shape or mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[3] != keys:
         return None
     if queries <= _FEW_QUERIES and (
@@ -91,9 +94,9 @@ def _find(mask: Tensor, rows: int, queries: int) -> Pattern | None:
         name: torch.tensor(x, device=mask.device) if isinstance(x, np.ndarray) else x
         for name, x in pattern.options.items()
     }
-    averages = is_finite and not end.all()
-    averaging = torch.tensor(end == 0, device=mask.device) if averages else None
-    return Pattern(pattern.keys, options, averaging)
+    is_blind = not end.all()
+    averaging = torch.tensor(end == 0, device=mask.device) if is_finite and is_blind else None
+    return Pattern(pattern.keys, options, averaging, is_blind)
 
 
 def _runs(mask: Tensor, least: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

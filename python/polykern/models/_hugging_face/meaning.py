@@ -24,6 +24,7 @@ class Meaning(NamedTuple):
     is_sdpa: bool
     has_softcap: bool
     has_sinks: bool  # It reads them from the layer.
+    has_bias: bool  # It adds `position_bias` to the scores.
     # Keywords that change its result in ways that we don't know. It ignores all others.
     unknown_keywords: tuple[str, ...]
 
@@ -44,10 +45,13 @@ def _meaning_of(function: Function) -> Meaning | None:
     if not inspect.isfunction(function) or (keywords := _keywords_read(function)) is None:
         return None
     is_sdpa = function is sdpa_attention_forward
-    has_softcap = "softcap" in inspect.signature(function).parameters
-    known = {"dropout", "scaling"} | ({"is_causal"} if is_sdpa else set())
-    unknown = keywords - known - ({"softcap"} if has_softcap else set())
-    meaning = Meaning(is_sdpa, has_softcap, "sinks" in function.__code__.co_names, (*unknown,))
+    has_softcap, has_bias = (
+        name in inspect.signature(function).parameters for name in ("softcap", "position_bias")
+    )
+    known = {"dropout", "scaling", *["is_causal"] * is_sdpa}
+    unknown = keywords - known - {*["softcap"] * has_softcap, *["position_bias"] * has_bias}
+    has_sinks = "sinks" in function.__code__.co_names
+    meaning = Meaning(is_sdpa, has_softcap, has_sinks, has_bias, (*unknown,))
     with probing():
         return meaning if _passes_probe(function, meaning) else None
 
@@ -85,10 +89,11 @@ class _Layer:
 def _passes_probe(function: Any, meaning: Meaning) -> bool:
     code = function.__code__
     groups = 2 if "num_key_value_groups" in (*code.co_names, *code.co_consts) else 1
-    shapes = (2, 4, 3, 8), *[(2, 4 // groups, 5, 8)] * 2, (2, 1, 3, 5), (4,)
-    q, k, v, mask, sinks = (sample(*shape) for shape in shapes)
+    shapes = (2, 4, 3, 8), *[(2, 4 // groups, 5, 8)] * 2, (2, 1, 3, 5), (4,), (1, 4, 3, 5)
+    q, k, v, mask, sinks, bias = (sample(*shape) for shape in shapes)
     scores = 0.7 * q @ k.repeat_interleave(groups, 1).mT
     scores = (1.5 * torch.tanh(scores / 1.5) if meaning.has_softcap else scores) + mask
+    scores = scores + meaning.has_bias * bias
     total = scores.exp().sum(-1, keepdim=True) + meaning.has_sinks * sinks.exp()[:, None, None]
     expected = (scores.exp() / total @ v.repeat_interleave(groups, 1)).transpose(1, 2)
 
@@ -99,7 +104,8 @@ def _passes_probe(function: Any, meaning: Meaning) -> bool:
         **{"sinks": sinks} if meaning.has_sinks else {},
         **{"is_causal": True} if meaning.is_sdpa else {},
     )
-    options = {"softcap": 1.5} if meaning.has_softcap else {}
+    options: dict[str, Any] = {"softcap": 1.5} if meaning.has_softcap else {}
+    options |= {"position_bias": bias} if meaning.has_bias else {}
     result = attempt(function, layer, q, k, v, mask, scaling=0.7, dropout=0.0, **options)
     if not isinstance(result, tuple) or len(result) != 2 or layer.asked_for_more:
         return False

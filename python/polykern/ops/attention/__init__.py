@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from polykern._arguments import check_scalars
 from polykern._autocast import declare_autocast
 from polykern._dispatch import shim_for
-from polykern._operator import Call, Operator, Settings, Tensor
+from polykern._operator import Call, Operator, Settings, Tensor, Tensors
 
 _ALIGNMENTS = ("bottom_right", "top_left")
 _Window = tuple[int | None, int | None]
@@ -30,12 +32,14 @@ def attention(
     window: _Window | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     mask: Tensor | None = None,
     valid: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    block_table: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     deterministic: bool = False,
@@ -53,13 +57,17 @@ def attention(
         window: How many keys to keep left and right of the diagonal. None or -1 is unbounded.
         softcap: If positive, scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: `[H]` or `[B,H]`. Times the distance from the diagonal, it is subtracted.
-        mask: Broadcasts to `[B,H,Sq,Sk]`. Boolean, where True keeps, or added to the scores.
+        sinks: `[H]` scores that join each row's softmax and have no value. They have a gradient.
+        mask: Broadcasts to `[B,H,Sq,Sk]`. Boolean, where True keeps, or added to the scores, and
+            then it has a gradient.
         valid: `[B,2]`, the first key and the end of each padded row.
         dropout: The share of weights to drop.
         seed: An int or a tensor of one, which fixes dropout's mask. By default it is drawn from
             the framework's generator.
         cu_seqlens_q: `[N+1]` offsets of packed sequences.
         cu_seqlens_k: The same for k and v.
+        block_table: `[N,most pages]`, each packed sequence's pages of k and v, which are then
+            `[pages,page,Hk,D]`. A page is any multiple of 16 tokens. The call has no gradient.
         max_seqlen_q: An upper bound that can only help speed. Today's kernels don't need it.
         max_seqlen_k: Likewise.
         deterministic: Ask for the same bits from every backward pass, as the framework's own
@@ -68,7 +76,7 @@ def attention(
 
     Returns:
         `out`, which is `[B,Sq,H,Dv]`, or `(out, lse)`. Both carry gradients. A row with no keys
-        gives 0, and an `lse` of -inf.
+        gives 0, and an `lse` of -inf or of its sink.
     """
     if not isinstance(align, str) or align not in _ALIGNMENTS:
         raise ValueError(f"attention: align must be one of {_ALIGNMENTS}, got {align!r}")
@@ -79,11 +87,15 @@ def attention(
     elif isinstance(seed, shim_for(ATTENTION, q).tensor_types):
         seed, seed_tensor = 0, seed
     left, right = window_sides("attention", window)
-    out, lse, _ = ATTENTION.call(
+    call: Callable[..., Tensors] = ATTENTION.call
+    if block_table is not None:
+        call = partial(PAGED.call, block_table=block_table)
+    out, lse, _ = call(
         q=q,
         k=k,
         v=v,
         alibi_slopes=alibi_slopes,
+        sinks=sinks,
         mask=mask,
         valid=valid,
         cu_seqlens_q=cu_seqlens_q,
@@ -98,6 +110,7 @@ def attention(
         dropout=dropout,
         fixed_seed=seed,
         deterministic=deterministic,
+        mask_needs_grad=mask is not None and shim_for(ATTENTION, q).needs_grad(mask),
     )
     return AttentionResult(out, lse) if return_lse else out
 
@@ -116,6 +129,7 @@ def attention_decode(
     window: _Window | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Appends k and v to the caches in place, and attends to them causally. It has no gradient.
@@ -143,6 +157,7 @@ def attention_decode(
         block_table=block_table,
         valid=valid,
         alibi_slopes=alibi_slopes,
+        sinks=sinks,
         scale=scale,
         window_left=left,
         window_right=right,
@@ -183,7 +198,7 @@ def _by_head(call: Call) -> dict[str, int]:
     if getattr(call, "dropout", 0):
         return {}
     names = ("q", "k", "v", "k_cache", "v_cache", "out", "lse", "lse_rest")
-    axes = dict.fromkeys(names, -2) | {"alibi_slopes": -1}
+    axes = dict.fromkeys(names, -2) | {"alibi_slopes": -1, "sinks": 0}
     mask = getattr(call, "mask", None)
     has_heads = mask is not None and len(mask.shape) >= 3 and mask.shape[-3] != 1
     return axes | {"mask": -3} if has_heads else axes
@@ -194,16 +209,16 @@ def _follow_determinism(settings: Settings) -> dict[str, bool]:
     return {"deterministic": True} if asked else {}
 
 
-_OPTIONS = "alibi_slopes mask valid cu_seqlens_q cu_seqlens_k seed"
+_OPTIONS = "alibi_slopes mask valid cu_seqlens_q cu_seqlens_k seed sinks"
 _SCORING = "scale window_left window_right softcap causal"
-_ATTRS = f"{_SCORING} top_left dropout fixed_seed deterministic"
+_ATTRS = f"{_SCORING} top_left dropout fixed_seed deterministic mask_needs_grad"
 
 BACKWARD = Operator(
     "attention_backward",
     function="attention",
     inputs=f"q k v out lse lse_rest grad_out grad_lse {_OPTIONS}",
     attrs=_ATTRS,
-    outputs="grad_q grad_k grad_v",
+    outputs="grad_q grad_k grad_v grad_sinks grad_mask",
     overrides=_follow_determinism,
 )
 
@@ -216,6 +231,18 @@ ATTENTION = Operator(
     autocast="q k v",
     batched=_batched,
     by_channel=_by_head,
+    appended="sinks mask_needs_grad",
+)
+
+PAGED = Operator(
+    "paged_attention",
+    function="attention",
+    core="attention",
+    inputs=f"q k v {_OPTIONS} block_table",
+    attrs=_ATTRS,
+    outputs="out lse lse_rest",
+    autocast="q k v",
+    by_channel=_by_head,
 )
 
 
@@ -224,13 +251,14 @@ def _decode(name: str, appends: bool) -> Operator:
         name,
         function="attention_decode",
         core="attention_decode",
-        inputs="q k_cache v_cache cache_seqlens k v block_table valid alibi_slopes",
+        inputs="q k_cache v_cache cache_seqlens k v block_table valid alibi_slopes sinks",
         attrs=_SCORING,
         outputs="out lse",
         autocast="q k v",
         read_only="" if appends else "k_cache v_cache",
         batched=_decode_batched,
         by_channel=_by_head,
+        appended="sinks",
     )
 
 
@@ -238,7 +266,7 @@ DECODE = _decode("attention_decode", appends=True)
 # Its caches may be shared, broadcast or read-only.
 DECODE_WITHOUT_APPEND = _decode("_attention_decode_without_append", appends=False)
 
-OPERATORS = (ATTENTION, DECODE, DECODE_WITHOUT_APPEND)
+OPERATORS = (ATTENTION, PAGED, DECODE, DECODE_WITHOUT_APPEND)
 
 declare_autocast("attention", float16="autocast", bfloat16="autocast")
 declare_autocast("attention_decode", float16="autocast", bfloat16="autocast")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,7 @@ def _parts(name: str, output: Array) -> Named:
 
 
 def _reference_grads(grads: Named, **arguments: Any) -> Named:
-    return dict(
-        zip("qkv", reference.attention_grads(grads["out"], grads["lse"], **arguments), strict=True)
-    )
+    return reference.attention_grads(grads["out"], grads["lse"], **arguments)
 
 
 def _decode(k_cache: Tensor, v_cache: Tensor, **arguments: Any) -> Named:
@@ -42,8 +41,15 @@ ATTENTION = Family(
     ),
     reference_grads=_reference_grads,
     main=("q", "k", "v", "out"),
-    differentiable=("q", "k", "v"),
+    differentiable=("q", "k", "v", "sinks", "mask"),
     parts=_parts,
+)
+WITH_MASK_LIKE_Q = replace(ATTENTION, main=(*ATTENTION.main, "mask"))
+PAGED = replace(
+    ATTENTION,
+    name="paged attention",
+    reference_grads=lambda grads, **arguments: {},
+    differentiable=(),
 )
 DECODE = Family(
     "attention_decode",
@@ -128,6 +134,40 @@ def cached(
     return build
 
 
+def paged(
+    queries: list[int],
+    keys: list[int],
+    heads: tuple[int, int] = (8, 2),
+    sizes: tuple[int, int] = (32, 32),
+    page: int = 16,
+    **options: Any,
+) -> _Build:
+    """Packed sequences with so many queries and keys each."""
+
+    def build(random: np.random.Generator) -> Arguments:
+        caches = cached(keys, 0, 0, heads, sizes, page)(random)
+        return _options(options, random) | {
+            "q": random.normal(size=(sum(queries), heads[0], sizes[0])),
+            "k": caches["k_cache"],
+            "v": caches["v_cache"],
+            "block_table": caches["block_table"],
+            "cu_seqlens_q": np.cumsum([0, *queries]),
+            "cu_seqlens_k": np.cumsum([0, *keys]),
+        }
+
+    return build
+
+
+def _sinks(heads: int) -> Callable[[np.random.Generator], Array]:
+    return lambda random: random.uniform(3, 5, heads)
+
+
+def _blocks(queries: int, keys: int, side: int = 150) -> Callable[[np.random.Generator], Array]:
+    """It hides some tiles wholly, and keeps all of others."""
+    i, j = np.indices((queries, keys), sparse=True)
+    return lambda random: (i // side + j // (2 * side)) % 3 == 1
+
+
 def _slopes(*shape: int) -> Callable[[np.random.Generator], Array]:
     return lambda random: random.uniform(0, 0.3, shape)
 
@@ -195,6 +235,55 @@ CASES = (
     Case(ATTENTION, "mask of keys", inputs(2, 70, 110, mask=lambda r: r.uniform(size=110) < 0.5)),
     Case(ATTENTION, "added mask", inputs(2, 70, 110, mask=_bias(4, 70, 110))),
     Case(ATTENTION, "added mask of -1e38", inputs(2, 70, 110, mask=_bias(70, 110, hidden=-1e38))),
+    Case(ATTENTION, "mask of blocks", inputs(1, 460, 1000, (2, 1), mask=_blocks(460, 1000))),
+    Case(
+        ATTENTION,
+        "mask of blocks, in order",
+        inputs(1, 460, 700, (1, 1), (72, 72), mask=_blocks(460, 700), deterministic=True),
+    ),
+    Case(
+        ATTENTION,
+        "mask of blocks, and heads of 256",
+        inputs(1, 330, 700, (1, 1), (256, 256), mask=_blocks(330, 700), valid=[[21, 690]]),
+    ),
+    Case(WITH_MASK_LIKE_Q, "learnt bias", inputs(3, 140, 140, mask=_bias(1, 4, 140, 140))),
+    Case(WITH_MASK_LIKE_Q, "bias of each score", inputs(2, 49, 49, mask=_bias(2, 4, 49, 49))),
+    Case(ATTENTION, "bias of each query", inputs(2, 70, 150, mask=_bias(2, 1, 70, 1))),
+    Case(ATTENTION, "sinks", inputs(2, 150, 110, sinks=_sinks(4), causal=True), everywhere=True),
+    Case(
+        ATTENTION,
+        "sinks far from the scores",
+        inputs(2, 70, 40, sinks=lambda _: np.array([-np.inf, 0, 200, -1e30]), causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "heads of 192 and 128, with options",
+        inputs(2, 150, 200, (2, 1), (192, 128), **_SCORING, dropout=0.2, seed=2, sinks=_sinks(2)),
+    ),
+    Case(
+        ATTENTION,
+        "heads of 256, long and packed",
+        inputs(None, 700, 830, (2, 1), (256, 256), **_LONG, causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "few queries on many keys",
+        inputs(1, 37, 2500, (4, 1), (64, 64), sinks=_sinks(4), causal=True),
+    ),
+    Case(
+        ATTENTION,
+        "few packed queries on many keys",
+        inputs(
+            None,
+            150,
+            2600,
+            (3, 1),
+            (72, 40),
+            cu_seqlens_q=[0, 1, 1, 10, 11, 148],
+            cu_seqlens_k=[0, 1500, 1510, 2200, 2200, 2590],
+            causal=True,
+        ),
+    ),
     Case(ATTENTION, "dropout", inputs(2, 70, 210, dropout=0.3, seed=-7, causal=True)),
     Case(
         ATTENTION,
@@ -281,6 +370,15 @@ CASES = (
     Case(ATTENTION, "no rows", inputs(0, 5, 5)),
     Case(ATTENTION, "no heads", inputs(2, 5, 5, (0, 0))),
     Case(ATTENTION, "no channels", inputs(2, 5, 5, sizes=(0, 0))),
+    Case(PAGED, "causal", paged([1, 0, 70, 3], [900, 20, 100, 0], causal=True), everywhere=True),
+    Case(PAGED, "prompts", paged([260, 300], [500, 300], (2, 1), (128, 128), 256, causal=True)),
+    Case(
+        PAGED,
+        "with options",
+        paged([9, 150], [700, 190], (4, 2), (256, 256), 48, **_SCORING, sinks=_sinks(4)),
+    ),
+    Case(DECODE, "draft tokens", cached([2500, 30], 9, 9, (8, 1), (128, 128), sinks=_sinks(8))),
+    Case(DECODE, "sinks", cached([700, 0], 1, 1, sinks=_sinks(8))),
     Case(DECODE, "one token", cached([0, 200, 95, 96], 1, 1), everywhere=True),
     Case(DECODE, "paged", cached([0, 200, 47, 31], 3, 3, page=16), everywhere=True),
     Case(DECODE, "nothing appended", cached([0, 130], 2, 0, sizes=(192, 128), page=48)),

@@ -20,11 +20,11 @@ def _dropout_factors(dropout: float, seed: int, sequence: int, shape: tuple[int,
     """For one sequence's `[H,Sq,Sk]` weights."""
     heads, queries, keys = np.indices(shape, np.uint64, sparse=True)
     start = _stir(_stir(np.array([seed % 2**64], np.uint64)) + np.uint64(sequence))
-    secret = _stir(_stir(start + heads) + queries)
-    x = secret.astype(np.uint32) + keys.astype(np.uint32) * np.uint32(0x9E3779B9)
-    x = (x ^ x >> 16) * np.uint32(0x7FEB352D) + (secret >> np.uint64(32)).astype(np.uint32)
-    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return np.asarray(((x ^ x >> 16) >> 8 >= int(dropout * 2**24)) / (1 - dropout))
+    secret = _stir(_stir(start + heads) + queries) | np.uint64(1)
+    x = keys.astype(np.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    drawn = secret.astype(np.uint32) * (x ^ x >> 15) + (secret >> np.uint64(32)).astype(np.uint32)
+    return np.asarray((drawn >> 8 >= int(dropout * 2**24)) / (1 - dropout))
 
 
 class _Sequence(NamedTuple):
@@ -37,6 +37,7 @@ class _Sequence(NamedTuple):
     v: Array
     weights: Array
     lse: Array
+    of_sink: Array  # Its weight.
     kept: Array | float
     slope: Array  # Of a score, by q . k.
 
@@ -52,6 +53,7 @@ def _sequences(
     window: tuple[int | None, int | None] | None = None,
     softcap: float = 0.0,
     alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
     mask: Array | None = None,
     valid: Array | None = None,
     dropout: float = 0.0,
@@ -92,17 +94,27 @@ def _sequences(
         if valid is not None:
             scores[..., absent] = -np.inf
 
+        sink = np.full(len(own_q), -np.inf) if sinks is None else sinks
+        scores = np.dstack([scores, np.broadcast_to(sink[:, None], scores.shape[:2])])
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(np.isinf(largest), 0, largest))
         total = np.maximum(weights.sum(-1, keepdims=True), 1)
+        weights, of_sink = weights[..., :-1] / total, weights[..., -1:] / total
         number = int(np.asarray(seed).item())
-        kept = _dropout_factors(dropout, number, n, scores.shape) if dropout else 1.0
+        kept = _dropout_factors(dropout, number, n, weights.shape) if dropout else 1.0
         lse = (largest + np.log(total))[..., 0]
-        yield _Sequence(queries, keys, own_q, own_k, own_v, weights / total, lse, kept, slope)
+        yield _Sequence(queries, keys, own_q, own_k, own_v, weights, lse, of_sink, kept, slope)
 
 
-def attention(q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Array]:
+def attention(
+    q: Array, k: Array, v: Array, block_table: Array | None = None, **options: Any
+) -> tuple[Array, Array]:
     """Returns the output and lse."""
+    if block_table is not None:
+        ends = options["cu_seqlens_k"]
+        owners = np.repeat(np.arange(len(ends) - 1), np.diff(ends))
+        column, place = np.divmod(np.arange(ends[-1]) - ends[owners], k.shape[1])
+        k, v = (x[block_table[owners, column], place][(None,) * (q.ndim - 3)] for x in (k, v))
     out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.zeros(q.shape[:-1])
     for one in _sequences(q, k, v, **options):
         out[one.queries] = (one.weights * one.kept @ one.v).swapaxes(0, 1)
@@ -112,9 +124,10 @@ def attention(q: Array, k: Array, v: Array, **options: Any) -> tuple[Array, Arra
 
 def attention_grads(
     grad_out: Array, grad_lse: Array, q: Array, k: Array, v: Array, **options: Any
-) -> tuple[Array, Array, Array]:
-    """The gradients of q, k and v."""
+) -> dict[str, Array]:
+    """The gradients of q, k and v, and of any sinks and additive mask."""
     grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (q, k, v))
+    grad_sinks, by_scores = np.zeros(q.shape[-2]), []
 
     def over_groups(x: Array) -> Array:
         groups = x.reshape(k.shape[-2], len(x) // max(k.shape[-2], 1), *x.shape[1:])
@@ -125,11 +138,22 @@ def attention_grads(
         by_lse = grad_lse.swapaxes(-1, -2)[one.queries].T[..., None]
         by_weight = by_out @ one.v.swapaxes(1, 2) * one.kept
         mean = (by_weight * one.weights).sum(-1, keepdims=True)
-        by_dot = one.weights * (by_weight - mean + by_lse) * one.slope
+        by_score = one.weights * (by_weight - mean + by_lse)
+        by_dot = by_score * one.slope
+        by_scores += [by_score] * ("mask" in options)
+        grad_sinks += (one.of_sink * (by_lse - mean)).sum((1, 2))
         grad_q[one.queries] = (by_dot @ one.k).swapaxes(0, 1)
         grad_k[one.keys] = over_groups(by_dot.swapaxes(1, 2) @ one.q)
         grad_v[one.keys] = over_groups((one.weights * one.kept).swapaxes(1, 2) @ by_out)
-    return grad_q, grad_k, grad_v
+    grads: dict[str, Array] = {"q": grad_q, "k": grad_k, "v": grad_v}
+    if options.get("sinks") is not None:
+        grads["sinks"] = grad_sinks
+    if (mask := options.get("mask")) is not None and mask.dtype != bool:
+        whole = np.reshape(by_scores, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+        shape = (1,) * (4 - mask.ndim) + mask.shape
+        broadcast = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        grads["mask"] = whole.sum(broadcast).reshape(mask.shape)
+    return grads
 
 
 def attention_decode(

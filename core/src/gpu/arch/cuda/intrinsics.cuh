@@ -181,6 +181,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return result;
 }
 
+/// PTX promises only 11 bits, but the unit gives about 16, which the softcap's tests rely on.
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Within 1 unit in the last place, for normal x.
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float result;

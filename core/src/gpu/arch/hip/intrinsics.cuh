@@ -157,6 +157,7 @@ __device__ __forceinline__ float rounded_product(float a, float b) {
 }
 
 __device__ __forceinline__ float fast_exp2(float x) { return exp2f(x); }
+__device__ __forceinline__ float fast_tanh(float x) { return tanhf(x); }
 __device__ __forceinline__ float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 __device__ __forceinline__ uint4 load_relaxed(const uint4* from) {

@@ -15,7 +15,8 @@ constexpr int kWarpgroupRows = 64;
 template <class T, int Rows, int Columns>
 struct alignas(1024) Panels {
   static constexpr int kPanelBytes = Rows * kPanelRowBytes;
-  T rows[Columns / kPanelColumns][Rows][kPanelColumns];
+  static constexpr int kPanels = (Columns + kPanelColumns - 1) / kPanelColumns;
+  T rows[kPanels][Rows][kPanelColumns];
 
 #if POLYKERN_HOPPER
   __device__ __forceinline__ T* own_piece(int row, int column) {
@@ -38,20 +39,20 @@ struct alignas(1024) Panels {
     store_transposed_matrix(own_piece(row, column), {w[0], w[2], w[1], w[3]});
   }
 
-  /// A warp writes tiles to `count` rows of `size` channels, in whole cache lines. They pass
-  /// through the 16 rows here from `row` on, which a copy may then overwrite.
+  /// A warp writes tiles to `count` rows of `size` channels, which start at `row_at(i)`, in whole
+  /// cache lines. They pass through the 16 rows here from `row` on.
+  template <class RowAt>
   __device__ __forceinline__ void write_through(int row, const Accumulator (&acc)[Columns / kTile],
-                                                T* to, int64_t pitch, int count, int size) {
+                                                int count, int size, const RowAt& row_at) {
 #pragma unroll
     for (int j = 0; j < Columns / kTile; ++j) store(Tile<T>::of(acc[j]), row, j * kTile);
-    fence_async_proxy();
     sync_wave();
-    const int top = tile_lane() / 8, left = tile_lane() % 8 * 8;
-    to += top * pitch + left;
+    const int left = tile_lane() % 8 * 8;
 #pragma unroll
-    for (int down = top, i = 0; i < 4; ++i, down += 4, to += 4 * pitch) {
+    for (int down = tile_lane() / 8, i = 0; i < 4; ++i, down += 4) {
+      T* const to = row_at(down) + left;
 #pragma unroll
-      for (int panel = 0; panel < Columns / kPanelColumns; ++panel) {
+      for (int panel = 0; panel < kPanels; ++panel) {
         const auto piece = Pack<T, 8>::load(&rows[panel][row + down][left ^ down % 8 * 8]);
         if (down < count && panel * kPanelColumns + left < size)
           piece.store(to + panel * kPanelColumns);

@@ -1,7 +1,8 @@
 // FlashAttention's backward pass. Each pair of a query tile and a key block adds to dq, dk and dv.
 // With enough heads, a task takes all of one key head's pairs. Otherwise one set of tasks takes a
 // band each for dq, and another a range of keys each for dk and dv. Both ways add in the same
-// order, so threads change no bits.
+// order, so threads change no bits. The gradients of the sinks and the mask have passes of their
+// own.
 #include "math/reductions.h"
 #include "ops/attention/cpu/bands.h"
 #include "runtime/no_memory.h"
@@ -54,23 +55,52 @@ class HeadBackward {
     }
   }
 
+  /// Adds the gradients of these keys' scores to `sums`, which has the mask's shape.
+  void run_for_mask(Span range, const Strided<4>& sums) const {
+    for (int64_t index = 0; index < Band<R>::count(pass_, at_, height_); ++index) {
+      const Band<R> band(pass_, at_, head_, height_, index);
+      sweep(band, range, false, 1, false, [&](int i, const Keys<R>& keys) {
+        const QueryTile<R>& tile = band[i];
+        for (int r = 0; r < tile.rows; ++r) {
+          R* to = sums.at<R>(at_.row, tile.head_of(r), tile.query_of(r), keys.first);
+          for (int j = 0; j < keys.count; ++j)
+            to[j * sums.inner_stride()] += scratch_.grad_scores[j][r];
+        }
+      });
+    }
+  }
+
   static int64_t sums_pitch(const Inputs& in) {
     return pitch_for(in.size) + pitch_for(in.value_size);
   }
 
  private:
-  void take(int64_t index, Span range, bool with_queries, R* acc) const {
-    const Band<R> band(pass_, at_, head_, height_, index);
+  /// Calls `body(i, keys)` with the weights, and the scores' gradients times `scale`, in the
+  /// scratch.
+  template <class Body>
+  void sweep(const Band<R>& band, Span range, bool reads_all, R scale, bool capped,
+             const Body& body) const {
     for (int i = 0; i < band.size; ++i) {
       const Span seen = overlap(range, band[i].seen_by_any);
-      if (seen.begin < seen.end || with_queries) read(band[i], states_[i]);
+      if (seen.begin < seen.end || reads_all) read(band[i], states_[i]);
     }
     band.sweep(range, scratch_.block, [&](int i, const Keys<R>& keys) {
       const QueryTile<R>& tile = band[i];
+      score(tile, states_[i], keys);
+      tile.multiply(keys.v, keys.count, pass_.value_size, states_[i].grad_out,
+                    scratch_.grad_scores);
+      for (int r = 0; r < tile.rows; r += kLanes<R>)
+        pass_softmax(tile, states_[i], keys, r, scale, capped);
+      body(i, keys);
+    });
+  }
+
+  void take(int64_t index, Span range, bool with_queries, R* acc) const {
+    const Band<R> band(pass_, at_, head_, height_, index);
+    const bool capped = R(pass_.softcap) != 0;
+    sweep(band, range, with_queries, pass_.scale, capped, [&](int i, const Keys<R>& keys) {
+      const QueryTile<R>& tile = band[i];
       TileState<R>& state = states_[i];
-      score(tile, state, keys);
-      tile.multiply(keys.v, keys.count, pass_.value_size, state.grad_out, scratch_.grad_scores);
-      for (int r = 0; r < tile.rows; r += kLanes<R>) pass_softmax(tile, state, keys, r);
       if (with_queries)
         tile.add_weighted(keys.k, keys.count, pass_.size, scratch_.grad_scores, state.grad_q);
       if (!acc) return;
@@ -115,13 +145,12 @@ class HeadBackward {
     tile.make_scores(keys, scratch_.weights, scratch_.cap_slopes);
   }
 
-  /// Turns scores into weights, and the weights' gradients into those of q . k.
-  void pass_softmax(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys,
-                    int r) const {
+  /// Turns scores into weights, and the weights' gradients into those of the scores, times `scale`
+  /// and the slope of any cap.
+  void pass_softmax(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys, int r,
+                    R scale, bool capped) const {
     const V lse = load(state.lse + r), rest = load(state.lse_rest + r),
             mean = load(state.mean_pull + r);
-    const R scale = pass_.scale;
-    const bool capped = R(pass_.softcap) != 0;
     const int count = keys.count;
     for (int j = 0; j < count; ++j) {
       const int64_t key = keys.first + j;
@@ -148,6 +177,61 @@ class HeadBackward {
   TileState<R>* states_;
 };
 
+/// A task takes a part of the mask that no other one adds to, through all that it is added to.
+template <class R>
+void find_mask_gradients(const Backward& pass, const Context& context, int workers, int height,
+                         Scratch<R>* scratch, TileState<R>* states, R* acc) {
+  const int64_t* const shape = pass.mask_shape;
+  const int64_t rows = shape[0], heads = shape[1], queries = shape[2], keys = shape[3];
+  const int64_t elements = pass.mask_elements(), key_heads = heads == 1 ? 1 : pass.key_heads,
+                ranges = ceil_div(keys, kKeyRange);
+  const Strided<4> sums = TensorView(acc, kRealDType<R>, {rows, heads, queries, keys});
+  const auto covered = [](int64_t size, int64_t own, int64_t all) {
+    return size == 1 ? Span{0, all} : Span{own, own + 1};
+  };
+  std::memset(acc, 0, elements * sizeof(R));
+  for_each_task(context, workers, rows * key_heads * ranges, [&](int64_t worker, int64_t task) {
+    const int64_t first = task % ranges * kKeyRange;
+    const Span own_rows = covered(rows, task / ranges / key_heads, pass.query_sequences.rows),
+               own_heads = covered(heads, task / ranges % key_heads, pass.key_heads),
+               own_keys{first, keys == 1 ? pass.key_sequences.length : first + kKeyRange};
+    for (int64_t row = own_rows.begin; row < own_rows.end; ++row) {
+      for (int64_t head = own_heads.begin; head < own_heads.end; ++head) {
+        // The height would change the order of a sum over keys.
+        HeadBackward<R>(pass, {pass.place(row), head}, keys == 1 ? 1 : height, scratch[worker],
+                        states + worker * height)
+            .run_for_mask(own_keys, sums);
+      }
+    }
+  });
+  constexpr int kRun = 1 << 16;
+  for_each_task(context, workers, ceil_div(elements, kRun), [&](int64_t, int64_t run) {
+    write_row(pass.grad_mask, run * kRun, lesser<int64_t>(kRun, elements - run * kRun),
+              acc + run * kRun);
+  });
+}
+
+/// A task takes a head.
+template <class R>
+void find_sink_gradients(const Backward& pass, const Context& context, int workers) {
+  for_each_task(context, workers, pass.heads, [&](int64_t, int64_t head) {
+    const R sink = load_one(pass.sinks, pass.sinks.offset(head));
+    double sum = 0;
+    for (int64_t n = 0; n < pass.query_sequences.count && sink != -kInfinity<R>; ++n) {
+      const Place at = pass.place(n);
+      for (int64_t step = at.first_query; step < at.first_query + at.queries; ++step) {
+        const auto statistic = [&](const Strided<3>& x) { return *x.at<R>(at.row, head, step); };
+        R out[kMostPitch], grad[kMostPitch];
+        read_row(pass.out, pass.out.offset(at.row, step, head, 0), pass.value_size, out);
+        read_row(pass.grad_out, pass.grad_out.offset(at.row, step, head, 0), pass.value_size, grad);
+        sum += __builtin_exp((sink - statistic(pass.lse)) - statistic(pass.lse_rest)) *
+               ((pass.grad_lse ? statistic(pass.grad_lse) : 0) - dot(out, grad, pass.value_size));
+      }
+    }
+    store_one(pass.grad_sinks, pass.grad_sinks.offset(head), sum);
+  });
+}
+
 }  // namespace
 
 template <Isa>
@@ -172,8 +256,12 @@ void run_cpu(const Backward& pass, const Context& context, Workspace& workspace)
     auto* scratch = workspace.take<Scratch<R>>(workers);
     auto* states = workspace.take<TileState<R>>(workers * height);
     R* acc = workspace.take<R>(workers * sums_size);
+    R* mask_acc = workspace.take<R>(ceil_div(pass.mask_elements(), kLanes<R>) * kLanes<R>);
     if (workspace.counting()) return;
 
+    if (pass.grad_sinks) find_sink_gradients<R>(pass, context, workers);
+    if (pass.grad_mask)
+      find_mask_gradients(pass, context, workers, height, scratch, states, mask_acc);
     zero_padding(context, pass.query_sequences, pass.grad_q, pass.heads, pass.size);
     zero_padding(context, pass.key_sequences, pass.grad_k, pass.key_heads, pass.size);
     zero_padding(context, pass.key_sequences, pass.grad_v, pass.key_heads, pass.value_size);

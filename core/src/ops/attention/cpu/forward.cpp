@@ -20,10 +20,8 @@ struct alignas(64) TileState : RunningSoftmax<R> {
 template <class R>
 void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<R>& state) {
   PerRow<R> factors;
-  for (int r = 0; r < tile.rows; ++r) {
-    tile.write_lse(pass, r, state.largest[r], state.total[r]);
-    factors[r] = state.total[r] == 0 ? 0 : 1 / state.total[r];
-  }
+  for (int r = 0; r < tile.rows; ++r)
+    factors[r] = tile.close(pass, r, state.largest[r], state.total[r]);
   tile.write(pass.out, pass.value_size, state.out, factors);
 }
 

@@ -154,10 +154,9 @@ class Split {
         for (int i = 0; i < pass_.value_size; i += kLanes<R>)
           store(row + i, load(row + i) + load(accumulator_of(p, r) + i) * factor);
       }
-      const R inverse = total == 0 ? 0 : 1 / total;
+      const R inverse = tile.close(pass_, r, largest, total);
       for (int i = 0; i < pass_.value_size; i += kLanes<R>) store(row + i, load(row + i) * inverse);
       write_row(pass_.out, tile.offset(pass_.out, r), pass_.value_size, row);
-      tile.write_lse(pass_, r, largest, total);
     }
   }
 

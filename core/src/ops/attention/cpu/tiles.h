@@ -108,11 +108,24 @@ class QueryTile {
     return *tensor.at<R>(at_.row, heads_[r], at_.first_query + queries_[r]);
   }
 
-  void write_lse(const Forward& pass, int r, double largest, double total) const {
+  /// Takes in the sink, writes lse, and gives the factor that turns accumulators into results.
+  R close(const Forward& pass, int r, double largest, double total) const {
+    double own = 1;
+    const double sink =
+        in_.sinks ? load_one(in_.sinks, in_.sinks.offset(heads_[r])) : -kInfinity<R>;
+    if (sink != -kInfinity<R>) {
+      const double most = greater(largest, sink);
+      own = __builtin_exp(largest - most);
+      total = total * own + __builtin_exp(sink - most), largest = most;
+    }
     const double log_total = __builtin_log(total);
     const R lse = statistic(pass.lse, r) = largest + log_total;
     if (pass.lse_rest) statistic(pass.lse_rest, r) = total == 0 ? 0 : (largest - lse) + log_total;
+    return total == 0 ? 0 : own / total;
   }
+
+  int64_t head_of(int r) const { return heads_[r]; }
+  int64_t query_of(int r) const { return queries_[r]; }
 
   /// Fills `columns` with the transpose of the tile's rows, and `plain`, if given, with the rows.
   void read(const Strided<4>& tokens, int size, PerRow<R>* columns, R* plain = nullptr) const {
@@ -191,7 +204,7 @@ class QueryTile {
   POLYKERN_INLINE V drop(V values, int64_t key, int r) const {
     if (in_.dropout == 0) return values;
     using Signed = typename VectorOf<int32_t, kLanes<R>>::type;
-    const Words drawn = draw(secrets_[0][r / kLanes<R>], secrets_[1][r / kLanes<R>], key);
+    const Words drawn = draw(secrets_[0][r / kLanes<R>], secrets_[1][r / kLanes<R>], key) >> 8;
     return __builtin_convertvector(Signed(drawn), V) < threshold_ ? V{} : values * boost_;
   }
 
@@ -217,8 +230,7 @@ class QueryTile {
 
   const Inputs& in_;
   const Place at_;
-  const R threshold_ = static_cast<uint32_t>(in_.dropout * (1 << 24)),
-          boost_ = 1 / (1 - in_.dropout);
+  const R threshold_ = dropout_threshold(in_.dropout) >> 8, boost_ = 1 / (1 - in_.dropout);
   Span seen_by_all_;
   int64_t queries_[kRows], heads_[kRows];
   PerRow<R> slopes_ = {};

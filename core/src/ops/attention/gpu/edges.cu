@@ -1,4 +1,5 @@
-// A wave takes one head of one token at a time.
+// To append, a wave takes one head of one token. To zero, a thread takes 16 bytes at a time.
+#include "gpu/divisor.cuh"
 #include "gpu/elements.cuh"
 #include "gpu/runtime/launch.cuh"
 #include "gpu/tile/rows.cuh"
@@ -21,6 +22,7 @@ struct Padding {
   Faults faults;
   Strided<3> statistics[2];
   int blocks_per_row;
+  WideDivisor pieces, per_step;
 };
 
 template <class Word>
@@ -33,24 +35,28 @@ __global__ void zero_steps(const POLYKERN_GRID_CONSTANT Padding in) {
   const int64_t row = blockIdx.x / in.blocks_per_row;
   const Span used = batch.used(row);
   const int64_t unused = batch.length - (used.end - used.begin);
-  for (int64_t i = blockIdx.x % in.blocks_per_row * kWaves + wave_index(); i < unused * in.heads;
-       i += in.blocks_per_row * kWaves) {
-    const int64_t nth = i / in.heads, head = i % in.heads;
+  for (int64_t i = blockIdx.x % in.blocks_per_row * kThreads + threadIdx.x;
+       i < unused * in.heads * in.pieces.value; i += in.blocks_per_row * kThreads) {
+    int64_t nth = i;
+    const int piece = in.pieces.split_off(nth);
+    const int64_t head = in.per_step.split_off(nth);
     const int64_t step = nth < used.begin ? nth : nth - used.begin + used.end;
-    for (int column = lane_index() * kPieceWidth<Word>; column < in.layout.size;
-         column += kWaveSize * kPieceWidth<Word>) {
-      write_piece(in.tensor.at<Word>(row, step, head, 0), column, in.layout, {});
+    write_piece(in.tensor.at<Word>(row, step, head, 0), piece * kPieceWidth<Word>, in.layout, {});
+#pragma unroll
+    for (const Strided<3>& statistic : in.statistics) {
+      if (piece == 0 && statistic) *statistic.at<float>(row, head, step) = 0;
     }
-    if (lane_index() < 2 && in.statistics[lane_index()])
-      *in.statistics[lane_index()].at<float>(row, head, step) = 0;
   }
 }
 
 void zero(Padding padding, const Context& context) {
   const Sequences& batch = padding.sequences;
   if ((!batch.packed() && !batch.valid) || batch.rows == 0) return;
-  padding.blocks_per_row = lesser(ceil_div(batch.length * padding.heads, kWaves),
-                                  ceil_div(4 * multiprocessor_count(), batch.rows));
+  padding.pieces = WideDivisor(ceil_div(padding.layout.size * size_of(padding.tensor.dtype), 16));
+  padding.per_step = WideDivisor(padding.heads);
+  padding.blocks_per_row =
+      lesser(ceil_div(batch.length * padding.heads * padding.pieces.value, kThreads),
+             ceil_div(4 * multiprocessor_count(), batch.rows));
   launch(context, size_of(padding.tensor.dtype) == 2 ? zero_steps<uint16_t> : zero_steps<uint32_t>,
          {batch.rows * padding.blocks_per_row, kThreads}, padding);
 }
@@ -114,7 +120,7 @@ __global__ void append(const POLYKERN_GRID_CONSTANT Forward pass) {
                            head);
 }
 
-/// A block takes a row, and its threads the row's pages.
+/// A block takes a sequence, and its threads the pages.
 __global__ void check_each_row(const POLYKERN_GRID_CONSTANT Forward pass) {
   if (threadIdx.x == 0) pass.check_row(blockIdx.x);
   const int64_t keys = pass.block_table ? pass.place(blockIdx.x).keys : 0;
@@ -125,8 +131,8 @@ __global__ void check_each_row(const POLYKERN_GRID_CONSTANT Forward pass) {
 }  // namespace
 
 void check_rows(const Forward& pass, const Context& context) {
-  if (!pass.key_sequences.valid && !pass.cache_seqlens) return;
-  launch(context, check_each_row, {pass.query_sequences.rows, kThreads}, pass);
+  if (!pass.key_sequences.valid && !pass.cache_seqlens && !pass.page_size) return;
+  launch(context, check_each_row, {pass.query_sequences.count, kThreads}, pass);
 }
 
 void prepare_forward(const Forward& pass, const Context& context) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/tile/gemm.cuh"
+#include "gpu/tile/split_tf32.cuh"
 #include "ops/attention/gpu/scoring.cuh"
 
 namespace polykern::attention {
@@ -66,7 +67,9 @@ class GqaRows {
     return tokens.at<T>(at.row, at.first_query + own.query, own.head, 0);
   }
 
-  __device__ __forceinline__ float score_scale() const { return Plain ? pass_.scoring.scale : 1; }
+  __device__ __forceinline__ float score_scale() const {
+    return Plain ? pass_.scoring.scale : pass_.scoring.unit;
+  }
 
   /// Turns the products of strips of 16 GQA rows into weights, and rescales their accumulators.
   /// `partial` says that the band may hide some of the keys.
@@ -80,7 +83,10 @@ class GqaRows {
       return pair(first_gqa_row + strip * gpu::kTile + gpu::tile_row(j % 8),
                   first_key + j / 8 * gpu::kTile + gpu::tile_column(j % 8));
     };
-    if constexpr (!Plain) pass_.scoring.score(pass_, at, scores[0], pair_of);
+    if constexpr (!Plain) {
+      pass_.scoring.template score<T>(pass_, at, scores[0], pair_of);
+      Scoring::add_mask<T>(pass_, at, scores[0], pair_of);
+    }
     if (partial) {
 #pragma unroll
       for (int i = 0; i < Down; ++i) {
@@ -114,9 +120,9 @@ class GqaRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int gqa_row = first_gqa_row + gpu::tile_row(2 * half);
-      const RowTotal total = softmax.finish(half, score_scale());
+      RowTotal total = softmax.finish(half, score_scale());
       rows[half] = gqa_row < count ? row_of(pass_.out, gqa_row) : nullptr;
-      factors[half] = total.inverse();
+      factors[half] = total.close(pass_, pair(gqa_row).head);
       if (gqa_row < count && gpu::tile_lane() % 4 == 0)
         total.write(pass_, at.row, pair(gqa_row).head, at.first_query + pair(gqa_row).query);
     }
@@ -143,7 +149,7 @@ __device__ __forceinline__ void add_values(gpu::Accumulator (&out)[Down][Width],
     gpu::Tile<T> left[Down];
 #pragma unroll
     for (int i = 0; i < Down; ++i) left[i] = gpu::Tile<T>::of(weights[i][j]);
-    gpu::add_outer<gpu::Read::plain>(out, left, values, j * gpu::kTile, 0);
+    gpu::add_outer<gpu::Read::plain, gpu::SplitLeft>(out, left, values, j * gpu::kTile, 0);
   }
 }
 

@@ -52,7 +52,7 @@ struct Survey : Gradients {
 /// Finds the facts, zeroes the accumulators, and copies grad_out if its own layout is slow to read.
 template <class T>
 __global__ void __launch_bounds__(kThreads) survey(const POLYKERN_GRID_CONSTANT Survey pass) {
-  if (thread_index() == 0) *pass.drawn = 0;
+  if (thread_index() < Gradients::kMostKernels) pass.drawn[thread_index()] = 0;
   Strips::Strip own;
   if (!pass.strips.find_own(own)) return;
   const int64_t strip = pass.query_slots.strip(own.head, own.slot) + own.within;
@@ -81,8 +81,17 @@ __global__ void __launch_bounds__(kThreads) survey(const POLYKERN_GRID_CONSTANT 
       for (int j = 0; j < kWidth; ++j) dots[i] += a[j] * b[j];
     }
   }
-  const int width = pass.tiles.size / kTile;
-  for (int j = 0; j < width && own.count > 0; ++j) pass.grad_q_acc[strip * width + j].store({});
+  bool zeroes = own.count > 0;
+  if (zeroes && pass.tiles.sums == QuerySums::stored_first) {
+    const Place at = pass.place(own.sequence);
+    const int first = own.first - at.first_query - own.within * kTile;
+    const Range seen =
+        Band(pass, at).keys_of(first, lesser<int>(first + pass.tiles.queries, at.queries) - 1);
+    zeroes = seen.begin >= seen.end;
+  }
+  const int width = pass.query_tiles;
+  for (int j = 0; j < width && zeroes; ++j)
+    pass.grad_q_acc.store(own.head * width + j, pass.token_at(own.row, own.first), own.count, {});
   float pull = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -105,21 +114,23 @@ __global__ void __launch_bounds__(kThreads) survey(const POLYKERN_GRID_CONSTANT 
   facts.lse[query] = lse;
   facts.lse_rest[query] = rest;
   const int64_t position = own.first + query - pass.query_sequences.span(own.sequence).begin;
-  facts.secret[query] =
-      pass.scoring.drops ? row_secret(pass.dropout_seed(), own.sequence, own.head, position) : 0;
+  if (pass.scoring.drops)
+    pass.secrets[strip].of[query] =
+        row_secret(pass.dropout_seed(), own.sequence, own.head, position);
   if (query == 0) pass.semaphores[strip] = 0;
 }
 
 struct Rounding {
   Strips strips;
-  const StoredAccumulator* acc;
+  RowSums of_queries;
+  const StoredAccumulator* of_keys;
   int width, parts;
   float factor;
   Strided<4> tensor;
   RowLayout layout;
 };
 
-template <class T>
+template <class T, bool OfKeys>
 __global__ void __launch_bounds__(kThreads)
     round_accumulators(const POLYKERN_GRID_CONSTANT Rounding in) {
   Strips::Strip own;
@@ -127,31 +138,37 @@ __global__ void __launch_bounds__(kThreads)
   const auto row_of = [&](int step) {
     return step < own.count ? in.tensor.at<T>(own.row, own.first + step, own.head, 0) : nullptr;
   };
+  const int64_t token = own.row * in.strips.slots.sequences.length + own.first;
   for (int first = 0; first * kTile < in.layout.size; first += 4) {
     Accumulator acc[4] = {};
-    for (int part = 0; part < in.parts; ++part) {
+    for (int part = 0; part < (OfKeys ? in.parts : 1); ++part) {
       const int64_t strip =
           in.strips.slots.strip(own.head * in.parts + part, own.slot) + own.within;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) acc[j] += in.acc[strip * in.width + first + j].load();
+      for (int j = 0; j < 4; ++j) {
+        const int tile = lesser(first + j, in.width - 1);
+        acc[j] += OfKeys ? in.of_keys[strip * in.width + tile].load()
+                         : in.of_queries.load(own.head * in.width + tile, token, own.count);
+      }
     }
     scale_rows(acc, {in.factor, in.factor});
     write_rows<T>({row_of(tile_row(0)), row_of(tile_row(2))}, first * kTile, in.layout, acc);
   }
 }
 
-/// The fewest that give each multiprocessor two jobs. More cost a trip through memory.
+/// The fewest that give each multiprocessor nearly two jobs. More cost a trip through memory.
 int choose_parts(const Backward& pass, const Slots& key_slots) {
-  const int64_t jobs = key_slots.count() * pass.key_heads, wanted = 2 * multiprocessor_count();
+  const int64_t jobs = key_slots.count() * pass.key_heads, wanted = 15 * multiprocessor_count() / 8;
   int parts = 1;
   while (parts < pass.group && (jobs * parts < wanted || pass.group % parts)) ++parts;
   return parts;
 }
 
-Schedule schedule_keys(const Backward& pass, const Slots& slots, int parts) {
+Schedule schedule_keys(const Backward& pass, const Slots& slots, int parts, bool adds_to_queries) {
   const int64_t step_bytes = pass.size * 4 + (pass.size + pass.value_size) * size_of(pass.q.dtype);
   const int64_t cached = heads_in_cache(pass.query_sequences, step_bytes * pass.group / parts);
-  return {slots, pass.key_heads * parts, cached, multiprocessor_count(), false};
+  return {slots, pass.key_heads * parts, cached, (adds_to_queries ? 1 : 2) * multiprocessor_count(),
+          false};
 }
 
 }  // namespace
@@ -163,7 +180,8 @@ Gradients::Gradients(const Backward& pass, const GradientTiles& tiles, const Con
       tiles(tiles),
       query_slots(query_sequences, tiles.queries),
       parts(choose_parts(pass, {key_sequences, tiles.keys})),
-      schedule(schedule_keys(pass, {key_sequences, tiles.keys}, parts)),
+      schedule(
+          schedule_keys(pass, {key_sequences, tiles.keys}, parts, tiles.sums != QuerySums::none)),
       q_rows(q, size),
       k_rows(k, size),
       v_rows(v, value_size),
@@ -173,11 +191,14 @@ Gradients::Gradients(const Backward& pass, const GradientTiles& tiles, const Con
   const int64_t query_strips = query_slots.strip(heads, 0);
   const int64_t key_strips = parts > 1 ? schedule.slots.strip(key_heads * parts, 0) : 0;
   facts = workspace.take<QueryFacts>(query_strips);
-  grad_q_acc = workspace.take<StoredAccumulator>(query_strips * tiles.size / kTile);
+  secrets = workspace.take<QuerySecrets>(scoring.drops ? query_strips : 0);
+  const int64_t tokens = query_sequences.rows * query_sequences.length;
+  query_tiles = tiles.sums == QuerySums::none ? 0 : ceil_div(size, kTile);
+  grad_q_acc = {workspace.take<float>(tokens * heads * query_tiles * kTile), tokens};
   semaphores = workspace.take<int>(query_strips);
   grad_k_acc = workspace.take<StoredAccumulator>(key_strips * tiles.size / kTile);
   grad_v_acc = workspace.take<StoredAccumulator>(key_strips * tiles.value_size / kTile);
-  drawn = workspace.take<uint32_t>(1);
+  drawn = workspace.take<uint32_t>(kMostKernels);
 
   Survey before{*this, {query_slots, heads}, {out, value_size}};
   if (grad_out && !can_be_mapped(grad_out, value_size)) {
@@ -187,23 +208,36 @@ Gradients::Gradients(const Backward& pass, const GradientTiles& tiles, const Con
     grad_out = before.grad_out_copy = TensorView(copy, q.dtype, {rows, length, heads, pitch});
     grad_out_rows = RowLayout::whole_pieces(pitch);
   }
-  if (workspace.counting()) return;
-  Grid grid = before.strips.grid();
-  grid.blocks = greater<int64_t>(grid.blocks, 1);
-  with_float_type(q.dtype, [&]<class T>(T) { launch(context, survey<T>, grid, before); });
+  if (!workspace.counting()) {
+    Grid grid = before.strips.grid();
+    grid.blocks = greater<int64_t>(grid.blocks, 1);
+    with_float_type(q.dtype, [&]<class T>(T) { launch(context, survey<T>, grid, before); });
+    find_sink_gradients(context);
+  }
+  find_mask_gradients(context, workspace);
 }
 
 void Gradients::finish(const Context& context) const {
   const auto round = [&](const Rounding& in) {
-    with_float_type(
-        q.dtype, [&]<class T>(T) { launch(context, round_accumulators<T>, in.strips.grid(), in); });
+    with_float_type(q.dtype, [&]<class T>(T) {
+      launch(context, in.of_keys ? round_accumulators<T, true> : round_accumulators<T, false>,
+             in.strips.grid(), in);
+    });
   };
   const int width = tiles.size / kTile;
-  round({{query_slots, heads}, grad_q_acc, width, 1, scoring.scale, grad_q, {grad_q, size}});
+  if (query_tiles)
+    round({{query_slots, heads},
+           grad_q_acc,
+           nullptr,
+           query_tiles,
+           1,
+           scoring.scale,
+           grad_q,
+           {grad_q, size}});
   if (parts > 1) {
     const Strips strips(schedule.slots, key_heads);
-    round({strips, grad_k_acc, width, parts, scoring.scale, grad_k, grad_k_rows});
-    round({strips, grad_v_acc, tiles.value_size / kTile, parts, 1, grad_v, grad_v_rows});
+    round({strips, {}, grad_k_acc, width, parts, scoring.scale, grad_k, grad_k_rows});
+    round({strips, {}, grad_v_acc, tiles.value_size / kTile, parts, 1, grad_v, grad_v_rows});
   }
   zero_padding(*this, query_sequences, grad_q, heads, size, context);
   zero_padding(*this, key_sequences, grad_k, key_heads, size, context);

@@ -4,51 +4,23 @@
 // after it rounds them.
 #pragma once
 
+#include "ops/attention/gpu/accumulators.cuh"
+#include "ops/attention/gpu/query_facts.cuh"
 #include "ops/attention/gpu/scoring.cuh"
 
 namespace polykern::attention {
 
-/// Of 16 queries of one head. Those that are absent or see nothing have an lse of +inf.
-struct alignas(16) QueryFacts {
-  float exponent[gpu::kTile];  ///< lse as a power of two, or NaN if it is not ordinary.
-  float pull[gpu::kTile];      ///< The weighted mean of the weights' gradients, less that of lse.
-  float lse[gpu::kTile], lse_rest[gpu::kTile];
-  uint64_t secret[gpu::kTile];  ///< For dropout.
-};
-
-/// A tile in float32, in the order in which a team can add to it fastest.
-struct alignas(16) StoredAccumulator {
-  float values[gpu::kTile * gpu::kTile];
-
-  __device__ __forceinline__ static int place(int i) {
-    constexpr int kWidth = gpu::kAtomicFloats;
-    return (i / kWidth * gpu::kTileLanes + gpu::tile_lane()) * kWidth;
-  }
-
-  __device__ __forceinline__ gpu::Accumulator load() const {
-    gpu::Accumulator acc;
-#pragma unroll
-    for (int i = 0; i < 8; i += gpu::kAtomicFloats)
-      gpu::Pack<float, gpu::kAtomicFloats>::load(values + place(i)).unpack(acc.x + i);
-    return acc;
-  }
-
-  __device__ __forceinline__ void store(const gpu::Accumulator& acc) {
-#pragma unroll
-    for (int i = 0; i < 8; i += gpu::kAtomicFloats)
-      gpu::Pack<float, gpu::kAtomicFloats>::of(acc.x + i).store(values + place(i));
-  }
-
-  __device__ __forceinline__ void add(const gpu::Accumulator& acc) {
-#pragma unroll
-    for (int i = 0; i < 8; i += gpu::kAtomicFloats)
-      gpu::add_atomically(values + place(i), acc.x + i);
-  }
+/// How the jobs' parts of dq are summed.
+enum class QuerySums {
+  added,
+  stored_first,  ///< In a fixed order, the first part needs no zeros to add to.
+  none,          ///< A kernel of its own finds dq.
 };
 
 struct GradientTiles {
   int queries, keys;
   int size, value_size;  ///< Of the heads that the kernel was built for.
+  QuerySums sums = QuerySums::added;
 };
 
 /// A strip is 16 steps of one head.
@@ -62,17 +34,31 @@ struct Gradients : Backward {
 
   /// For each strip of queries.
   QueryFacts* facts;
-  StoredAccumulator* grad_q_acc;
+  QuerySecrets* secrets;
   int* semaphores;  ///< How many tiles of keys have added, if `deterministic`.
+  /// A row for each token, and the heads side by side.
+  RowSums grad_q_acc;
+  int query_tiles;  ///< Across a head.
   /// For each strip of keys and each part, if there are several.
   StoredAccumulator *grad_k_acc, *grad_v_acc;
-  uint32_t* drawn;  ///< Jobs are drawn from this, so that none waits for one that has not begun.
+  /// Each kernel draws its jobs from one of these, so that none waits for one that has not begun.
+  static constexpr int kMostKernels = 3;
+  uint32_t* drawn;
 
-  /// Lays out the workspace and, unless that only counts, queues the survey.
+  /// Lays out the workspace and, unless that only counts, queues the survey and the gradients of
+  /// the sinks and the mask.
   Gradients(const Backward& pass, const GradientTiles& tiles, const Context& context,
             Workspace& workspace);
 
   void finish(const Context& context) const;
+
+  __device__ __forceinline__ int64_t token_at(int64_t row, int64_t step) const {
+    return row * query_sequences.length + step;
+  }
+
+ private:
+  void find_sink_gradients(const Context& context) const;
+  void find_mask_gradients(const Context& context, Workspace& workspace) const;
 };
 
 struct KeyJob {
@@ -81,11 +67,12 @@ struct KeyJob {
   Range keys, heads;
   int last_query;  ///< Where the last tile of queries that sees these keys begins.
   int steps;       ///< Each is a head and a tile of queries. -1 if there are no such keys.
-  int query_origin, key_origin;
+  int query_origin, key_origin, diagonal;
   int64_t query_strip, key_strip;  ///< The sequence's first in head 0, and the job's first.
 
   KeyJob() = default;
-  __device__ __forceinline__ KeyJob(const Gradients& pass, uint32_t number) : steps(-1) {
+  __device__ __forceinline__ KeyJob(const Gradients& pass, uint32_t number, int tile_queries)
+      : steps(-1) {
     const Schedule::Job job = pass.schedule.job(number);
     const Slots& slots = pass.schedule.slots;
     const Place at = pass.place(job.sequence);
@@ -100,12 +87,11 @@ struct KeyJob {
     const int width = int(pass.group) / pass.parts;
     heads = {job.head * width, (job.head + 1) * width};
     const Range seeing = band.queries_of(keys.begin, keys.end - 1);
-    const int shift = pass.query_slots.shift;
-    last_query = (seeing.end - 1) >> shift << shift;
+    last_query = (seeing.end - 1) & -tile_queries;
     steps = seeing.begin < seeing.end
-                ? ((last_query >> shift) - (seeing.begin >> shift) + 1) * width
+                ? (last_query / tile_queries - seeing.begin / tile_queries + 1) * width
                 : 0;
-    query_origin = at.first_query, key_origin = at.first_key;
+    query_origin = at.first_query, key_origin = at.first_key, diagonal = pass.diagonal(at, 0);
     query_strip = pass.query_slots.strip(0, pass.query_slots.first(sequence));
     key_strip = slots.strip(job.head, slots.first(sequence) + tile);
   }
@@ -131,52 +117,6 @@ struct Step {
     return pass.query_slots.strip(head, 0) + job.query_strip + query / gpu::kTile;
   }
 };
-
-/// For a tile that holds keys down and queries across: this lane's facts from an array of 16.
-__device__ __forceinline__ gpu::Accumulator across(const float* of_queries) {
-  const float2 low = *reinterpret_cast<const float2*>(of_queries + gpu::tile_column(0));
-  const float2 high = *reinterpret_cast<const float2*>(of_queries + gpu::tile_column(4));
-  return {low.x, low.y, low.x, low.y, high.x, high.y, high.x, high.y};
-}
-
-/// Turns plain products into the exponents of two of their weights.
-__device__ __forceinline__ void find_ordinary_exponents(gpu::Accumulator& products,
-                                                        const QueryFacts& facts, float to_log2) {
-  const gpu::Accumulator exponent = across(facts.exponent);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) products.x[i] = fmaf(products.x[i], to_log2, -exponent.x[i]);
-}
-
-/// The same for scores of any size, which are first multiplied by `score_scale`.
-__device__ __forceinline__ void find_exponents(gpu::Accumulator& scores, const QueryFacts& facts,
-                                               float score_scale) {
-  const gpu::Accumulator lse = across(facts.lse), rest = across(facts.lse_rest);
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    scores.x[i] =
-        ((gpu::rounded_product(scores.x[i], score_scale) - lse.x[i]) - rest.x[i]) * kLog2E;
-}
-
-/// Whether `Count` strips are `whole` and have ordinary exponents. The whole team must call this.
-template <int Count>
-__device__ __forceinline__ bool are_ordinary(const QueryFacts* facts, bool whole) {
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < Count; i += 2)
-    sum += facts[lesser(i + gpu::tile_lane() / gpu::kTile, Count - 1)]
-               .exponent[gpu::tile_lane() % gpu::kTile];
-  return !gpu::team_ballot(sum != sum || !whole);
-}
-
-/// Hides the pairs that the band does, in tiles whose first key is `key`.
-template <int Count>
-__device__ __forceinline__ void hide_queries(gpu::Accumulator (&exponents)[Count], const Band& band,
-                                             int key, int query) {
-  const auto seeing = [&](int own) {
-    return own < band.present.end ? band.queries_of(own, own) : Range{};
-  };
-  hide(exponents, query, {seeing(key + gpu::tile_row(0)), seeing(key + gpu::tile_row(2))});
-}
 
 /// Writes a team's part of dk, or of dv, from key `down` and channel `column` of the job on.
 template <class T, int Count>

@@ -1,13 +1,10 @@
-#include "ops/attention/gpu/edges.cuh"
 #include "ops/attention/gpu/portable_tiles.cuh"
 
 namespace polykern::attention {
 
 void run_portable(const Forward& pass, const Context& context, Workspace& workspace) {
-  if (workspace.counting()) return;
-  prepare_forward(pass, context);
-  check_rows(pass, context);
-  gpu::with_float_type(pass.q.dtype, [&]<class T>(T) { forward_in_tiles<T>(pass, context); });
+  gpu::with_float_type(pass.q.dtype,
+                       [&]<class T>(T) { forward_in_tiles<T>(pass, context, workspace); });
 }
 
 void run_portable(const Backward& pass, const Context& context, Workspace& workspace) {

@@ -6,6 +6,7 @@
 
 #include "gpu/runtime/launch.cuh"
 #include "gpu/tile/gemm.cuh"
+#include "gpu/tile/split_tf32.cuh"
 #include "ops/attention/gpu/gradients.cuh"
 #include "ops/attention/gpu/portable_tiles.cuh"
 
@@ -57,6 +58,7 @@ struct BackwardTiles {
     gpu::Padded<T, kQueries, Size> q;
     gpu::Padded<T, kQueries, ValueSize> grad_out;
     QueryFacts facts[kQueries / gpu::kTile];
+    QuerySecrets secrets[kQueries / gpu::kTile];
   };
 
   gpu::Padded<T, kKeys, Size> k;
@@ -130,7 +132,7 @@ class KeyTileBackward {
                             job_.turn(done.query, kKeys));
       if (pass_.deterministic || !two_stages) __syncthreads();
       if (!two_stages && left > 1) start_queries(step, stage);
-      add_to_queries(done.strip(pass_, job_));
+      add_to_queries(done);
     }
     write<OfKeys>(acc, of_values);
     if constexpr (!kInHalves) write<OfValues>(grad_v, true);
@@ -141,8 +143,8 @@ class KeyTileBackward {
   __device__ __forceinline__ static void add_over_queries(typename Of::Accumulator& acc,
                                                           gpu::Padded<T, kKeys, kQueries>& left,
                                                           Matrix& right) {
-    gpu::add_matrix_product<Read::plain, Read::plain, kQueries>(acc, left, right, Of::row(),
-                                                                Of::column());
+    gpu::add_matrix_product<Read::plain, Read::plain, kQueries, gpu::SplitLeft>(
+        acc, left, right, Of::row(), Of::column());
   }
 
   template <class Of>
@@ -184,6 +186,9 @@ class KeyTileBackward {
     const auto* facts = reinterpret_cast<const uint4*>(pass_.facts + step.strip(pass_, job_));
     if (threadIdx.x < sizeof stage.facts / 16)
       gpu::start_copy(reinterpret_cast<uint4*>(stage.facts) + threadIdx.x, facts + threadIdx.x);
+    const auto* secrets = reinterpret_cast<const uint4*>(pass_.secrets + step.strip(pass_, job_));
+    if (!Plain && pass_.scoring.drops && threadIdx.x < sizeof stage.secrets / 16)
+      gpu::start_copy(reinterpret_cast<uint4*>(stage.secrets) + threadIdx.x, secrets + threadIdx.x);
     gpu::group_copies();
   }
 
@@ -191,15 +196,16 @@ class KeyTileBackward {
     constexpr int kDown = OfScores::kDown, kAcross = OfScores::kAcross;
     Accumulator scores[kDown][kAcross] = {}, grads[kDown][kAcross] = {};
     const int row = OfScores::row(), column = OfScores::column();
-    gpu::add_matrix_product<Read::plain, Read::transposed, Size>(scores, tiles_.k, stage.q, row,
-                                                                 column);
+    gpu::add_matrix_product<Read::plain, Read::transposed, Size, gpu::SplitLeft>(
+        scores, tiles_.k, stage.q, row, column);
     if constexpr (Tiles::kHoldsValues) {
-      gpu::add_matrix_product<Read::plain, Read::transposed, ValueSize>(
+      gpu::add_matrix_product<Read::plain, Read::transposed, ValueSize, gpu::SplitLeft>(
           grads, tiles_.v, stage.grad_out, row, column);
     } else {
 #pragma unroll 1
       for (int term = 0; term < ValueSize; term += kTile)
-        gpu::add_outer<Read::transposed>(grads, own_values_[term / kTile], stage.grad_out, term, 0);
+        gpu::add_outer<Read::transposed, gpu::SplitLeft>(grads, own_values_[term / kTile],
+                                                         stage.grad_out, term, 0);
     }
 
     const Scoring& scoring = pass_.scoring;
@@ -221,12 +227,15 @@ class KeyTileBackward {
           return Pair{query + j / 8 * kTile + gpu::tile_column(j % 8), step.head,
                       key + gpu::tile_row(j % 8)};
         };
-        if constexpr (!Plain)
-          scoring.score(pass_, pass_.place(job_.sequence), scores[i], pair_of, cap_slopes[i]);
+        if constexpr (!Plain) {
+          const Place at = pass_.place(job_.sequence);
+          scoring.template score<T>(pass_, at, scores[i], pair_of, cap_slopes[i]);
+          Scoring::add_mask<T>(pass_, at, scores[i], pair_of);
+        }
 #pragma unroll
         for (int j = 0; j < kAcross; ++j)
-          find_exponents(scores[i][j], facts[j], Plain ? scoring.scale : 1);
-        if (!whole) hide_queries(scores[i], job_.band, key, query);
+          find_exponents(scores[i][j], facts[j], Plain ? scoring.scale : scoring.unit);
+        if (!whole) hide_outside(scores[i], job_.band, key, query);
       }
     }
 #pragma unroll
@@ -238,9 +247,10 @@ class KeyTileBackward {
         if (!Plain && scoring.drops) {
 #pragma unroll
           for (int e = 0; e < 8; ++e)
-            kept.x[e] = scoring.kept(facts[j].secret[gpu::tile_column(e)], key + gpu::tile_row(e));
+            kept.x[e] = scoring.kept(stage.secrets[column / kTile + j].of[gpu::tile_column(e)],
+                                     key + gpu::tile_row(e));
         }
-        const Accumulator pull = across(facts[j].pull);
+        const Accumulator pull = spread(facts[j].pull);
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
           const float weight = gpu::fast_exp2(weights.x[e]);
@@ -254,23 +264,26 @@ class KeyTileBackward {
     }
   }
 
-  __device__ __forceinline__ void add_to_queries(int64_t strip) const {
-    constexpr int kWidth = Size / kTile,
-                  kAtOnce = OfQueries::kDown * OfQueries::kAcross > 8 ? 2 : OfQueries::kAcross;
+  __device__ __forceinline__ void add_to_queries(const Step& step) const {
+    constexpr int kAtOnce = OfQueries::kDown * OfQueries::kAcross > 8 ? 2 : OfQueries::kAcross;
 #pragma unroll
     for (int first = 0; first < OfQueries::kAcross; first += kAtOnce) {
       Accumulator acc[OfQueries::kDown][kAtOnce] = {};
-      gpu::add_matrix_product<Read::transposed, Read::plain, kKeys>(
+      gpu::add_matrix_product<Read::transposed, Read::plain, kKeys, gpu::SplitLeft>(
           acc, tiles_.grad_scores, tiles_.k, OfQueries::row(), OfQueries::column(first));
-      StoredAccumulator* to = pass_.grad_q_acc + (strip + OfQueries::row() / kTile) * kWidth +
-                              OfQueries::column(first) / kTile;
 #pragma unroll
-      for (int i = 0; i < OfQueries::kDown * kAtOnce; ++i)
-        to[i / kAtOnce * kWidth + i % kAtOnce].add(acc[i / kAtOnce][i % kAtOnce]);
+      for (int i = 0; i < OfQueries::kDown * kAtOnce; ++i) {
+        const int query = step.query + OfQueries::row(i / kAtOnce);
+        const int tile = OfQueries::column(first + i % kAtOnce) / kTile;
+        pass_.grad_q_acc.add(step.head * pass_.query_tiles + tile,
+                             pass_.token_at(job_.row, job_.query_origin + query),
+                             tile < pass_.query_tiles ? job_.band.queries - query : 0,
+                             acc[i / kAtOnce][i % kAtOnce]);
+      }
     }
     if (!pass_.deterministic) return;
     __syncthreads();
-    if (threadIdx.x == 0) gpu::raise_count(pass_.semaphores + strip);
+    if (threadIdx.x == 0) gpu::raise_count(pass_.semaphores + step.strip(pass_, job_));
   }
 
   const TiledBackward& pass_;
@@ -281,10 +294,10 @@ class KeyTileBackward {
 
 template <class T, int Size, int ValueSize, bool Plain, int Teams>
 __global__ void __launch_bounds__(Teams* gpu::kTileLanes,
-                                  Teams == 8 ? 1 : (Plain && Size == 64 ? 3 : 2))
+                                  Teams == 8 ? 1 : (sizeof(T) == 2 && Size == 64 ? 3 : 2))
     differentiate_portably(const POLYKERN_GRID_CONSTANT TiledBackward pass) {
   auto& tiles = *gpu::dynamic_shared<BackwardTiles<T, Size, ValueSize, Teams>>();
-  if (threadIdx.x == 0) tiles.job = KeyJob(pass, atomicAdd(pass.drawn, 1));
+  if (threadIdx.x == 0) tiles.job = KeyJob(pass, atomicAdd(pass.drawn, 1), tiles.kQueries);
   __syncthreads();
   if (tiles.job.steps >= 0) KeyTileBackward<T, Size, ValueSize, Plain, Teams>(pass, tiles).run();
 }
@@ -303,7 +316,7 @@ void launch_backward(const Backward& backward, const Context& context, Workspace
 
 template <class T>
 void backward_in_tiles(const Backward& pass, const Context& context, Workspace& workspace) {
-  with_tile_sizes<T>(pass, [&]<int Size, int ValueSize, bool Plain>() {
+  with_tile_sizes<T>(pass, true, [&]<int Size, int ValueSize, bool Plain>() {
     // Twice the keys halve the traffic for each of them, which pays from heads of 128 on.
     if constexpr (!gpu::kTightShared && sizeof(T) == 2 && Size == ValueSize && Size >= 128) {
       if (BackwardTiles<T, Size, ValueSize, 8>::bytes(false) <= gpu::most_shared_bytes())

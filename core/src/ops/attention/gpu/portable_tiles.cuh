@@ -7,16 +7,16 @@
 namespace polykern::attention {
 
 template <class T>
-void forward_in_tiles(const Forward& pass, const Context& context);
+void forward_in_tiles(const Forward& pass, const Context& context, Workspace& workspace);
 template <class T>
 void backward_in_tiles(const Backward& pass, const Context& context, Workspace& workspace);
 
 /// Calls `body<Size, ValueSize, Plain>()` with the least head sizes that hold the call's.
 template <class T, class Body>
-void with_tile_sizes(const Inputs& in, const Body& body) {
+void with_tile_sizes(const Inputs& in, bool may_be_plain, const Body& body) {
   const int size = greater(in.size, in.value_size);
   if constexpr (sizeof(T) == 2) {
-    const bool plain = has_plain_scores(in) && !in.block_table;
+    const bool plain = may_be_plain && has_plain_scores(in);
     if (plain && size <= 64) return body.template operator()<64, 64, true>();
     if (plain && size <= 128) return body.template operator()<128, 128, true>();
     if (size > 128 && size <= 192 && in.value_size <= 128)

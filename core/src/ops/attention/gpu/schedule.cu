@@ -25,7 +25,7 @@ int64_t heads_in_cache(const Sequences& sequences, int64_t step_bytes) {
   constexpr int64_t kCacheBytes = 12 << 20;
   const int64_t length =
       sequences.length / (sequences.packed() ? greater<int64_t>(sequences.count, 1) : 1);
-  return kCacheBytes / greater<int64_t>(length * step_bytes, 1);
+  return kCacheBytes / greater<int64_t>(length, 1) / greater<int64_t>(step_bytes, 1);
 }
 
 }  // namespace polykern::attention

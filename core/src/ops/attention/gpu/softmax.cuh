@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "gpu/elements.cuh"
 #include "gpu/tile/rows.cuh"
 #include "ops/attention/gpu/schedule.cuh"
 
@@ -37,8 +38,19 @@ __device__ __forceinline__ void hide(gpu::Accumulator (&scores)[Count], int firs
 struct RowTotal {
   float largest, total;  ///< The sum of exponentials is total * exp(largest).
 
-  __device__ __forceinline__ float inverse() const {
-    return total == 0 ? 0 : gpu::fast_reciprocal(total);
+  /// Takes in other keys, and gives the factors for the two sides' accumulators.
+  __device__ __forceinline__ void join(const RowTotal& other, float& own, float& theirs) {
+    const float most = fmaxf(largest, other.largest), base = most == -INFINITY ? 0 : most;
+    own = gpu::fast_exp2((largest - base) * kLog2E);
+    theirs = gpu::fast_exp2((other.largest - base) * kLog2E);
+    *this = {most, total * own + other.total * theirs};
+  }
+
+  /// Takes in the head's sink, and gives the factor that turns the accumulators into results.
+  __device__ __forceinline__ float close(const Inputs& in, int head) {
+    float own = 1, of_sink;
+    if (in.sinks) join({gpu::load_any(in.sinks, in.sinks.offset(head)), 1}, own, of_sink);
+    return total == 0 ? 0 : own * gpu::fast_reciprocal(total);
   }
 
   __device__ __forceinline__ void write(const Forward& pass, int64_t row, int64_t head,
@@ -92,6 +104,8 @@ class Softmax {
     total += gpu::shuffle_xor(total, 2);
     return {gpu::rounded_product(largest_[half], scale), total};
   }
+
+  __device__ __forceinline__ float& lane_total(int half) { return total_[half]; }
 
  private:
   float largest_[2] = {-INFINITY, -INFINITY};

@@ -8,22 +8,6 @@ namespace {
 
 constexpr int kMostJoinThreads = 1024;
 
-/// Four channels of a GQA row's accumulators over some of its keys.
-struct Part {
-  RowTotal row;
-  float acc[4];
-
-  __device__ __forceinline__ void operator+=(const Part& other) {
-    const float largest = fmaxf(row.largest, other.row.largest),
-                base = largest == -INFINITY ? 0 : largest;
-    const float own = fast_exp2((row.largest - base) * kLog2E),
-                theirs = fast_exp2((other.row.largest - base) * kLog2E);
-    row = {largest, row.total * own + other.row.total * theirs};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) acc[i] = acc[i] * own + other.acc[i] * theirs;
-  }
-};
-
 /// A block takes a GQA row. Its threads each take four channels of every few splits, and then join
 /// what they have in pairs.
 __global__ void __launch_bounds__(kMostJoinThreads)
@@ -36,15 +20,11 @@ __global__ void __launch_bounds__(kMostJoinThreads)
   const Splits splits = pass.splits[sequence];
   if (splits.count == 1) return;
 
-  const int size = pass.acc_rows.size, across = size / 4, channel = threadIdx.x % across * 4;
-  Part own{{-INFINITY, 0}};
+  const int size = pass.partials.size, across = size / 4, channel = threadIdx.x % across * 4;
+  Part own;
 #pragma unroll 4
-  for (int nth = threadIdx.x / across; nth < splits.count; nth += blockDim.x / across) {
-    const int64_t partial = pass.partial(splits.first + nth, key_head, gqa_row);
-    Part part{pass.totals[partial]};
-    Pack<float, 4>::load(pass.acc + partial * size + channel).unpack(part.acc);
-    own += part;
-  }
+  for (int nth = threadIdx.x / across; nth < splits.count; nth += blockDim.x / across)
+    own += pass.partials.read(pass.partial(splits.first + nth, key_head, gqa_row), channel);
   for (int half = blockDim.x / 2; half >= across; half /= 2) {
     if (threadIdx.x >= half && threadIdx.x < 2 * half) parts[threadIdx.x] = own;
     __syncthreads();
@@ -54,13 +34,7 @@ __global__ void __launch_bounds__(kMostJoinThreads)
 
   uint32_t query = gqa_row;
   const int head = key_head * pass.group + pass.per_query.split_off(query);
-  if (channel == 0) own.row.write(pass, sequence, head, query);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (channel + i < pass.value_size)
-      store_any(pass.out, pass.out.offset(sequence, query, head, channel + i),
-                own.acc[i] * own.row.inverse());
-  }
+  own.write(pass, sequence, query, head, channel);
 }
 
 }  // namespace
@@ -68,7 +42,7 @@ __global__ void __launch_bounds__(kMostJoinThreads)
 void join(const Split& pass, const Context& context) {
   const int64_t sequences = pass.query_sequences.count;
   const int64_t side_by_side = greater<int64_t>(pass.spare_splits / (4 * sequences + 1), 4);
-  const int threads = lanes_for(side_by_side * pass.acc_rows.size / 4, kMostJoinThreads);
+  const int threads = lanes_for(side_by_side * pass.partials.size / 4, kMostJoinThreads);
   launch_dependent(
       context, join_splits,
       {sequences * pass.key_heads * pass.gqa_rows, dim3(threads), threads * sizeof(Part)}, pass);
@@ -77,10 +51,10 @@ void join(const Split& pass, const Context& context) {
 }  // namespace split
 
 const char* why_not_split(const Inputs& in) {
-  constexpr int kMostGqaRows = 64;
+  constexpr int kMostGqaRows = 32;
   if (in.query_sequences.packed()) return "the sequences are packed";
   const bool few = in.query_sequences.length * in.group <= kMostGqaRows;
-  return few ? nullptr : "a key head has over 64 rows of q";
+  return few ? nullptr : "a key head has over 32 rows of q";
 }
 
 void forward_split(const Forward& pass, const Context& context, Workspace& workspace) {

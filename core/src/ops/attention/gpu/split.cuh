@@ -3,6 +3,7 @@
 
 #include "math/reductions.cuh"
 #include "ops/attention/gpu/gqa_rows.cuh"
+#include "ops/attention/gpu/partials.cuh"
 
 namespace polykern::attention::split {
 
@@ -21,9 +22,7 @@ struct Split : GqaForward {
   int spare_splits;  ///< To hand out by length. With none, each sequence is one split.
   Splits* splits;
   /// For each split, key head and GQA row.
-  RowTotal* totals;
-  float* acc;
-  RowLayout acc_rows;
+  Partials partials;
 
   __device__ __forceinline__ int64_t partial(int split, int key_head, int gqa_row) const {
     return (split * key_heads + key_head) * gqa_rows + gqa_row;

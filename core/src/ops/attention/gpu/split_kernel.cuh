@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
     wait_for_copies<kStages - 1>();
     __syncthreads();
     Accumulator scores[1][1] = {};
-    add_matrix_product<Read::plain, Read::transposed, Size>(scores, queue.q, queue.k[stage], 0, 0);
+    add_matrix_product<Read::plain, Read::transposed, Size, gpu::SplitLeft>(scores, queue.q,
+                                                                            queue.k[stage], 0, 0);
     const bool partial = !gqa_rows.band.sees_all(queries, {key, key + kTile});
     gqa_rows.online_softmax(scores, first_gqa_row, key, partial, softmax, out);
     add_values(out, scores, queue.v[stage]);
@@ -89,16 +90,8 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
   wait_for_copies<0>();
 
   if (splits.count == 1) return gqa_rows.write(first_gqa_row, softmax[0], out[0]);
-  float* rows[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int gqa_row = first_gqa_row + tile_row(2 * half);
-    const int64_t partial = pass.partial(split, key_head, gqa_row);
-    const RowTotal total = softmax[0].finish(half, gqa_rows.score_scale());
-    rows[half] = gqa_row < gqa_rows.count ? pass.acc + partial * pass.acc_rows.size : nullptr;
-    if (gqa_row < gqa_rows.count && tile_lane() % 4 == 0) pass.totals[partial] = total;
-  }
-  write_rows(rows, 0, pass.acc_rows, out[0]);
+  pass.partials.keep(pass.partial(split, key_head, first_gqa_row), gqa_rows.count - first_gqa_row,
+                     softmax[0], gqa_rows.score_scale(), out[0]);
 }
 
 template <class T, int Size>
@@ -117,9 +110,7 @@ void run(const Forward& forward, const Context& context, Workspace& workspace) {
   const int64_t splits = sequences + pass.spare_splits;
   const int64_t partials = split ? splits * forward.key_heads * gqa_rows : 0;
   pass.splits = workspace.take<Splits>(split ? sequences : 0);
-  pass.totals = workspace.take<RowTotal>(partials);
-  pass.acc = workspace.take<float>(partials * Size);
-  pass.acc_rows = RowLayout::whole_pieces(Size);
+  pass.partials = Partials(partials, Size, workspace);
   if (workspace.counting()) return;
 
   int teams = lesser<int>(per_processor, most_shared_bytes() / sizeof(Queue<T, Size>));

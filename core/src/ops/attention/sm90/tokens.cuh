@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/arch/sm90/panels.cuh"
-#include "ops/attention/gpu/edges.cuh"
+#include "runtime/portable.h"
 
 namespace polykern::attention {
 
@@ -20,18 +20,14 @@ struct TokenMap {
   gpu::hopper::TensorMap map;
   int64_t pitches[3];  ///< Of rows, steps and heads, in multiples of 16 bytes, like the offset.
 
-  TokenMap(const Strided<4>& tokens, int size, int tile);
+  TokenMap(const Strided<4>& tokens, int size, int tile)
+      : map(gpu::hopper::describe({tokens.data,
+                                   2,
+                                   {uint64_t(size), uint64_t(tile), kDigit, kDigit, 1},
+                                   {uint64_t(tokens.strides[1]) * 2, 16, 16 * kDigit},
+                                   uint32_t(tile)})),
+        pitches{tokens.strides[0] / 8, tokens.strides[1] / 8, tokens.strides[2] / 8} {}
 };
-
-/// Calls `body<T, Size>()` with the call's dtype and the least head size that holds its heads.
-template <class Body>
-void with_hopper_sizes(const Inputs& in, const Body& body) {
-  const auto with_type = [&]<class T>(T) {
-    if (greater(in.size, in.value_size) <= 64) return body.template operator()<T, 64>();
-    body.template operator()<T, 128>();
-  };
-  gpu::with_half_type(in.q.dtype, with_type);
-}
 
 /// The first `count` steps of a tile, from `step` on.
 struct TokenRun {
@@ -39,39 +35,40 @@ struct TokenRun {
 };
 
 #if POLYKERN_HOPPER
-/// A run, with its first step as an offset in one map.
-struct LocatedRun {
-  int64_t offset;
-  int count;
-
-  LocatedRun() = default;
-  __device__ __forceinline__ LocatedRun(const TokenMap& map, TokenRun run)
-      : offset(run.row * map.pitches[0] + run.step * map.pitches[1] + run.head * map.pitches[2]),
-        count(run.count) {}
-
-  __device__ __forceinline__ void skip(const TokenMap& map, int steps) {
-    offset += steps * map.pitches[1], count -= steps;
-  }
-};
-
-template <class T, int Rows, int Columns>
-__device__ __forceinline__ void start_tokens(gpu::hopper::Panels<T, Rows, Columns>& to,
-                                             const TokenMap& from, LocatedRun run,
-                                             uint64_t& barrier) {
-  const uint32_t missing = Rows - clamped(run.count, 0, Rows);
-  const int64_t offset = run.offset - missing * from.pitches[1];
-  const int low = offset & (from.kDigit - 1), high = offset >> from.kDigitBits & (from.kDigit - 1);
+/// Calls `body(panel, coordinates)` for each box of a run, in a map whose tiles have so many
+/// `rows`.
+template <int Panels, class Body>
+__device__ __forceinline__ void for_each_box(const TokenMap& map, const TokenRun& run, int rows,
+                                             const Body& body) {
+  const int missing = rows - clamped(run.count, 0, rows);
+  const int64_t offset =
+      run.row * map.pitches[0] + (run.step - missing) * map.pitches[1] + run.head * map.pitches[2];
+  const int low = offset & (map.kDigit - 1), high = offset >> map.kDigitBits & (map.kDigit - 1);
 #pragma unroll
-  for (int panel = 0; panel < Columns / gpu::kPanelColumns; ++panel) {
-    gpu::hopper::tma_load(to.rows[panel], &from.map,
-                          {panel * gpu::kPanelColumns, int(missing), low, high, 0}, barrier);
+  for (int panel = 0; panel < Panels; ++panel) {
+    const int at[] = {panel * gpu::kPanelColumns, missing, low, high, 0};
+    body(panel, at);
   }
 }
 
-template <class Tile>
-__device__ __forceinline__ void start_tokens(Tile& to, const TokenMap& from, TokenRun run,
-                                             uint64_t& barrier) {
-  start_tokens(to, from, LocatedRun(from, run), barrier);
+/// It fills all of `to`, or so many `rows` from `first` on.
+template <class T, int Rows, int Columns>
+__device__ __forceinline__ void start_tokens(gpu::hopper::Panels<T, Rows, Columns>& to,
+                                             const TokenMap& from, const TokenRun& run,
+                                             uint64_t& barrier, int first = 0, int rows = Rows) {
+  constexpr int kPanels = gpu::hopper::Panels<T, Rows, Columns>::kPanels;
+  for_each_box<kPanels>(from, run, rows, [&](int panel, const int (&at)[5]) {
+    gpu::hopper::tma_load(to.rows[panel][first], &from.map, at, barrier);
+  });
+}
+
+/// Brings into the L2 cache what would fill a tile of this shape.
+template <class T, int Rows, int Columns>
+__device__ __forceinline__ void prefetch_tokens(const gpu::hopper::Panels<T, Rows, Columns>&,
+                                                const TokenMap& from, const TokenRun& run) {
+  constexpr int kPanels = gpu::hopper::Panels<T, Rows, Columns>::kPanels;
+  for_each_box<kPanels>(from, run, Rows,
+                        [&](int, const int (&at)[5]) { gpu::hopper::tma_prefetch(&from.map, at); });
 }
 #endif
 

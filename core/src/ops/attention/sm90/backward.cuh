@@ -3,31 +3,30 @@
 // and find P and dS transposed, so that those feed dv and dk from registers. dS also goes through
 // shared memory, for each warpgroup to find half of dq, which one more thread for each adds to the
 // accumulators in global memory.
+#pragma once
+
 #include "gpu/runtime/launch.cuh"
-#include "ops/attention/gpu/gradients.cuh"
-#include "ops/attention/sm90/tokens.cuh"
+#include "ops/attention/sm90/score_gradients.cuh"
 
 namespace polykern::attention {
-namespace {
+namespace narrow {
 
 using namespace gpu;
 using namespace gpu::hopper;
 
-constexpr int kKeys = kConsumerWarpgroups * kWarpgroupRows;
-template <int Size>
-constexpr int kQueries = kConsumerWarpgroups * kWarpgroupRows * kPanelColumns / Size;
-constexpr int kWarpgroupTiles = kWarpgroupRows / kTile;
+using Work = HopperGradients;
 
-struct Work : Gradients {
-  TokenMap q_map, k_map, v_map, grad_out_map;
-};
+constexpr int kKeys = kJobRows;
+template <int Size>
+constexpr int kQueries = Size == kPanelColumns ? 128 : 64;
+constexpr int kWarpgroupTiles = kWarpgroupRows / kTile;
 
 /// A warpgroup's 64 x 64 of dq on its way out.
 struct Parcel {
-  StoredAccumulator acc[kWarpgroupTiles][kWarpgroupTiles];
-  StoredAccumulator* to;  ///< Null ends the work.
+  alignas(16) float acc[kWarpgroupTiles][kWarpgroupRows * kTile];  ///< As `RowSums`.
+  float* to;                                                       ///< Null ends the work.
   int* semaphores;
-  int turn;
+  int turn, rows, tiles;
   Pipeline<1> pipeline;
 };
 
@@ -38,56 +37,70 @@ struct Shared {
   Panels<T, kKeys, kQueries<Size>> grad_scores[2];
   Parcel parcels[kConsumerWarpgroups];
   QueryFacts facts[2][kQueries<Size> / kTile];
-  KeyJob jobs[2];
+  QuerySecrets secrets[2][kQueries<Size> / kTile];
+  StepNote notes[2];
+  KeyJob jobs[4];  ///< The producer works in one before the consumers have left the last two.
   Pipeline<1> key_pipeline;
   Pipeline<2> query_pipeline;
 };
 
 #if POLYKERN_HOPPER
 
-template <class T, int Size>
+template <bool Plain, class T, int Size>
 __device__ __forceinline__ void produce(const Work& work, Shared<T, Size>& shared) {
   uint32_t jobs = 0, steps = 0;
   for (uint32_t number; (number = atomicAdd(work.drawn, 1)) < work.schedule.jobs();) {
-    const KeyJob job(work, number);
+    KeyJob& job = shared.jobs[jobs % 4] = KeyJob(work, number, kQueries<Size>);
     if (job.steps < 0) continue;
-    Step step(job);
+    // In a fixed order, each tile of keys must take its turn.
+    QueryWalk<kQueries<Size>, Plain> walk(work, job, !work.deterministic);
     const auto start_queries = [&] {
+      walk.skip();
+      const int stage = steps % 2,
+                secret_bytes = !Plain && work.scoring.drops ? sizeof shared.secrets[0] : 0;
+      const int64_t strip = walk.step.strip(work, job);
+      const StepNote note = Plain ? StepNote{} : walk.note(work, job);
       uint64_t& full = shared.query_pipeline.full_barrier(steps);
-      const TokenRun run{job.row, step.head, job.query_origin + step.query,
-                         job.band.queries - step.query};
       shared.query_pipeline.producer_acquire(steps);
-      arrive_expect_tx(full, 2 * sizeof shared.q[0] + sizeof shared.facts[0]);
-      start_tokens(shared.q[steps % 2], work.q_map, run, full);
-      start_tokens(shared.grad_out[steps % 2], work.grad_out_map, run, full);
-      start_counted_copy(shared.facts[steps % 2], work.facts + step.strip(work, job),
-                         sizeof shared.facts[0], full);
-      ++steps, step.advance(job, kQueries<Size>);
+      if (!Plain) post_note(shared.notes[stage], work.masks, note);
+      arrive_expect_tx(full, 2 * sizeof shared.q[0] + sizeof shared.facts[0] + secret_bytes);
+      start_tokens(shared.q[stage], work.q_map, walk.run(job), full);
+      start_tokens(shared.grad_out[stage], work.grad_out_map, walk.run(job), full);
+      start_counted_copy(shared.facts[stage], work.facts + strip, sizeof shared.facts[0], full);
+      if (secret_bytes)
+        start_counted_copy(shared.secrets[stage], work.secrets + strip, secret_bytes, full);
+      ++steps, walk.step.advance(job, kQueries<Size>);
     };
     // There is room for queries a step before there is for keys.
     if (job.steps > 0) start_queries();
     uint64_t& full = shared.key_pipeline.full_barrier(jobs);
     const TokenRun run{job.row, job.key_head, job.key_origin + job.keys.begin,
                        job.keys.end - job.keys.begin};
+    prefetch_tokens(shared.k, work.k_map, run), prefetch_tokens(shared.v, work.v_map, run);
     shared.key_pipeline.producer_acquire(jobs);
-    shared.jobs[jobs++ % 2] = job;
+    ++jobs;
     arrive_expect_tx(full, 2 * sizeof shared.k);
     start_tokens(shared.k, work.k_map, run, full);
     start_tokens(shared.v, work.v_map, run, full);
     for (int i = 1; i < job.steps; ++i) start_queries();
   }
   shared.key_pipeline.producer_acquire(jobs);
-  shared.jobs[jobs % 2].steps = -1;
+  shared.jobs[jobs % 4].steps = -1;
   arrive(shared.key_pipeline.full_barrier(jobs));
 }
 
-template <int Size>
 __device__ __forceinline__ void deliver(const Work& work, Parcel& parcel) {
   for (uint32_t count = 0; parcel.pipeline.consumer_wait(count), parcel.to; ++count) {
     int* semaphores = parcel.semaphores;
     if (work.deterministic) wait_for_count(semaphores, parcel.turn), wait_for_bulk_writes();
-    for (int i = 0; i < kWarpgroupTiles; ++i)
-      start_bulk_add(parcel.to[i * Size / kTile].values, parcel.acc[i], sizeof parcel.acc[i]);
+    float* const to = parcel.to;
+    const int bytes = parcel.rows * kTile * sizeof(float), tiles = bytes > 0 ? parcel.tiles : 0;
+    const bool is_first = work.deterministic && parcel.turn == 0;
+    for (int i = 0; i < tiles; ++i) {
+      float* const plane = to + i * kTile * work.grad_q_acc.rows;
+      is_first ? start_bulk_store(plane, parcel.acc[i], bytes)
+               : start_bulk_add(plane, parcel.acc[i], bytes);
+    }
     wait_for_bulk_reads();
     parcel.pipeline.consumer_release_alone(count);
     if (work.deterministic) wait_for_bulk_writes(), raise_count(semaphores);
@@ -95,7 +108,7 @@ __device__ __forceinline__ void deliver(const Work& work, Parcel& parcel) {
   wait_for_bulk_writes();
 }
 
-template <class T, int Size>
+template <class T, int Size, bool Plain>
 class Consumer {
   static constexpr int kStrips = kQueries<Size> / kTile;
 
@@ -110,7 +123,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     for (uint32_t jobs = 0;; ++jobs) {
       shared_.key_pipeline.consumer_wait(jobs);
-      const KeyJob& job = shared_.jobs[jobs % 2];
+      const KeyJob& job = shared_.jobs[jobs % 4];
       int left = shuffle(job.steps, 0);
       if (left < 0) break;
       Accumulator grad_k[Size / kTile] = {}, grad_v[Size / kTile] = {};
@@ -128,56 +141,29 @@ class Consumer {
   }
 
  private:
-  __device__ __forceinline__ void take(const KeyJob& job, const Step& step,
+  __device__ __forceinline__ void take(const KeyJob& job, Step& step,
                                        Accumulator (&grad_k)[Size / kTile],
                                        Accumulator (&grad_v)[Size / kTile]) {
     const int stage = step_ % 2;
-    const QueryFacts* facts = shared_.facts[stage];
-    Accumulator weights[kStrips], grads[kStrips];
+    ScoreGradients<T, Plain, true, kStrips> scores;
+    auto& [weights, grads, rounded_weights, grad_scores] = scores;
     shared_.query_pipeline.consumer_wait(step_);
     start_dots(weights, shared_.k, warpgroup_ * kWarpgroupRows, shared_.q[stage]);
     start_dots(grads, shared_.v, warpgroup_ * kWarpgroupRows, shared_.grad_out[stage]);
 
-    const int key = job.keys.begin + warp_ * kTile;
-    const bool whole =
-        job.band.sees_all({step.query, step.query + kQueries<Size>}, {key, key + kTile});
-    const bool ordinary = are_ordinary<kStrips>(facts, whole);
-    wgmma_wait<1>();
-    fence_operand(weights);
-    if (ordinary) {
-#pragma unroll
-      for (int j = 0; j < kStrips; ++j)
-        find_ordinary_exponents(weights[j], facts[j], work_.scoring.scale * kLog2E);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kStrips; ++j) find_exponents(weights[j], facts[j], work_.scoring.scale);
-      hide_queries(weights, job.band, key, step.query);
-    }
-#pragma unroll
-    for (int j = 0; j < 8 * kStrips; ++j)
-      weights[j / 8].x[j % 8] = fast_exp2(weights[j / 8].x[j % 8]);
-    fence_operand(weights);
-
-    Tile<T> rounded_weights[kStrips], grad_scores[kStrips];
+    const StepNote& note = shared_.notes[stage];
+    if (!Plain) step.query = note.column;
+    const Corner at{job.band,   job.diagonal,         job.keys.begin + warp_ * kTile,
+                    step.query, shared_.facts[stage], shared_.secrets[stage]};
     // This wait is long over. Its branch keeps the assembler from moving the next one upwards.
-    shared_.query_pipeline.consumer_wait(step_);
-    wgmma_wait();
-    fence_operand(grads);
-#pragma unroll
-    for (int j = 0; j < kStrips; ++j) {
-      const Accumulator pull = across(facts[j].pull);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) grads[j].x[i] = (grads[j].x[i] - pull.x[i]) * weights[j].x[i];
-      rounded_weights[j] = Tile<T>::of(weights[j]);
-      grad_scores[j] = Tile<T>::of(grads[j]);
-    }
+    scores.run(work_, at, note, [&] { shared_.query_pipeline.consumer_wait(step_); });
     start_weighted(grad_v, rounded_weights, shared_.grad_out[stage]);
 
     auto& shared_grads = shared_.grad_scores[stage];
 #pragma unroll
     for (int j = 0; j < kStrips; ++j) shared_grads.store(grad_scores[j], warp_ * kTile, j * kTile);
     fence_async_proxy();
-    named_barrier_sync(1, kConsumerWarpgroups * kWarpgroupThreads);
+    named_barrier_sync(1, kConsumerThreads);
 
     // The warpgroups divide the queries if the head is one panel wide, and else the channels.
     const int query_panel = Size == kPanelColumns ? warpgroup_ : 0,
@@ -194,16 +180,20 @@ class Consumer {
 
     parcel_.pipeline.producer_acquire(step_);
     if (threadIdx.x % kWarpgroupThreads == 0) {
-      const int64_t strip = step.strip(work_, job);
-      parcel_.to = work_.grad_q_acc + (strip + query_panel * kWarpgroupTiles) * (Size / kTile) +
-                   channel_panel * kWarpgroupTiles;
-      parcel_.semaphores = work_.semaphores + strip + warpgroup_;
+      const int query = step.query + query_panel * kWarpgroupRows,
+                tile = channel_panel * kWarpgroupTiles;
+      parcel_.to = work_.grad_q_acc.at(step.head * work_.query_tiles + tile,
+                                       work_.token_at(job.row, job.query_origin + query));
+      parcel_.rows = lesser(job.band.queries - query, +kWarpgroupRows);
+      parcel_.tiles = lesser(work_.query_tiles - tile, +kWarpgroupTiles);
+      parcel_.semaphores = work_.semaphores + step.strip(work_, job) + warpgroup_;
       parcel_.turn = job.turn(step.query, kKeys);
     }
     wgmma_wait<1>();
     fence_operand(grad_q), fence_operand(grad_v), fence_operand(rounded_weights);
 #pragma unroll
-    for (int j = 0; j < kWarpgroupTiles; ++j) parcel_.acc[warp_ % 4][j].store(grad_q[j]);
+    for (int j = 0; j < kWarpgroupTiles; ++j)
+      RowSums{parcel_.acc[0], kWarpgroupRows}.store(j, warp_ % 4 * kTile, kTile, grad_q[j]);
     fence_async_proxy();
     arrive(parcel_.pipeline.full_barrier(step_));
 
@@ -221,48 +211,45 @@ class Consumer {
 
 #endif
 
-template <class T, int Size>
+template <class T, int Size, bool Plain>
 __global__ void __launch_bounds__(kHopperThreads, 1)
     differentiate_on_hopper(const POLYKERN_GRID_CONSTANT Work work) {
 #if POLYKERN_HOPPER
   auto& shared = *dynamic_shared<Shared<T, Size>>();
   if (threadIdx.x == 0) {
-    shared.key_pipeline.prepare(1, kConsumerWarpgroups * kWarpgroupThreads);
-    shared.query_pipeline.prepare(1, kConsumerWarpgroups * kWarpgroupThreads);
+    shared.key_pipeline.prepare(1, kConsumerThreads);
+    shared.query_pipeline.prepare(1, kConsumerThreads);
     for (Parcel& parcel : shared.parcels) parcel.pipeline.prepare(kWarpgroupThreads, 1);
   }
   __syncthreads();
   const int warp = uniform_warp();
   if (warp < 4) {
     deallocate_registers<40>();
-    if (warp == 0 && elect_one()) produce(work, shared);
-    if (warp >= 2 && elect_one()) deliver<Size>(work, shared.parcels[warp - 2]);
+    if (warp == 0 && elect_one()) produce<Plain>(work, shared);
+    if (warp >= 2 && elect_one()) deliver(work, shared.parcels[warp - 2]);
   } else {
     allocate_registers<232>();
-    Consumer<T, Size>(work, shared, warp - 4).run();
+    Consumer<T, Size, Plain>(work, shared, warp - 4).run();
   }
 #endif
 }
 
-template <class T, int Size>
-void run(const Backward& backward, const Context& context, Workspace& workspace) {
-  const Gradients pass(backward, {kQueries<Size>, kKeys, Size, Size}, context, workspace);
+}  // namespace narrow
+
+template <class T, int Size, bool Plain>
+void backward_on_hopper(const Backward& given, const Context& context, Workspace& workspace) {
+  using namespace narrow;
+  // With few tiles of keys, waiting for a turn costs less than zeroing the sums.
+  Backward backward = given;
+  backward.deterministic |= given.key_sequences.length <= 8 * kKeys && !given.mask;
+  const QuerySums sums = backward.deterministic ? QuerySums::stored_first : QuerySums::added;
+  const Gradients pass(backward, {kQueries<Size>, kKeys, Size, Size, sums}, context, workspace);
+  const MaskTiles masks(pass, {kQueries<Size>, true}, context, workspace);
   if (workspace.counting()) return;
-  const Work work{pass,
-                  {pass.q, pass.size, kQueries<Size>},
-                  {pass.k, pass.size, kKeys},
-                  {pass.v, pass.value_size, kKeys},
-                  {pass.grad_out, pass.value_size, kQueries<Size>}};
   const int blocks = lesser<uint32_t>(pass.schedule.jobs(), multiprocessor_count());
-  launch(context, differentiate_on_hopper<T, Size>,
-         {blocks, kHopperThreads, sizeof(Shared<T, Size>)}, work);
+  launch(context, differentiate_on_hopper<T, Size, Plain>,
+         {blocks, kHopperThreads, sizeof(Shared<T, Size>)}, {pass, masks, kQueries<Size>, kKeys});
   pass.finish(context);
-}
-
-}  // namespace
-
-void run_hopper(const Backward& pass, const Context& context, Workspace& workspace) {
-  with_hopper_sizes(pass, [&]<class T, int Size>() { run<T, Size>(pass, context, workspace); });
 }
 
 }  // namespace polykern::attention
