@@ -47,8 +47,7 @@ def _in_torch(
 
     if not q.is_cuda or mask is not None:
         return {"torch": lambda: run}
-    usable = ["cuDNN"] + ["FA2"] * (q.shape[-1] == v.shape[-1])
-    return {name: partial(on, _BACK_ENDS[name]) for name in usable}
+    return {name: partial(on, back_end) for name, back_end in _BACK_ENDS.items()}
 
 
 def _random(device: str, *shape: int) -> Tensor:
@@ -111,6 +110,8 @@ def _setup(shape: _Shape, device: str, option: str = "", kernel: str | None = No
         peers: dict[str, Callable[[], Run]] = {"ours without it": lambda: plain}
     else:
         peers = _in_torch(q, k, v, shape.causal, options.get("mask"), options.get("dropout", 0.0))
+    if option or shape not in _ON_GPU:  # One peer is enough, and FA2 lacks some of these.
+        peers.pop("FA2", None)
     moved = (q.nbytes + k.nbytes) * (1 + v.shape[-1] / shape.size)
     return Setup(ours, check, peers, [int(moved), int(3 * moved)], tokens, kernel)
 

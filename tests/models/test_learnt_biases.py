@@ -43,6 +43,17 @@ def test_results_and_the_gradients_of_the_biases_stay(name, padding, calls, devi
     assert any(x["mask"].requires_grad for x in calls["attention"])
 
 
+def test_small_windows_train_on_sdpa_in_16_bits_and_infer_on_ours(calls, gpu):
+    config = AutoConfig.for_model("swin", **CONFIGS["swin"])
+    model = AutoModel.from_config(config).to(gpu, torch.bfloat16)
+    pixels, report = torch.randn(3, 3, 32, 32).to(gpu, torch.bfloat16), accelerate(model)
+    model(pixels)
+    assert not calls["attention"] and "64 keys or fewer" in str(report)
+    with torch.no_grad():
+        model(pixels)
+    assert len(calls["attention"]) == 2
+
+
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_mask_that_the_caller_learns_gets_its_gradient(heads, calls):
     model, ids = small_model("llama"), batch()["input_ids"]

@@ -12,20 +12,26 @@ from polykern._check.compare import measure, misses
 from polykern.ops.attention import cases
 
 QUERIES, KEYS = 150, 290
-OPTIONS = {
-    "causal": {"causal": True},
-    "window": {"window": (100, 20)},
-    "negative scale": {"scale": -0.1},
-    "softcap": {"softcap": 4.0},
-    "alibi": {"alibi_slopes": cases._slopes(4)},
-    "sinks": {"sinks": cases._sinks(4)},
-    "dropout": {"dropout": 0.2, "seed": 5},
-    "deterministic": {"deterministic": True},
-    "padded": {"valid": [[37, 270]]},
-    "packed": {"cu_seqlens_q": [0, 9, 9, 145], "cu_seqlens_k": [0, 70, 75, 283]},
-    "boolean mask": {"mask": cases._keeps(4, QUERIES, KEYS)},
-    "added mask": {"mask": cases._bias(QUERIES, KEYS)},
-}
+
+
+def options_for(heads):
+    return {
+        "causal": {"causal": True},
+        "window": {"window": (100, 20)},
+        "negative scale": {"scale": -0.1},
+        "softcap": {"softcap": 4.0},
+        "alibi": {"alibi_slopes": cases._slopes(heads)},
+        "sinks": {"sinks": cases._sinks(heads)},
+        "dropout": {"dropout": 0.2, "seed": 5},
+        "deterministic": {"deterministic": True},
+        "padded": {"valid": [[37, 270]]},
+        "packed": {"cu_seqlens_q": [0, 9, 9, 145], "cu_seqlens_k": [0, 70, 75, 283]},
+        "boolean mask": {"mask": cases._keeps(heads, QUERIES, KEYS)},
+        "added mask": {"mask": cases._bias(QUERIES, KEYS)},
+    }
+
+
+OPTIONS = options_for(4)
 EXCLUSIVE = [{"packed", "padded"}, {"packed", "boolean mask", "added mask"}]
 PAIRS = [
     (a, b)
@@ -51,10 +57,12 @@ def sizes_for(driver):
 
 @pytest.mark.parametrize("pair", PAIRS, ids=" and ".join)
 def test_two_options_match_the_reference(pair, driver):
-    options = OPTIONS[pair[0]] | OPTIONS[pair[1]]
+    # The sinks' gradient is one sum for each head, and a few sums may all cancel by chance.
+    heads = 10 if "sinks" in pair else 4
+    options = options_for(heads)[pair[0]] | options_for(heads)[pair[1]]
     family = cases.WITH_MASK_LIKE_Q if PAIRS.index(pair) % 2 else cases.ATTENTION
     for sizes in sizes_for(driver):
-        build = cases.inputs(1, QUERIES, KEYS, (4, 2), sizes, **options)
+        build = cases.inputs(1, QUERIES, KEYS, (heads, 2), sizes, **options)
         assert_right_at_both_edges(Case(family, f"{pair}, {sizes}", build), driver)
 
 

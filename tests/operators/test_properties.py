@@ -24,7 +24,7 @@ LEAST_NORM = 1.0
 def test_every_operator_is_drawn():
     others = {"GateReport", "amp", "explain", "use_kernel", "record_kda_gates", "kda_gate_report"}
     others.add("raise_gpu_errors")
-    assert set(FAMILIES) == set(pk.__all__) - others
+    assert {name.split()[-1] for name in FAMILIES} == set(pk.__all__) - others
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,10 +1,12 @@
 """Whatever an architecture does before `accelerate`, it does after. `make sweep` runs them all."""
 
 import random
+from contextlib import nullcontext
 
 import huggingface_hub
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from polykern.models import QuantizationConfig, accelerate, dequantize, quantize
 from sweep import calls
@@ -27,6 +29,13 @@ def pytest_generate_tests(metafunc):
     if not metafunc.config.getoption("all_architectures"):
         names = sorted({*random.Random(0).sample(names, SAMPLE), *ALWAYS} & set(names))
     metafunc.parametrize("name", names)
+
+
+@pytest.fixture(autouse=True)
+def sdpa_by_its_definition(device):
+    """torch's fused GPU kernels depart from it where `finfo.min` hides all of a query's keys."""
+    with nullcontext() if device == "cpu" else sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def compare(label, expected, model, inputs, refusal=()):

@@ -97,7 +97,8 @@ def _attend_or_decline(
     if meaning is not None and len(arguments) <= len(names):
         q, k, v, mask = list(arguments) + [keywords.get(x) for x in names[len(arguments) :]]
         call = (meaning, layer, q, k, v, mask, keywords)
-        if not (found := why_not_call(*call) or _why_needed(meaning, layer, keywords)):
+        found = why_not_call(*call) or _why_needed(meaning, layer, keywords)
+        if not (found := found or _why_slower(meaning, q, k, mask, keywords)):
             return attend(*call), None
         reason = found
     decline(layer, "attention", reason)
@@ -118,6 +119,18 @@ def _why_needed(meaning: Meaning, layer: Any, keywords: dict[str, Any]) -> str |
     for hook in layer._forward_hooks.values():
         if getattr(hook, "__name__", "") != "output_capturing_hook":
             return "a hook may read its attention weights"
+    return None
+
+
+def _why_slower(
+    meaning: Meaning, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]
+) -> str | None:
+    """Swin's windows fill little of the tiles of our backward pass."""
+    is_learnt = any(x is not None and x.requires_grad for x in (mask, _bias_in(meaning, keywords)))
+    if not (meaning.is_sdpa and q.is_cuda and is_learnt and torch.is_grad_enabled()):
+        return None
+    if (q.element_size() == 2 or torch.is_autocast_enabled("cuda")) and k.shape[2] <= 64:
+        return "sdpa learns a bias over 64 keys or fewer faster"
     return None
 
 
