@@ -48,7 +48,7 @@ def test_small_windows_train_on_sdpa_in_16_bits_and_infer_on_ours(calls, gpu):
     model = AutoModel.from_config(config).to(gpu, torch.bfloat16)
     pixels, report = torch.randn(3, 3, 32, 32).to(gpu, torch.bfloat16), accelerate(model)
     model(pixels)
-    assert not calls["attention"] and "64 keys or fewer" in str(report)
+    assert "attention" not in calls and "64 keys or fewer" in str(report)
     with torch.no_grad():
         model(pixels)
     assert len(calls["attention"]) == 2
