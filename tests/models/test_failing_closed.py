@@ -20,7 +20,7 @@ from helpers.small_models import (
     small_model,
     training_step,
 )
-from polykern.models import accelerate
+from polykern.models import _declining, accelerate
 
 GPT_OSS = HEADS | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}
 EAGER = modeling_llama.eager_attention_forward
@@ -90,6 +90,7 @@ def test_a_replaced_sdpa_and_a_replaced_rotation_are_obeyed(calls, monkeypatch):
 
 
 def test_a_declined_call_is_logged_once_and_the_report_says_why(calls, caplog):
+    _declining._log_once.cache_clear()  # Another test in this process may have logged it.
     model, ids = small_model("llama", attn_implementation="eager"), batch()["input_ids"]
     expected, report = model(ids, output_attentions=True).attentions, accelerate(model)
     assert error(model(ids, output_attentions=True).attentions[1], expected[1]) < 1e-4
