@@ -137,22 +137,36 @@ def test_a_wrong_option_is_named():
 
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_a_gradient_that_does_not_exist_raises(full_graph):
-    def masked(q, mask):
-        return pk.attention(q, q, q, mask=mask)
+    def sloped(q, slopes):
+        return pk.attention(q, q, q, alibi_slopes=slopes)
 
-    def in_place(q, mask):
-        rotated = q * mask
+    def in_place(q, slopes):
+        rotated = q * slopes
         pk.rope(rotated, inplace=True)
         return rotated * 2
 
-    q, mask = paddle.randn([1, 4, 4, 4]), paddle.randn([4, 4])
-    mask.stop_gradient = False
+    q, slopes = paddle.randn([1, 4, 4, 4]), paddle.randn([4])
+    slopes.stop_gradient = False
     for function, message in (
-        (masked, "mask has no gradient"),
+        (sloped, "alibi_slopes has no gradient"),
         (in_place, "q is written in place"),
     ):
         with pytest.raises(Exception, match=message):
-            paddle.jit.to_static(function, full_graph=full_graph)(q, mask).sum().backward()
+            paddle.jit.to_static(function, full_graph=full_graph)(q, slopes).sum().backward()
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_an_added_mask_gets_the_gradient_that_it_gets_eagerly(full_graph):
+    def masked(q, mask):
+        return pk.attention(q, q, q, mask=mask).sin().sum()
+
+    q, grads = paddle.randn([1, 4, 4, 4]), []
+    for function in (masked, paddle.jit.to_static(masked, full_graph=full_graph)):
+        mask = paddle.eye(4)
+        mask.stop_gradient = False
+        function(q, mask).backward()
+        grads.append(mask.grad)
+    assert grads[0].abs().max() > 0 and paddle.equal_all(*grads)
 
 
 @pytest.mark.parametrize("full_graph", [True, False])

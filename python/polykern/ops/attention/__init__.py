@@ -110,9 +110,15 @@ def attention(
         dropout=dropout,
         fixed_seed=seed,
         deterministic=deterministic,
-        mask_needs_grad=mask is not None and shim_for(ATTENTION, q).needs_grad(mask),
+        mask_needs_grad=mask is not None and _is_learnt(mask, q),
     )
     return AttentionResult(out, lse) if return_lse else out
+
+
+def _is_learnt(mask: Tensor, q: Tensor) -> bool:
+    shim = shim_for(ATTENTION, q)
+    # Paddle lets a boolean tensor ask for a gradient too.
+    return shim.needs_grad(mask) and "float" in shim.dtype(mask)
 
 
 def attention_decode(
