@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -39,7 +40,9 @@ def run_python(*arguments, env=None, check=True, python=sys.executable):
         text=True,
         timeout=600,
     )
-    assert not check or run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
+    # Native stack frames would crowd out the cause.
+    errors = re.sub(r"(?m)^ +@ .*\n", "", run.stderr)
+    assert not check or run.returncode == 0, run.stdout[-3000:] + errors[-6000:]
     return run
 
 

@@ -23,8 +23,13 @@ class Calling(flow.nn.Module):
 class Graph(flow.nn.Graph):
     """With a rate, the module returns its loss first, and each run takes a step of SGD."""
 
+    # Ranks keep theirs, since ending a graph is a collective step in which one has aborted.
+    kept = None
+
     def __init__(self, module, rate=None, checkpointing=False):
         super().__init__()
+        if Graph.kept is not None:
+            Graph.kept.append(self)
         self.module, self.trains = module, rate is not None
         self.module.to(flow.nn.graph.GraphModule).activation_checkpointing = checkpointing
         if self.trains:

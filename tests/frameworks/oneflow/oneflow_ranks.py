@@ -1,5 +1,7 @@
 """Run on each rank by test_oneflow.py: global tensors must give what local ones do."""
 
+import os
+
 import numpy as np
 import oneflow as flow
 import pytest
@@ -150,9 +152,12 @@ def check_that_heads_stay_split():
             assert_close(grad, getattr(expected, name).grad.numpy())
 
 
+Graph.kept = []
 check_layouts()
 check_graphs()
 if len(RANKS) == 2:
     check_that_heads_stay_split()
 check_that_the_batch_stays_split()
 print("all layouts agree", flush=True)
+flow.comm.barrier()
+os._exit(0)
