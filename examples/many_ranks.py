@@ -47,12 +47,10 @@ x = torch.randn(50, 16)
 out = pk.distributed.batch_norm(own(x, 0), None, None, training=True)
 compare("batch_norm", out, pk.batch_norm(x, None, None, training=True), 0)
 
-matrices = torch.randn(2 * ranks, 16, 16)
-weights, experts = torch.randn(50, 2 * ranks).softmax(1).topk(2)
-y, offsets, route = pk.distributed.moe_dispatch(own(x, 0), own(experts, 0), 2 * ranks)
-runs = zip(y.split(offsets.diff().tolist()), own(matrices, 0), strict=True)
-y = torch.cat([rows @ matrix for rows, matrix in runs])
-out = pk.distributed.moe_combine(y, own(weights, 0), route)
-compare("moe", out, torch.einsum("sk,sd,skde->se", weights, x, matrices[experts]), 0)
+gate_up, down = torch.randn(2 * ranks, 48, 16) / 4, torch.randn(2 * ranks, 16, 24) / 4
+weights, experts = pk.moe_route(torch.randn(50, 2 * ranks), 2)
+layer = x, experts, weights, gate_up, down
+out = pk.distributed.moe_experts(*(own(part, 0) for part in layer))
+compare("moe", out, pk.moe_experts(*layer), 0)
 
 dist.destroy_process_group()

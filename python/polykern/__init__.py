@@ -16,6 +16,7 @@ from polykern.ops.attention import attention, attention_decode
 from polykern.ops.batch_norm import batch_norm
 from polykern.ops.causal_conv1d import causal_conv1d, causal_conv1d_decode
 from polykern.ops.cross_entropy import cross_entropy, linear_cross_entropy
+from polykern.ops.experts import grouped_matmul, moe_experts
 from polykern.ops.glu import glu
 from polykern.ops.kda import kda, kda_decode
 from polykern.ops.linear import a8w8_linear, int8_matmul, matmul, weight_only_linear
@@ -24,6 +25,7 @@ from polykern.ops.nms import multiclass_nms
 from polykern.ops.norm import layer_norm, rms_norm
 from polykern.ops.quantize import dequantize, dequantize_weight, quantize, quantize_weight
 from polykern.ops.rope import rope
+from polykern.ops.routing import moe_route
 from polykern.ops.wkv import wkv
 
 __version__: str = _native.version
@@ -41,6 +43,7 @@ __all__ = [
     "dequantize_weight",
     "explain",
     "glu",
+    "grouped_matmul",
     "int8_matmul",
     "kda",
     "kda_decode",
@@ -50,7 +53,9 @@ __all__ = [
     "matmul",
     "moe_combine",
     "moe_dispatch",
+    "moe_experts",
     "moe_permute",
+    "moe_route",
     "multiclass_nms",
     "quantize",
     "quantize_weight",

@@ -81,10 +81,6 @@ class Shim(Allocator, ABC):
     def arange(self, count: Any, beside: Tensor) -> Tensor:
         return self.library.arange(count, dtype=self.library.int64, device=beside.device)
 
-    def times_transposed(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight.T`, for one matrix or a batch of them."""
-        return x @ weight.transpose(-1, -2)
-
     def assign(self, target: Tensor, new: Tensor) -> None:
         """Overwrites `target`, outside autograd."""
         target.copy_(new.detach())

@@ -206,6 +206,35 @@ def check_experts(device):
         torch.testing.assert_close((out, *(leaf.grad for leaf in leaves)), expected)
 
 
+def check_the_expert_layer(device):
+    def sharded(x, experts, weights, group, **stacks):
+        shares = Ranks("test", None).shares(7)[::-1]
+        own = {name: stack.split(shares)[dist.get_rank()] for name, stack in stacks.items()}
+        return {"out": pk.distributed.moe_experts(x, experts, weights, **own, limit=2.0)}
+
+    axes = dict.fromkeys(("x", "experts", "weights", "out"), 0)
+    shapes = {"x": (40, 8), "weights": (40, 3), "gate_up": (7, 10, 8), "down": (7, 8, 5)}
+    # With only the first expert in use, the other ranks receive no tokens.
+    for used, sharing, x_learns in itertools.product((7, 1), SHARINGS, (True, False)):
+        torch.manual_seed(used)
+        floats = {
+            name: (torch.randn(shape, device=device) / 2).requires_grad_(x_learns or name != "x")
+            for name, shape in (shapes | {"down_bias": (7, 8)}).items()
+        }
+        leaves = [leaf for leaf in floats.values() if leaf.requires_grad]
+        experts, grad = torch.randint(-1, used, (40, 3)).to(device), torch.randn(40, 8).to(device)
+        whole = pk.moe_experts(experts=experts, **floats, limit=2.0)
+        expected = whole, *torch.autograd.grad(whole, leaves, grad)
+        out = on_shards(sharded, axes, sharing, None, "x", experts=experts, **floats)["out"]
+        out.backward(grad)
+        torch.testing.assert_close((out, *(leaf.grad for leaf in leaves)), expected)
+
+    # One rank's mistake must not leave the others waiting.
+    experts[0, 0] = 7 if dist.get_rank() == 0 else 0
+    with pytest.raises(ValueError, match=r"moe_experts: experts must .* 7 experts, .* on rank 0"):
+        sharded(experts=experts, group=None, **floats)
+
+
 def check_groups(device):
     if dist.get_world_size() == 1:
         return

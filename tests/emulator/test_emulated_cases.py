@@ -9,9 +9,10 @@ import pytest
 import polykern as pk
 from families import FORWARD_ONLY, kernels_for
 from helpers.common import EVERYWHERE
-from helpers.guarded import LAYOUTS, GuardedDriver
+from helpers.guarded import LAYOUTS, GuardedDriver, stacks_transposed
 from polykern._check.cases import CASES
 from polykern._check.compare import measure, misses
+from polykern.ops.experts import cases as experts
 
 MOST_ELEMENTS = 300_000
 
@@ -39,3 +40,12 @@ def test_every_kernel_matches_the_reference(case, driver):
 def test_views_match_the_reference(case, driver):
     driver = GuardedDriver(driver.device, driver.memory, LAYOUTS)
     assert not misses(measure(case, "bfloat16", driver), "bfloat16")
+
+
+@pytest.mark.parametrize("case", [*filter(is_small, experts.CASES)], ids=str)
+def test_transposed_stacks_match_the_reference(case, driver):
+    driver, dtype = (
+        GuardedDriver(driver.device, driver.memory, [stacks_transposed]),
+        dtypes_of(case)[-1],
+    )
+    assert not misses(measure(case, dtype, driver), dtype)

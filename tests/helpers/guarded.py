@@ -81,6 +81,11 @@ def every_other(empty, shape):
     return empty((*shape, 2))[..., 1]
 
 
+def stacks_transposed(empty, shape):
+    """As GPT-OSS stores its experts."""
+    return empty((shape[0], shape[2], shape[1])).mT if len(shape) == 3 else empty(shape)
+
+
 LAYOUTS = [from_element_one, transposed, axes_reversed, slice_of_packed, every_other]
 
 

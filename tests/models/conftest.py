@@ -21,12 +21,19 @@ def calls(monkeypatch):
     def watch(name, function):
         def watched(*tensors, **options):
             if torch.compiler.is_dynamo_compiling() or not is_probing():
-                calls.setdefault(name.removesuffix("_permute"), []).append(options)
+                calls.setdefault("moe" if name.startswith("moe_") else name, []).append(options)
             return function(*tensors, **options)
 
         monkeypatch.setattr(pk, name, watched)
 
     names = ("wkv", "rope", "attention", "moe_permute", "kda", "batch_norm", "causal_conv1d", "glu")
-    for name in (*names, "rms_norm", "layer_norm", "cross_entropy", "linear_cross_entropy"):
+    for name in (
+        *names,
+        "moe_experts",
+        "rms_norm",
+        "layer_norm",
+        "cross_entropy",
+        "linear_cross_entropy",
+    ):
         watch(name, getattr(pk, name))
     return calls

@@ -136,15 +136,13 @@ def test_copies_and_pickles_stay_accelerated(name, calls):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text", "kimi_linear", "rwkv"])
 def test_a_compiled_model_runs_our_operators(name):
     torch.compiler.reset()
-    # torch can't trace its grouped product in float32.
     options, operators = ARCHITECTURES[name]
-    options = options | ({"mlp_layer_types": ["dense"] * 2} if "moe" in operators else {})
     model, inputs, graphs = small_model(name, options=options), batch("left"), []
     expected = training_step(model, inputs)
     accelerate(model)
     model.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
     assert error(training_step(model, inputs)["logits"], expected["logits"]) < 1e-5
-    assert all(re.search(rf"polykern\.\w*{x}", graphs[0]) for x in {*operators.split()} - {"moe"})
+    assert all(re.search(rf"polykern\.\w*{x}", graphs[0]) for x in operators.split())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from transformers.models.falcon.modeling_falcon import FalconLinear
 import polykern as pk
 from helpers.small_models import batch, error, small_model, training_step
 from polykern.models import accelerate, dequantize, quantize
-from polykern.models._quantization.grouped import grouped_linear, without_waiting
 
 
 def logits(model):
@@ -145,14 +144,3 @@ def test_quantised_experts_compile_whole(device):
     results = [f(x) for f in (block, torch.compile(block, fullgraph=True, backend="aot_eager"))]
     assert error(*results) < 1e-6
     assert error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results)) < 1e-5
-
-
-@pytest.mark.parametrize("counts", [[0, 2, 0, 1, 0, 0], [5, 0, 9, 1, 0, 4]])
-@pytest.mark.parametrize("is_backward", [False, True])
-def test_the_product_for_cuda_graphs_agrees(counts, is_backward, device):
-    qweight, scale = pk.quantize_weight(torch.randn(6 * 32, 64).to(device), bits=4, group_size=32)
-    stored = qweight.view(6, 32, -1), scale.view(6, 32, -1)
-    offsets = torch.tensor([0, *counts], device=device).cumsum(0).int()
-    x = torch.randn(sum(counts) + 1, 32 if is_backward else 64, device=device)
-    got, expected = (f(x, *stored, offsets, is_backward) for f in (without_waiting, grouped_linear))
-    assert error(got, expected) < 1e-5 and not got[-1].any()

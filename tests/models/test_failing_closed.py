@@ -213,7 +213,7 @@ def test_experts_that_change_dtype_later_keep_working():
     model = small_model("qwen3_moe", experts_implementation="eager")
     expected, report = copy.deepcopy(model).double()(**batch()).logits, accelerate(model)
     assert error(model.double()(**batch()).logits, expected) < 1e-6
-    assert "takes no torch.float64" in report.skipped["model.layers.0.mlp.experts"]
+    assert "model.layers.0.mlp.experts" not in report.skipped
 
 
 def test_pickles_run_in_a_process_that_has_imported_nothing_of_ours(tmp_path):

@@ -9,11 +9,13 @@ from polykern._check.case import Case
 from polykern._check.drivers import TorchDriver
 from polykern.ops.attention import cases as attention
 from polykern.ops.batch_norm import cases as batch_norm
+from polykern.ops.experts import cases as experts
 from polykern.ops.kda import cases as kda
 from polykern.ops.linear import cases as linear
 from polykern.ops.moe import cases as moe
 from polykern.ops.nms import cases as nms
 from polykern.ops.rope import cases as rope
+from polykern.ops.routing import cases as routing
 from polykern.ops.wkv import cases as wkv
 
 # Large enough to be split between threads and between blocks.
@@ -23,6 +25,9 @@ BUSY = [
     Case(rope.ROPE, "long", rope.inputs((2, 500), (8, 2), 64)),
     Case(moe.DISPATCH, "busy", moe.dispatch(3000, 64, 96, 4, 150)),
     Case(moe.COMBINE, "busy", moe.combine(2000, 4, 200)),
+    Case(experts.EXPERTS, "busy", experts.layer(400, 2, 3, 400, 520, bias=True)),
+    Case(experts.QUANTIZED_EXPERTS, "busy", experts.layer(9, 2, 3, 512, 640, scheme=(4, 128))),
+    Case(routing.ROUTE, "busy", routing.route(3000, 64, 4, groups=4, top_groups=2)),
     Case(batch_norm.BATCH_NORM, "busy planes", batch_norm.inputs(64, 10, 30, 31)),
     Case(batch_norm.BATCH_NORM, "busy rows", batch_norm.inputs(64, 300, 40, channel_axis=-1)),
     Case(nms.NMS, "busy", nms.inputs(2, 20, 3000, levels=64, score_threshold=0.9)),
@@ -194,9 +199,9 @@ def test_a_forked_worker_may_be_the_first_to_import_polykern(cpu):
 
 
 def test_threads_that_need_different_amounts_of_shared_memory_do_not_disturb_each_other(gpu):
-    def work(experts):
-        x, gates = torch.ones(64, 8, device=gpu), torch.rand(64, experts, device=gpu)
-        q = torch.ones(1, 70, 1, experts // 4, device=gpu)
+    def work(count):
+        x, gates = torch.ones(64, 8, device=gpu), torch.rand(64, count, device=gpu)
+        q = torch.ones(1, 70, 1, count // 4, device=gpu)
         counts = [pk.moe_dispatch(x, gates, 2).offsets[-1] for _ in range(200)]
         outs = [pk.kda(q, q, q, -q, q[..., 0], l2norm=True).out for _ in range(200)]
         return all(count == 128 for count in counts) and all(torch.equal(y, outs[0]) for y in outs)

@@ -90,6 +90,41 @@ def test_moe_on_more_than_2_to_the_31_elements(gpu, capacity):
     )
 
 
+def test_experts_at_a_stride_of_2_to_the_30(device):
+    x, gate_up, down = (
+        torch.randn(3, *shape, dtype=torch.bfloat16, device=device) / 4
+        for shape in ([40], [48, 40], [40, 24])
+    )
+    weights, experts = pk.moe_route(torch.randn(3, 3, device=device), 3)
+
+    def results(*floats):
+        x, *stacks = inputs = [t.detach().requires_grad_() for t in floats]
+        out = pk.moe_experts(x, experts, weights, *stacks)
+        return out, *torch.autograd.grad(out, inputs, x.detach())
+
+    spread = (far_apart(t, device) for t in (x, gate_up, down))
+    torch.testing.assert_close(results(*spread), results(x, gate_up, down), rtol=0, atol=0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("size", "width"), [(7168, 64), (64, 7168)])
+def test_expert_rows_past_2_to_the_31_elements(gpu, size, width):
+    x, gate_up, down = (
+        torch.randn(shape, dtype=torch.bfloat16, device=gpu) / 8
+        for shape in ((37_600, size), (9, 2 * width, size), (9, size, width))
+    )
+    weights, experts = pk.moe_route(torch.randn(len(x), 9, device=gpu), 8)
+
+    def last_tokens(first):
+        inputs = [t.detach().requires_grad_() for t in (x[first:], weights[first:], gate_up, down)]
+        out = pk.moe_experts(inputs[0], experts[first:], *inputs[1:])[-70:]
+        grads = torch.autograd.grad(out, inputs, x[-70:])
+        return out, grads[0][-70:], grads[1][-70:], *grads[2:]
+
+    for got, expected in zip(last_tokens(0), last_tokens(-70), strict=True):
+        assert (got - expected).float().norm() < 5e-3 * expected.float().norm()
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_batch_norm_on_more_than_2_to_the_31_elements(gpu, axis):

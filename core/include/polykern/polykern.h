@@ -5,6 +5,7 @@
 #include "polykern/ops/batch_norm.h"
 #include "polykern/ops/causal_conv1d.h"
 #include "polykern/ops/cross_entropy.h"
+#include "polykern/ops/experts.h"
 #include "polykern/ops/glu.h"
 #include "polykern/ops/kda.h"
 #include "polykern/ops/linear.h"
@@ -13,6 +14,7 @@
 #include "polykern/ops/norm.h"
 #include "polykern/ops/quantize.h"
 #include "polykern/ops/rope.h"
+#include "polykern/ops/routing.h"
 #include "polykern/ops/wkv.h"
 #include "polykern/run.h"
 #include "polykern/signature.h"
@@ -31,6 +33,8 @@ using Operators =
                  WeightOnlyLinear, WeightOnlyLinearBackward, Matmul, MatmulBackward, RmsNorm,
                  RmsNormBackward, LayerNorm, LayerNormBackward, NormRope, NormRopeBackward, Glu,
                  GluBackward, CausalConv1d, CausalConv1dBackward, CausalConv1dDecode, CrossEntropy,
-                 CrossEntropyBackward, LinearCrossEntropy, LinearCrossEntropyBackward>;
+                 CrossEntropyBackward, LinearCrossEntropy, LinearCrossEntropyBackward,
+                 GroupedMatmul, GroupedMatmulBackward, MoeExperts, MoeExpertsBackward, MoeRoute,
+                 MoeRouteBackward>;
 
 }  // namespace POLYKERN_PUBLIC polykern

@@ -67,6 +67,8 @@ const char* rule_of(Fault fault) {
       return "rows must hold -1 or one of the rows of y";
     case Fault::shared_row:
       return "rows must be distinct for a gradient";
+    case Fault::offsets:
+      return "offsets must start at 0, never fall and stay within the rows of x";
     case Fault::label:
       return "labels must hold ignore_index or one of the classes";
   }

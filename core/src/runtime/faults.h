@@ -26,6 +26,7 @@ enum class Fault : uint8_t {
   expert,
   row,
   shared_row,
+  offsets,
   label
 };
 

@@ -7,20 +7,6 @@
 namespace polykern {
 namespace {
 
-void check_offsets(const Checks& checks, const TensorView& cu_seqlens, int64_t length) {
-  const auto host = checks.indices(cu_seqlens);
-  if (!host) return;
-  const Strided<1> offsets(host->view);
-  if (offsets.integer(0) != 0)
-    checks.fail(&cu_seqlens, "must start at 0, got ", offsets.integer(0));
-  for (int64_t i = 1; i < cu_seqlens.size(0); ++i) {
-    if (offsets.integer(i) < offsets.integer(i - 1) || offsets.integer(i) > length) {
-      checks.fail(&cu_seqlens, "must never fall and must stay within the ", length, " tokens, got ",
-                  offsets.integer(i), " after ", offsets.integer(i - 1), " at index ", i);
-    }
-  }
-}
-
 void check_bounds(const Checks& checks, const TensorView& valid, int64_t length) {
   const auto host = checks.indices(valid);
   if (!host) return;
@@ -62,9 +48,23 @@ void limit_head_size(Declaration& declare, const TensorView& heads, const Size& 
   declare.require(heads, size <= most, "must have a head size of at most {}, got {}", {most, size});
 }
 
+void check_offsets(const Checks& checks, const TensorView& given, int64_t length,
+                   const char* what) {
+  const auto host = checks.indices(given);
+  if (!host) return;
+  const Strided<1> offsets(host->view);
+  if (offsets.integer(0) != 0) checks.fail(&given, "must start at 0, got ", offsets.integer(0));
+  for (int64_t i = 1; i < given.size(0); ++i) {
+    if (offsets.integer(i) < offsets.integer(i - 1) || offsets.integer(i) > length) {
+      checks.fail(&given, "must never fall and must stay within the ", length, " ", what, ", got ",
+                  offsets.integer(i), " after ", offsets.integer(i - 1), " at index ", i);
+    }
+  }
+}
+
 void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
                      const TensorView& valid) {
-  check_offsets(checks, cu_seqlens, length);
+  check_offsets(checks, cu_seqlens, length, "tokens");
   check_bounds(checks, valid, length);
 }
 

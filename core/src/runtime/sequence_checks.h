@@ -17,6 +17,9 @@ void declare_padding(Declaration& declare, const OptionalInput& valid, const Siz
 
 void limit_head_size(Declaration& declare, const TensorView& heads, const Size& size, int64_t most);
 
+/// They must start at 0, never fall, and stay within `length` of `what` they count.
+void check_offsets(const Checks& checks, const TensorView& given, int64_t length, const char* what);
+
 /// Checks the values of `cu_seqlens` and `valid`, for rows of `length` tokens.
 void check_sequences(const Checks& checks, int64_t length, const TensorView& cu_seqlens,
                      const TensorView& valid);

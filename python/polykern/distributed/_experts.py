@@ -87,3 +87,60 @@ def moe_combine(y: Tensor, weights: Tensor | None, route: Route) -> Tensor:
     outgoing = pk.moe_combine(y, None, route._rows_received)
     incoming, _ = ranks.exchange(outgoing, route._received, route._sent, after=receipt)
     return pk.moe_combine(incoming, weights, route._rows_sent)
+
+
+def moe_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    group: Any = None,
+    **options: Any,
+) -> Tensor:
+    """`polykern.moe_experts` for this rank's tokens, where each rank holds a run of the experts.
+
+    A token travels once to each rank that holds any of its experts, and one row comes back. It
+    waits for the device once, to learn how many rows will come.
+
+    Args:
+        experts: `[S,k]`, choices among all ranks' experts, numbered in the ranks' order.
+        gate_up: This rank's experts, as are `down` and any biases or scales. Ranks may hold
+            different numbers of them, but each at least one.
+    """
+    tensors = {"x": x, "experts": experts, "weights": weights, "gate_up": gate_up, "down": down}
+    ranks = Ranks("moe_experts", group, **tensors)
+    if x.ndim != 2:
+        raise wrong_shape("moe_experts", "x", "[S,D]", x)
+    for name in ("experts", "weights"):
+        if tensors[name].shape != (len(x), *experts.shape[-1:]) or experts.ndim != 2:
+            raise wrong_shape("moe_experts", name, f"[S,k], with S = {len(x)}", tensors[name])
+    with torch.no_grad():  # The other arguments are checked before anything is sent.
+        pk.moe_experts(x[:0], experts[:0], weights[:0], gate_up, down, **options)
+
+    ends = ranks.gather_numbers(len(gate_up), device=x.device).flatten().cumsum(0)
+    holders = torch.bucketize(experts.contiguous(), ends, right=True)
+    is_bad = ((experts < -1) | (holders == ranks.size)).any()
+    holders = holders.masked_fill((experts < 0) | (holders == ranks.size), -1)
+    repeats = (holders[:, :, None] == holders[:, None]).tril(-1).any(2)
+    targets = holders.masked_fill(repeats, -1)
+    outgoing, rows, offsets = pk.moe_permute(x, targets, ranks.size)
+    counts = ranks.gather(torch.cat([offsets.diff(), is_bad[None]])).cpu()
+    if counts[:, -1].any():
+        raise ValueError(
+            f"moe_experts: experts must hold -1 or one of the {int(ends[-1])} experts, "
+            f"got another number on rank {int(counts[:, -1].argmax())}"
+        )
+    sent, received = counts[ranks.rank, :-1].tolist(), counts[:, ranks.rank].tolist()
+
+    order = targets.masked_fill(targets < 0, ranks.size).flatten().argsort(stable=True)
+    tokens = order[: sum(sent)] // max(experts.shape[1], 1)
+    incoming, chosen, shares = (
+        ranks.exchange(part, sent, received)[0]
+        for part in (outgoing[: sum(sent)], experts.long()[tokens], weights[tokens])
+    )
+    own = chosen - (ends[ranks.rank] - len(gate_up))
+    own = own.masked_fill((own < 0) | (own >= len(gate_up)), -1)
+    results = pk.moe_experts(incoming, own, shares, gate_up, down, **options)
+    return pk.moe_combine(ranks.exchange(results, received, sent)[0], None, rows)

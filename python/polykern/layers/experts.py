@@ -9,11 +9,9 @@ import numpy as np
 from polykern._arguments import check_size, number_of
 from polykern._operator import Tensor
 from polykern.layers.base import Layer
-from polykern.layers.rows import take_rows
-from polykern.ops.glu import ACTIVATIONS, glu
-from polykern.ops.moe import DispatchResult, moe_combine, moe_dispatch
-
-_SCORINGS = ("softmax", "sigmoid")
+from polykern.ops.experts import moe_experts
+from polykern.ops.glu import ACTIVATIONS
+from polykern.ops.routing import SCORINGS, moe_route
 
 
 class Router(Layer):
@@ -37,57 +35,13 @@ class Experts(Layer):
         self, hidden_size: int, intermediate_size: int, count: int, activation: str
     ) -> None:
         super().__init__()
-        self.count, self.activation = count, activation
+        self.activation = activation
         self.gate_up_proj = self._random_parameter(count, 2 * intermediate_size, hidden_size)
         self.down_proj = self._random_parameter(count, hidden_size, intermediate_size)
 
-    def forward(
-        self, y: Tensor, weights: Tensor, rows: Tensor, offsets: Tensor, experts: Tensor
-    ) -> Tensor:
-        """Takes the results of `moe_dispatch`."""
-        routed = DispatchResult(y, weights, rows, offsets, experts)
-        if self._shim.is_traced() or y.shape[0] == 0:
-            return self._in_blocks(routed)
-        return self._one_by_one(routed)
-
-    def _apply_weights(self, y: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        hidden = glu(self._shim.times_transposed(y, gate_up), activation=self.activation)
-        return self._shim.times_transposed(hidden, down)
-
-    def _one_by_one(self, routed: DispatchResult) -> Tensor:
-        """It waits for the routing."""
-        library = self._shim.library
-        counts = np.diff(self._shim.to_host(routed.offsets))
-        groups = library.split(routed.y, counts[counts > 0].tolist(), 0)
-        gate_up, down = self.gate_up_proj.unbind(0), self.down_proj.unbind(0)
-        results = [
-            self._apply_weights(group, gate_up[expert], down[expert])
-            for group, expert in zip(groups, np.flatnonzero(counts), strict=True)
-        ]
-        return moe_combine(library.concat(results, 0), routed.weights, routed.rows)
-
-    def _in_blocks(self, routed: DispatchResult) -> Tensor:
-        """A graph's shapes can't follow the routing, so each expert's rows fill whole blocks.
-
-        A block is a little longer than the mean load. So two for each expert hold any routing.
-        """
-        shim, y = self._shim, routed.y
-        total, most = shim.sizes(y)[0], 2 * self.count
-        size = total // self.count + 1
-        blocks = (total + most - abs(total - most)) // 2  # The smaller, even if it is unknown.
-
-        offsets = shim.cast(routed.offsets, "int64")
-        needed = (offsets[1:] - offsets[:-1] + (size - 1)) // size
-        ends = needed.cumsum(0)
-        shifts = (ends - needed) * size - offsets[:-1]
-        numbers = shim.arange(blocks, y)
-        owners = shim.library.searchsorted(ends, numbers, right=True).clip(0, self.count - 1)
-        sources = (numbers * size - shifts[owners]).unsqueeze(1) + shim.arange(size, y)
-        padded = take_rows(shim, y, sources, sources < offsets[1:][owners].unsqueeze(1))
-
-        results = self._apply_weights(padded, self.gate_up_proj[owners], self.down_proj[owners])
-        rows = shim.cast(routed.rows, "int64") + shifts[shim.cast(routed.experts, "int64")]
-        return moe_combine(shim.flatten(results, 0, 1), routed.weights, rows)
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        stacks = self.gate_up_proj, self.down_proj
+        return moe_experts(x, experts, weights, *stacks, activation=self.activation)
 
 
 class MixtureOfExperts(Layer):
@@ -123,8 +77,7 @@ class MixtureOfExperts(Layer):
         check_size(name, "top_k", top_k, 1, num_experts)
         check_size(name, "num_shared_experts", num_shared_experts, 0, 1024)
         number_of(name, "activation", activation, ACTIVATIONS)
-        if scoring not in _SCORINGS:
-            raise ValueError(f"{name}: scoring must be one of {_SCORINGS}, got {scoring!r}")
+        number_of(name, "scoring", scoring, SCORINGS)
 
         self.hidden_size, self.top_k, self.scoring = hidden_size, top_k, scoring
         self.norm_topk_prob, self.routed_scaling_factor = norm_topk_prob, routed_scaling_factor
@@ -138,14 +91,15 @@ class MixtureOfExperts(Layer):
         shim = self._shim
         tokens = shim.flatten(x, 0, len(x.shape) - 2)
         logits = self.gate(tokens)
-        if self.scoring == "softmax":
-            scores, bias = shim.library.nn.functional.softmax(logits, -1), None
-        else:
-            scores, bias = shim.library.sigmoid(logits), self.gate.e_score_correction_bias
-        y, weights, *routing = moe_dispatch(tokens, scores, self.top_k, bias=bias)
-        if self.norm_topk_prob:
-            weights = weights / (weights.sum(1).unsqueeze(1) + 1e-20)
-        out = self.experts(y, weights * self.routed_scaling_factor, *routing).reshape(shim.sizes(x))
+        weights, experts = moe_route(
+            logits,
+            self.top_k,
+            scoring=self.scoring,
+            bias=self.gate.e_score_correction_bias if self.scoring == "sigmoid" else None,
+            normalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+        )
+        out = self.experts(tokens, experts, weights).reshape(shim.sizes(x))
         if self.shared_experts is not None:
             out = out + self.shared_experts(x)
         return (out, logits) if output_router_logits else out

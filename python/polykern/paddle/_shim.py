@@ -105,9 +105,6 @@ class PaddleShim(Shim):
     def arange(self, count: Any, beside: Tensor) -> Tensor:
         return paddle.arange(count, dtype="int64", device=_place_of(beside))
 
-    def times_transposed(self, x: Tensor, weight: Tensor) -> Tensor:
-        return paddle.matmul(x, weight, transpose_y=True)
-
     def assign(self, target: Tensor, new: Tensor) -> None:
         if paddle.in_dynamic_mode():
             paddle.assign(new.detach(), target)

@@ -71,7 +71,7 @@ class _Linear(_Module):
         self.bias = self._parameter(np.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = shim.times_transposed(x, self.weight)
+        y = paddle.matmul(x, self.weight, transpose_y=True)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
 
 

@@ -12,6 +12,7 @@ from polykern import layers
 from polykern._operator import Array, Tensor
 from polykern.layers.base import INITIAL_SCALE
 from polykern.ops import glu, moe
+from polykern.torch._grouped_mm import has_fast_grouped_mm
 from polykern.torch._shim import shim
 
 __all__ = [
@@ -90,13 +91,10 @@ class ShortConvolution(layers.ShortConvolution, _Module):
 
 
 class Experts(layers.Experts, _Module):
-    def forward(
-        self, y: Tensor, weights: Tensor, rows: Tensor, offsets: Tensor, experts: Tensor
-    ) -> Tensor:
-        # torch's grouped GEMM needs no padding and, for these, does not wait for the routing.
-        is_aligned = not any(size % 8 for size in self.down_proj.shape[1:])
-        if y.dtype != torch.bfloat16 or not is_aligned or y.shape[0] == 0:
-            return super().forward(y, weights, rows, offsets, experts)
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        if not has_fast_grouped_mm(x, self.gate_up_proj, self.down_proj):
+            return super().forward(x, experts, weights)
+        y, rows, offsets = moe.moe_permute(x, experts, len(self.down_proj))
         hidden = grouped_mm(y, self.gate_up_proj.to(y.dtype).mT, offs=offsets[1:])
         hidden = glu.glu(hidden, activation=self.activation)
         results = grouped_mm(hidden, self.down_proj.to(y.dtype).mT, offs=offsets[1:])

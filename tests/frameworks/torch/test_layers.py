@@ -53,7 +53,7 @@ def test_bfloat16_by_autocast_and_by_weights(name, sizes, driver):
         assert (got.float() - expected).norm() < 0.1 * expected.norm()
 
 
-def test_the_grouped_gemm_gives_idle_experts_no_gradient(driver):
+def test_idle_experts_get_no_gradient(driver):
     layer = layers.build("experts", driver).bfloat16()
     layer(layers.tokens(driver, 1, 1).bfloat16()).square().sum().backward()
     assert layer.experts.down_proj.grad.flatten(1).any(1).sum() == layer.top_k

@@ -1,9 +1,7 @@
 // Top-k and a counting sort. Threads share out the tokens to choose experts and, later, to copy. In
 // between, one thread hands out the rows in order, which is a few instructions a choice.
-#include <limits>
-
-#include "cpu/vector.h"
 #include "ops/moe/kernels.h"
+#include "ops/moe/top_k.h"
 #include "runtime/parallel.h"
 
 namespace polykern::moe {
@@ -11,18 +9,8 @@ namespace {
 
 using namespace cpu;
 
-/// Integers that sort as the scores do, with -0 equal to 0 and NaN below everything.
-template <class V>
-POLYKERN_INLINE BitsOf<V> sort_keys(V scores) {
-  using Key = LaneOf<BitsOf<V>>;
-  const BitsOf<V> bits = BitsOf<V>(scores), size = bits & std::numeric_limits<Key>::max();
-  return scores == scores ? (bits < 0 ? -size : size)
-                          : BitsOf<V>{} + std::numeric_limits<Key>::min();
-}
-
 template <class R>
 void select_experts(const Selection& call, int64_t begin, int64_t end) {
-  using Keys = BitsOf<Vec<R>>;
   constexpr int lanes = kLanes<R>;
   Vec<R> bias[kMoeMaxExperts / lanes];
   for (int first = 0; first < call.num_experts; first += lanes) {
@@ -31,28 +19,11 @@ void select_experts(const Selection& call, int64_t begin, int64_t end) {
         call.bias ? load_any<R>(call.bias, call.bias.offset(first), count) : Vec<R>{};
   }
 
-  LaneOf<Keys> best[kMoeMaxExperts];
   for (int64_t token = begin; token < end; ++token) {
     int32_t* experts = call.experts + token * call.k;
-    int held = 0;
-    for (int first = 0; first < call.num_experts; first += lanes) {
-      const int count = lanes_for<R>(call.num_experts - first);
-      const Vec<R> gates = load_any<R>(call.gates, call.gates.offset(token, first), count);
-      const Keys keys = sort_keys(gates + bias[first / lanes]);
-      uint32_t hopeful = (1u << count) - 1;
-      if (held == call.k) hopeful &= lane_mask(keys > best[held - 1]);
-      for (; hopeful; hopeful &= hopeful - 1) {
-        const int lane = __builtin_ctz(hopeful);
-        if (held == call.k && keys[lane] <= best[held - 1]) continue;
-        int place = held < call.k ? held++ : held - 1;
-        for (; place > 0 && best[place - 1] < keys[lane]; --place) {
-          best[place] = best[place - 1];
-          experts[place] = experts[place - 1];
-        }
-        best[place] = keys[lane];
-        experts[place] = first + lane;
-      }
-    }
+    top_k<R>(call.num_experts, call.k, experts, [&](int first, int count) {
+      return load_any<R>(call.gates, call.gates.offset(token, first), count) + bias[first / lanes];
+    });
     for (int choice = 0; choice < call.k; ++choice) {
       store_one(call.weights, call.weights.offset(token, choice),
                 load_one(call.gates, call.gates.offset(token, experts[choice])));

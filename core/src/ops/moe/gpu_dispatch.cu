@@ -251,7 +251,12 @@ void dispatch_gpu(const MoeDispatch& op, const Context& context, Workspace& work
 }
 
 void permute_gpu(const MoePermute& op, const Context& context, Workspace& workspace) {
-  const Queue queue(Placement(op), Faults::of<MoePermute>(context), workspace);
+  permute_gpu_for(op, Faults::of<MoePermute>(context), context, workspace);
+}
+
+void permute_gpu_for(const MoePermute& op, const Faults& faults, const Context& context,
+                     Workspace& workspace) {
+  const Queue queue(Placement(op), faults, workspace);
   if (!workspace.counting()) place_tokens(queue, context);
 }
 

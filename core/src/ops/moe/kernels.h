@@ -104,6 +104,9 @@ void combine_backward_cpu(const MoeCombineBackward& op, const Context& context,
 
 void dispatch_gpu(const MoeDispatch& op, const Context& context, Workspace& workspace);
 void permute_gpu(const MoePermute& op, const Context& context, Workspace& workspace);
+/// For another operator, which bad choices are reported under.
+void permute_gpu_for(const MoePermute& op, const Faults& faults, const Context& context,
+                     Workspace& workspace);
 void dispatch_backward_gpu(const MoeDispatchBackward& op, const Context& context,
                            Workspace& workspace);
 void combine_gpu(const MoeCombine& op, const Context& context, Workspace& workspace);

@@ -1,13 +1,13 @@
 #include <cstring>
 
+#include "ops/moe/checks.h"
 #include "ops/moe/kernels.h"
 #include "runtime/kernel.h"
 
 namespace polykern {
-namespace {
 
-/// An [S,k] of -1 or indices below `limit`.
-void check_choices(const Checks& checks, const TensorView& view, int64_t limit, const char* what) {
+void moe::check_choices(const Checks& checks, const TensorView& view, int64_t limit,
+                        const char* what) {
   const auto host = checks.indices(view);
   if (!host) return;
   const Strided<2> indices(host->view);
@@ -21,6 +21,10 @@ void check_choices(const Checks& checks, const TensorView& view, int64_t limit, 
     }
   }
 }
+
+namespace {
+
+using moe::check_choices;
 
 bool is_zero(const Strided<2>& floats, int64_t token, int64_t choice) {
   const int64_t bytes = size_of(floats.dtype);

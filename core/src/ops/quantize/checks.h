@@ -12,6 +12,8 @@ struct WeightSizes {
 };
 
 WeightSizes declare_weight(const QuantizedWeight& weight, Declaration& declare);
+/// Whether a row of `size` numbers may have so many scales.
+bool takes_groups(int64_t size, int64_t groups);
 /// Checks that the weight has a scale for each channel, or for each group of a size that we take.
 void check_groups(const QuantizedWeight& weight, const Checks& checks);
 /// Checks that at most one is given, and that it suits the rows of x.

@@ -27,12 +27,16 @@ void quantize::check_row_scale(const TensorView& scale, const std::optional<doub
   }
 }
 
+bool quantize::takes_groups(int64_t size, int64_t groups) {
+  return groups == 1 || std::ranges::any_of(kGroupSizes, [&](int64_t group) {
+           return size % group == 0 && size / group == groups;
+         });
+}
+
 void quantize::check_groups(const QuantizedWeight& weight, const Checks& checks) {
   const TensorView &q = weight.qweight, &scale = weight.scale;
-  const int64_t size = weight.terms(), groups = scale.size(-1);
-  const bool grouped = groups == 1 || std::ranges::any_of(kGroupSizes, [&](int64_t group) {
-                         return size % group == 0 && size / group == groups;
-                       });
+  const int64_t size = weight.terms();
+  const bool grouped = takes_groups(size, scale.size(-1));
   if ((scale.rank != 1 && !(scale.rank == 2 && grouped)) || scale.size(0) != q.size(0)) {
     checks.fail(&scale, "must have shape [N] or [N,K/group_size], with N = ", q.size(0),
                 ", K = ", size, " and groups of 32, 64 or 128, got ", shape_of(scale));

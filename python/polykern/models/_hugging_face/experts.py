@@ -1,4 +1,4 @@
-"""transformers' stacked experts, as our permute and combine around torch's grouped product."""
+"""transformers' stacked experts, as `moe_experts` or as its steps one by one."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import activations
 from transformers.integrations.moe import (
     ALL_EXPERTS_FUNCTIONS,
-    _default_apply_gate,
     grouped_mm_experts_forward,
 )
 
 import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._declining import decline, report_to, why_not_now
+from polykern.models._hugging_face.expert_gates import gate_options, is_plain_glu
 from polykern.models._quantization.stored import Quantized
 from polykern.models._report import Report
-from polykern.models._swapping import is_watched
+from polykern.torch._grouped_mm import has_fast_grouped_mm
 
 # The sorted rows times their experts' matrices, given the weight's name, the rows and the offsets.
 Product = Callable[[str, Tensor, Tensor], Tensor]
+# A weight as `[E,N,K]`, and its scales if it is quantised, given its name.
+StackOf = Callable[[str], tuple[Tensor, Tensor | None]]
 
 NAME = "polykern"
 _SETTING = "_experts_implementation_internal"
@@ -31,14 +32,6 @@ _PLAIN = (None, "eager", "auto", "grouped_mm", "batched_mm")
 # What `run_experts` follows, of the settings that transformers' own product may read.
 _KNOWN = {"num_experts", "has_gate", "has_bias", "has_post_expert_norm", "is_transposed"}
 _KNOWN |= {"_is_expert_parallel", "act_fn", "_apply_gate"}
-_ACTIVATIONS = {
-    activations.SiLUActivation: "silu",
-    torch.nn.SiLU: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-    torch.nn.ReLU: "relu",
-}
 
 
 def swap_experts(model: Any, report: Report) -> None:
@@ -74,7 +67,7 @@ def are_experts(module: Any) -> bool:
 
 
 def why_unknown(layer: Any) -> str | None:
-    """Why `run_with` might not compute what the layer does."""
+    """Why `run_layer` might not compute what the layer does."""
     forward = type(layer).forward
     scope = inspect.getclosurevars(forward).nonlocals if hasattr(forward, "__wrapped__") else {}
     if scope.get("experts_interface") is not ALL_EXPERTS_FUNCTIONS:
@@ -94,10 +87,10 @@ def _why_not_swap(layer: Any) -> str | None:
 
 def _why_not(layer: Any) -> str | None:
     weight = layer.down_proj
-    if getattr(weight, "dtype", None) not in (torch.float32, torch.float16, torch.bfloat16):
-        return f"torch's grouped product takes no {getattr(weight, 'dtype', 'packed weights')}"
-    if weight.shape[1] % 8 or weight.shape[2] % 8:
-        return "torch's grouped product needs sizes that 8 divides"
+    if not torch.is_tensor(weight) or hasattr(type(weight), "__tensor_flatten__"):
+        return f"its weights are of the class {type(weight).__name__}"
+    if weight.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+        return f"its weights are {weight.dtype}"
     return why_not_permute(layer)
 
 
@@ -106,10 +99,8 @@ def why_not_permute(layer: Any) -> str | None:
 
 
 def _apply_gate(layer: Any, gate_up: Tensor) -> Tensor:
-    act_fn = getattr(layer, "act_fn", None)
-    is_default = getattr(layer._apply_gate, "__func__", None) is _default_apply_gate
-    if is_default and type(act_fn) in _ACTIVATIONS and not is_watched(act_fn):
-        return pk.glu(gate_up, activation=_ACTIVATIONS[type(act_fn)])
+    if (options := gate_options(layer)) and is_plain_glu(options):
+        return pk.glu(gate_up, activation=options["activation"])
     return layer._apply_gate(gate_up)
 
 
@@ -142,32 +133,78 @@ def run_experts(
     if reason := _why_not(self) or why_not_now(hidden_states, top_k_weights):
         decline(self, "moe", reason)
         return type(self).forward.__wrapped__(self, hidden_states, top_k_index, top_k_weights)
-    return run_with(partial(float_product, self), self, hidden_states, top_k_index, top_k_weights)
+    stack_of = partial(float_stack, self, hidden_states)
+    arguments = self, hidden_states, top_k_index, top_k_weights
+    first = self.gate_up_proj if getattr(self, "has_gate", True) else self.up_proj
+    if not has_fast_grouped_mm(hidden_states, first, self.down_proj):
+        return run_layer(stack_of, *arguments)
+
+    def product(name: str, x: Tensor, offsets: Tensor) -> Tensor:
+        return _multiply(x, stack_of(name)[0].to(x.dtype).mT, offsets[1:])
+
+    return run_in_steps(product, *arguments)
 
 
-def float_product(layer: Any, name: str, x: Tensor, offsets: Tensor) -> Tensor:
-    weight = getattr(layer, name).to(x.dtype)
-    return _multiply(x, weight if layer.is_transposed else weight.transpose(1, 2), offsets[1:])
+def float_stack(layer: Any, x: Tensor, name: str) -> tuple[Tensor, None]:
+    weight = getattr(layer, name)
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        weight = weight.to(x.dtype)
+    return weight.mT if layer.is_transposed else weight, None
 
 
-def run_with(
+def _is_parallel(layer: Any) -> bool:
+    """transformers 5.17 does not say."""
+    return getattr(layer, "_is_expert_parallel", True)
+
+
+def _own_choices(layer: Any, choices: Tensor) -> Tensor:
+    """Other ranks' experts are marked by the number of this rank's."""
+    return choices.masked_fill(choices >= layer.num_experts, -1) if _is_parallel(layer) else choices
+
+
+def run_layer(
+    stack_of: StackOf, self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """As one operator, unless the layer's own code must run between or after the products."""
+
+    def product(name: str, x: Tensor, offsets: Tensor) -> Tensor:
+        stack, scale = stack_of(name)
+        return pk.grouped_matmul(x, stack, offsets, scale=scale)
+
+    options = gate_options(self)
+    if options is None or getattr(self, "has_post_expert_norm", False):
+        return run_in_steps(product, self, hidden_states, top_k_index, top_k_weights)
+    (gate_up, gate_up_scale), (down, down_scale) = stack_of("gate_up_proj"), stack_of("down_proj")
+    out = pk.moe_experts(
+        hidden_states,
+        _own_choices(self, top_k_index),
+        top_k_weights,
+        gate_up,
+        down,
+        gate_up_bias=self.gate_up_proj_bias if self.has_bias else None,
+        down_bias=self.down_proj_bias if self.has_bias else None,
+        gate_up_scale=gate_up_scale,
+        down_scale=down_scale,
+        **options,
+    )
+    return out.to(hidden_states.dtype)
+
+
+def run_in_steps(
     product: Product, self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    count = self.num_experts
-    # Other ranks' experts are marked by this number. transformers 5.17 does not say when.
-    is_parallel = getattr(self, "_is_expert_parallel", True)
-    if is_parallel:
-        top_k_index = top_k_index.masked_fill(top_k_index >= count, -1)
-    x, rows, offsets = pk.moe_permute(hidden_states, top_k_index, count)
+    x, rows, offsets = pk.moe_permute(
+        hidden_states, _own_choices(self, top_k_index), self.num_experts
+    )
     normed = getattr(self, "has_post_expert_norm", False)
-    # The product leaves the rows after the last expert's unwritten, in both passes. They must not
-    # reach a parameter whose gradient sums over all rows.
+    # torch's product leaves the rows after the last expert's unwritten, in both passes. They must
+    # not reach a parameter whose gradient sums over all rows.
     sums_rows = self.has_bias or normed or any(child._parameters for child in self.children())
     expert_of_row = unused = None
     if sums_rows:
         places = torch.arange(len(x), dtype=offsets.dtype, device=x.device)
         expert_of_row = torch.bucketize(places, offsets[1:-1], right=True)
-        unused = (places >= offsets[-1])[:, None] if is_parallel else None
+        unused = (places >= offsets[-1])[:, None] if _is_parallel(self) else None
 
     def used(x: Tensor) -> Tensor:
         return x if unused is None else x.masked_fill(unused, 0)

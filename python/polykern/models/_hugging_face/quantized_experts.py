@@ -13,13 +13,13 @@ from transformers import PreTrainedModel
 from polykern._operator import Tensor
 from polykern.models._hugging_face.experts import (
     are_experts,
-    float_product,
-    run_with,
+    float_stack,
+    run_in_steps,
+    run_layer,
     why_not_permute,
     why_unknown,
 )
 from polykern.models._quantization.choosing import KINDS
-from polykern.models._quantization.grouped import grouped_linear
 from polykern.models._quantization.stored import Quantized, Weight
 
 
@@ -30,13 +30,13 @@ class Experts(Quantized):
     prefixes: ClassVar = {"gate_up_proj": "gate_up_", "up_proj": "up_", "down_proj": "down_"}
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return run_with(self._product, self, hidden_states, top_k_index, top_k_weights)
+        def stack_of(name: str) -> tuple[Tensor, Tensor | None]:
+            weight = Weight(Experts, self, name)
+            return (
+                weight.stored() if weight.is_quantized else float_stack(self, hidden_states, name)
+            )
 
-    def _product(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
-        weight = Weight(Experts, self, name)
-        if not weight.is_quantized:
-            return float_product(self, name, x, offsets)
-        return grouped_linear(x, *weight.stored(), offsets)
+        return run_layer(stack_of, self, hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
         return ", ".join([*(str(list(x.shape)) for x in self.weights()), self.scheme])
@@ -78,7 +78,7 @@ class Experts(Quantized):
                     y[begin:end] = torch.nn.functional.linear(x[begin:end], stack[expert])
             return y
 
-        run_with(product, module, *arguments)
+        run_in_steps(product, module, *arguments)
         return iter(found)
 
 

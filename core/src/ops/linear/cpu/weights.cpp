@@ -1,13 +1,14 @@
 // GEMMs with quantised weights. The shared main loop dequantises them a block at a time. With only
 // a few tokens, they are instead dequantised straight into registers.
 #include "gemm/cpu/mainloop.h"
+#include "ops/linear/cpu/few_tokens.h"
 #include "ops/linear/kernels.h"
 #include "ops/quantize/decode.h"
 
 namespace polykern::linear {
 namespace {
 
-constexpr int kFewTokens = 12, kTaskRows = 64, kFloats = kLanes<float>;
+constexpr int kTaskRows = 64, kFloats = kLanes<float>;
 using Ints = VectorOf<int32_t, kFloats>::type;
 
 POLYKERN_INLINE Ints load_bytes(const int8_t* from) {
