@@ -47,7 +47,7 @@ class _Form(NamedTuple):
 
 def gate_options(layer: Any) -> dict[str, Any] | None:
     """None if the layer's gate is not one of ours, or something would miss its calls."""
-    is_own = getattr(layer._apply_gate, "__func__", None) is type(layer)._apply_gate
+    is_own = "_apply_gate" not in layer.__dict__
     if not (found := is_own and getattr(layer, "has_gate", True) and _form_of(type(layer))):
         return None
     form, act_fn = _Form(*found), getattr(layer, "act_fn", None)
