@@ -25,4 +25,4 @@ def kernels_for(case, device, dtype="float32"):
     if device != "cpu":
         return module.gpu_kernels(case, case.build(case.generator("inputs")), dtype)
     special = getattr(module, "special_cpu_kernels", lambda _: [])(case)
-    return special + [f"cpu_{isa}" for isa in pk._native.info().isas]
+    return special + [f"cpu_{isa}" for isa in pk._native.info().isas if isa != "amx"]

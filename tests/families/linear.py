@@ -2,7 +2,7 @@ import math
 
 from hypothesis import strategies as st
 
-from helpers.hardware import has_vnni, is_hopper, is_nvidia
+from helpers.hardware import has_amx, has_vnni, is_hopper, is_nvidia
 from helpers.strategies import (
     cases_of,
     flag,
@@ -27,7 +27,7 @@ def gpu_kernels(case, arguments, dtype):
 
 
 def special_cpu_kernels(case):
-    return ["cpu_vnni"] * (case.family in IN_INTEGERS and has_vnni())
+    return (["cpu_amx"] * has_amx() + ["cpu_vnni"] * has_vnni()) * (case.family in IN_INTEGERS)
 
 
 @cases_of(cases.INT8_MATMUL, ["float32"])

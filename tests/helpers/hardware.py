@@ -13,3 +13,7 @@ def is_nvidia():
 
 def has_vnni():
     return "avx512" in pk._native.info().isas and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+
+
+def has_amx():
+    return "amx" in pk._native.info().isas

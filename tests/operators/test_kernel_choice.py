@@ -66,4 +66,4 @@ def test_the_isa_can_be_capped(cpu):
     assert run_script(script, {"POLYKERN_ISA": "baseline"}) == "cpu_baseline True"
     run = run_python("-m", "polykern", "info", env={"POLYKERN_ISA": "sse9"}, check=False)
     assert run.returncode != 0
-    assert "POLYKERN_ISA must be baseline, avx2 or avx512, got sse9" in run.stderr
+    assert "POLYKERN_ISA must be baseline, avx2, avx512 or amx, got sse9" in run.stderr

@@ -3,6 +3,11 @@
 #include <cstdlib>
 #include <string_view>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "polykern/error.h"
 #include "runtime/text.h"
 
@@ -21,13 +26,29 @@ Isa best_supported() {
 #endif
 }
 
-Isa best_allowed() {
+/// POLYKERN_ISA, which may name AMX beside the sets that whole kernels are compiled for.
+std::string_view ceiling() {
   const char* setting = std::getenv("POLYKERN_ISA");
-  if (!setting || !*setting) return Isa::avx512;
+  return setting && *setting ? setting : "amx";
+}
+
+Isa best_allowed() {
+  if (ceiling() == "amx") return Isa::avx512;
   for (const Isa isa : {Isa::baseline, Isa::avx2, Isa::avx512}) {
-    if (std::string_view(setting) == name_of(isa)) return isa;
+    if (ceiling() == name_of(isa)) return isa;
   }
-  throw ValueError(concat("POLYKERN_ISA must be baseline, avx2 or avx512, got ", setting));
+  throw ValueError(concat("POLYKERN_ISA must be baseline, avx2, avx512 or amx, got ", ceiling()));
+}
+
+/// Linux grants them only where the CPU has them, and every such CPU has their products of int8
+/// and bfloat16, and AVX-512 BF16.
+bool request_tiles() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -50,10 +71,19 @@ const char* why_no_vnni() {
   return "this CPU lacks the instructions";
 }
 
+const char* why_no_amx() {
+  static const char* const reason = []() -> const char* {
+    if (const char* lacking = why_no_vnni()) return lacking;
+    if (ceiling() != "amx") return "POLYKERN_ISA rules it out";
+    return request_tiles() ? nullptr : "this CPU lacks the instructions, or Linux withholds them";
+  }();
+  return reason;
+}
+
 bool prefers_bfloat16_pairs() {
 #if defined(__x86_64__)
-  // AMD's cores do twice the work that way. No gain has been measured on Intel's.
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  // With AVX-512 BF16, AMD's cores do twice the work. No gain has been measured on Intel's.
+  return !why_no_amx() || (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"));
 #else
   return false;
 #endif

@@ -72,9 +72,11 @@ struct Gemm {
 
 template <Isa>
 void multiply_int8_cpu(const Gemm& pass, const Context& context, Workspace& workspace);
-/// For AVX-512 alone.
+/// These two are for AVX-512 alone.
 template <Isa>
 void multiply_int8_vnni(const Gemm& pass, const Context& context, Workspace& workspace);
+template <Isa>
+void multiply_int8_amx(const Gemm& pass, const Context& context, Workspace& workspace);
 template <Isa>
 void multiply_floats_cpu(const Gemm& pass, const Context& context, Workspace& workspace);
 

@@ -13,6 +13,7 @@ Info info() {
   Info info;
   info.back_ends = {"cpu"};
   if (POLYKERN_GPU) info.back_ends.push_back(gpu::kBackEndName);
+  if (!why_no_amx()) info.isas.push_back("amx");
   for (const Isa isa : {Isa::avx512, Isa::avx2, Isa::baseline}) {
     if (!why_unavailable(isa)) info.isas.push_back(name_of(isa));
   }

@@ -12,7 +12,8 @@ constexpr int kFewRows = 4, kStreams = 4;
 POLYKERN_INLINE bool has_few_rows(const Gemm& pass) {
   const Operand left = pass.left.natural(), right = pass.right.natural();
   return left.size_mn() <= kFewRows && !left.mn_major && left.rows.stride() == 1 &&
-         right.rows.stride() == 1 && left.size_k() > 0 && !pass.float16_accumulators;
+         right.rows.stride() == 1 && left.rows.dtype() == right.rows.dtype() && left.size_k() > 0 &&
+         !pass.float16_accumulators;
 }
 
 /// Dot products with the K-major rows from `first` on.

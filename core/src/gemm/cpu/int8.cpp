@@ -4,7 +4,7 @@
 //
 // A task packs a panel of one operand's lines across the lanes, and takes it past lines of the
 // other one, which are read as they lie. With a few tokens nothing is packed, since reading is all.
-#include "gemm/cpu/epilogue.h"
+#include "gemm/cpu/mainloop.h"
 
 namespace polykern::gemm {
 namespace {
@@ -326,6 +326,14 @@ template <>
 void multiply_int8_vnni<kIsa>(const Gemm& pass, const Context& context, Workspace& workspace) {
   const Multiplier<true> multiplier(pass, context, workspace);
   if (!workspace.counting()) multiplier.run();
+}
+
+/// Tiles multiply signed bytes as they are, so they go through the shared main loop.
+template <>
+void multiply_int8_amx<kIsa>(const Gemm& pass, const Context& context, Workspace& workspace) {
+  if (pass.left.size_mn() <= kFewTokens) return multiply_int8_vnni<kIsa>(pass, context, workspace);
+  multiply_as(InWords<int8_t>{}, DenseSource{pass.left.natural()},
+              DenseSource{pass.right.natural()}, pass.epilogue, context, workspace);
 }
 #endif
 

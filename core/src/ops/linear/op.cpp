@@ -163,6 +163,8 @@ Kernels<Op> linear_kernels() {
         POLYKERN_CUDA_KERNEL("gpu_ampere", decline_large_tiles<Op>, (run_with<Op, kAmpere>))
         POLYKERN_GPU_KERNEL("gpu_portable", nullptr, (run_with<Op, kPortable>))
 #if defined(__x86_64__)
+        {"cpu_amx", false, [](const Op&) { return why_no_amx(); },
+         run_with<Op, kOnCpu<Isa::avx512, gemm::multiply_int8_amx<Isa::avx512>>>},
         {"cpu_vnni", false, [](const Op&) { return why_no_vnni(); },
          run_with<Op, kOnCpu<Isa::avx512, gemm::multiply_int8_vnni<Isa::avx512>>>},
 #endif

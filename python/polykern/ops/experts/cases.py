@@ -107,6 +107,9 @@ def layer(
         for name, shape in ("gate_up", (count, 2 * width, size)), ("down", (count, size, width)):
             arguments |= _stack(random, (name, f"{name}_scale"), shape, scheme)
             arguments |= {f"{name}_bias": random.normal(0, 0.5, shape[:2])} if bias else {}
+            if scheme and "limit" in options:
+                # Exact in 16 bits, or rounding would move values across the limit's kink.
+                arguments[f"{name}_scale"] = np.ldexp(0.5, np.frexp(arguments[f"{name}_scale"])[1])
         return arguments | options
 
     return build

@@ -12,28 +12,29 @@ namespace {
 
 constexpr int kKeyRange = 4 * kKeyBlock;
 
-template <class R>
+template <class Products, class R = typename Products::Real>
 struct alignas(64) Scratch {
-  KeyBlock<R> block;
+  KeyBlock<Products> block;
   PerRow<R> weights[kKeyBlock], grad_scores[kKeyBlock], cap_slopes[kKeyBlock];
 };
 
-template <class R>
+template <class Products, class R = typename Products::Real>
 struct alignas(64) TileState {
-  PerRow<R> q[kAttentionMaxHeadSize], grad_out[kAttentionMaxHeadSize],
-      grad_q[kAttentionMaxHeadSize];
-  R plain_q[kTileRows<R> * kMostPitch], plain_grad_out[kTileRows<R> * kMostPitch];
+  typename Products::Columns q, grad_out;
+  typename Products::Rows plain_q, plain_grad_out;
+  PerRow<R> grad_q[kAttentionMaxHeadSize];
   /// `mean_pull` is the weighted mean of the weights' gradients, less that of lse.
   PerRow<R> lse, lse_rest, mean_pull;
 };
 
-template <class R>
+template <class Products>
 class HeadBackward {
+  using R = typename Products::Real;
   using V = Vec<R>;
 
  public:
-  HeadBackward(const Backward& pass, const Tasks::Task& task, int height, Scratch<R>& scratch,
-               TileState<R>* states)
+  HeadBackward(const Backward& pass, const Tasks::Task& task, int height,
+               Scratch<Products>& scratch, TileState<Products>* states)
       : pass_(pass),
         at_(task.at),
         head_(task.key_head),
@@ -59,7 +60,7 @@ class HeadBackward {
   void run_for_mask(Span range, const Strided<4>& sums) const {
     for (int64_t index = 0; index < Band<R>::count(pass_, at_, height_); ++index) {
       const Band<R> band(pass_, at_, head_, height_, index);
-      sweep(band, range, false, 1, false, [&](int i, const Keys<R>& keys) {
+      sweep(band, range, false, 1, false, [&](int i, Keys keys) {
         const QueryTile<R>& tile = band[i];
         for (int r = 0; r < tile.rows; ++r) {
           R* to = sums.at<R>(at_.row, tile.head_of(r), tile.query_of(r), keys.first);
@@ -80,15 +81,15 @@ class HeadBackward {
   template <class Body>
   void sweep(const Band<R>& band, Span range, bool reads_all, R scale, bool capped,
              const Body& body) const {
+    [[maybe_unused]] const typename Products::Scope scope;
     for (int i = 0; i < band.size; ++i) {
       const Span seen = overlap(range, band[i].seen_by_any);
       if (seen.begin < seen.end || reads_all) read(band[i], states_[i]);
     }
-    band.sweep(range, scratch_.block, [&](int i, const Keys<R>& keys) {
+    band.sweep(range, scratch_.block, true, [&](int i, Keys keys) {
       const QueryTile<R>& tile = band[i];
       score(tile, states_[i], keys);
-      tile.multiply(keys.v, keys.count, pass_.value_size, states_[i].grad_out,
-                    scratch_.grad_scores);
+      scratch_.block.v.multiply(tile, keys, states_[i].grad_out, scratch_.grad_scores);
       for (int r = 0; r < tile.rows; r += kLanes<R>)
         pass_softmax(tile, states_[i], keys, r, scale, capped);
       body(i, keys);
@@ -98,16 +99,17 @@ class HeadBackward {
   void take(int64_t index, Span range, bool with_queries, R* acc) const {
     const Band<R> band(pass_, at_, head_, height_, index);
     const bool capped = R(pass_.softcap) != 0;
-    sweep(band, range, with_queries, pass_.scale, capped, [&](int i, const Keys<R>& keys) {
+    sweep(band, range, with_queries, pass_.scale, capped, [&](int i, Keys keys) {
       const QueryTile<R>& tile = band[i];
-      TileState<R>& state = states_[i];
+      TileState<Products>& state = states_[i];
       if (with_queries)
-        tile.add_weighted(keys.k, keys.count, pass_.size, scratch_.grad_scores, state.grad_q);
+        scratch_.block.k.add_weighted(tile, keys, scratch_.grad_scores, state.grad_q);
       if (!acc) return;
-      R* first = acc + (keys.first - range.begin) * sums_pitch(pass_);
-      add_over_rows(tile, keys.count, scratch_.grad_scores, state.plain_q, pass_.size, first);
-      add_over_rows(tile, keys.count, scratch_.weights, state.plain_grad_out, pass_.value_size,
-                    first + pitch_for(pass_.size));
+      const int64_t pitch = sums_pitch(pass_);
+      R* first = acc + (keys.first - range.begin) * pitch;
+      state.plain_q.add_weighted(tile, keys.count, scratch_.grad_scores, pass_.size, first, pitch);
+      state.plain_grad_out.add_weighted(tile, keys.count, scratch_.weights, pass_.value_size,
+                                        first + pitch_for(pass_.size), pitch);
     });
     PerRow<R> ones;
     for (R& one : ones) one = 1;
@@ -115,39 +117,41 @@ class HeadBackward {
       band[i].write(pass_.grad_q, pass_.size, states_[i].grad_q, ones);
   }
 
-  void read(const QueryTile<R>& tile, TileState<R>& state) const {
-    tile.read(pass_.q, pass_.size, state.q, state.plain_q);
-    tile.read(pass_.grad_out, pass_.value_size, state.grad_out, state.plain_grad_out);
+  void read(const QueryTile<R>& tile, TileState<Products>& state) const {
+    state.q.read(tile, pass_.q, pass_.size);
+    state.plain_q.read(tile, pass_.q, pass_.size);
+    state.grad_out.read(tile, pass_.grad_out, pass_.value_size);
+    state.plain_grad_out.read(tile, pass_.grad_out, pass_.value_size);
     std::memset(state.grad_q, 0, pass_.size * sizeof(PerRow<R>));
-    R out[kMostPitch];
+    R out[kMostPitch], grad[kMostPitch];
     for (int r = 0; r < tile.vectors * kLanes<R>; ++r) {
       read_row(pass_.out, tile.offset(pass_.out, r), pass_.value_size, out);
+      read_row(pass_.grad_out, tile.offset(pass_.grad_out, r), pass_.value_size, grad);
       const R lse = tile.statistic(pass_.lse, r);
       const bool empty = lse == -kInfinity<R>;
       const R by_lse = pass_.grad_lse && !empty ? tile.statistic(pass_.grad_lse, r) : 0;
       state.lse[r] = empty ? 0 : lse;
       state.lse_rest[r] = tile.statistic(pass_.lse_rest, r);
-      state.mean_pull[r] =
-          dot(out, state.plain_grad_out + r * pitch_for(pass_.value_size), pass_.value_size) -
-          by_lse;
+      state.mean_pull[r] = dot(out, grad, pass_.value_size) - by_lse;
     }
   }
 
   /// As the forward pass did, to the bit: lse must cancel the largest score, however large.
-  void score(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys) const {
-    if (has_few_gqa_rows(pass_)) {
+  void score(const QueryTile<R>& tile, const TileState<Products>& state, Keys keys) const {
+    const auto& block = scratch_.block.k;
+    if (!has_few_gqa_rows(pass_)) {
+      block.multiply(tile, keys, state.q, scratch_.weights);
+    } else if constexpr (std::is_same_v<Products, InFloats<R>>) {
       for (int j = 0; j < keys.count; ++j)
-        multiply_gqa_rows(state.plain_q, tile.rows, pass_.size, keys.k + j * pitch_for(pass_.size),
+        multiply_gqa_rows(state.plain_q.values, tile.rows, pass_.size, block.row(keys.first + j),
                           scratch_.weights[j]);
-    } else {
-      tile.multiply(keys.k, keys.count, pass_.size, state.q, scratch_.weights);
     }
     tile.make_scores(keys, scratch_.weights, scratch_.cap_slopes);
   }
 
   /// Turns scores into weights, and the weights' gradients into those of the scores, times `scale`
   /// and the slope of any cap.
-  void pass_softmax(const QueryTile<R>& tile, const TileState<R>& state, const Keys<R>& keys, int r,
+  void pass_softmax(const QueryTile<R>& tile, const TileState<Products>& state, Keys keys, int r,
                     R scale, bool capped) const {
     const V lse = load(state.lse + r), rest = load(state.lse_rest + r),
             mean = load(state.mean_pull + r);
@@ -162,25 +166,18 @@ class HeadBackward {
     }
   }
 
-  void add_over_rows(const QueryTile<R>& tile, int keys, const PerRow<R>* by_key, const R* rows,
-                     int size, R* acc) const {
-    MicroGemm<R>{by_key[0], kTileRows<R>,      1,         rows, pitch_for(size),
-                 acc,       sums_pitch(pass_), tile.rows, true}
-        .run(keys, ceil_div(size, kLanes<R>));
-  }
-
   const Backward& pass_;
   const Place at_;
   const int64_t head_;
   const int height_;
-  Scratch<R>& scratch_;
-  TileState<R>* states_;
+  Scratch<Products>& scratch_;
+  TileState<Products>* states_;
 };
 
 /// A task takes a part of the mask that no other one adds to, through all that it is added to.
-template <class R>
+template <class Products, class R>
 void find_mask_gradients(const Backward& pass, const Context& context, int workers, int height,
-                         Scratch<R>* scratch, TileState<R>* states, R* acc) {
+                         Scratch<Products>* scratch, TileState<Products>* states, R* acc) {
   const int64_t* const shape = pass.mask_shape;
   const int64_t rows = shape[0], heads = shape[1], queries = shape[2], keys = shape[3];
   const int64_t elements = pass.mask_elements(), key_heads = heads == 1 ? 1 : pass.key_heads,
@@ -198,8 +195,8 @@ void find_mask_gradients(const Backward& pass, const Context& context, int worke
     for (int64_t row = own_rows.begin; row < own_rows.end; ++row) {
       for (int64_t head = own_heads.begin; head < own_heads.end; ++head) {
         // The height would change the order of a sum over keys.
-        HeadBackward<R>(pass, {pass.place(row), head}, keys == 1 ? 1 : height, scratch[worker],
-                        states + worker * height)
+        HeadBackward<Products>(pass, {pass.place(row), head}, keys == 1 ? 1 : height,
+                               scratch[worker], states + worker * height)
             .run_for_mask(own_keys, sums);
       }
     }
@@ -236,8 +233,9 @@ void find_sink_gradients(const Backward& pass, const Context& context, int worke
 
 template <Isa>
 void run_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
-  with_real_type(pass.q.dtype, [&]<class R>(R) {
-    using Head = HeadBackward<R>;
+  with_products(pass, [&]<class Products>(Products) {
+    using R = typename Products::Real;
+    using Head = HeadBackward<Products>;
     const int workers = threads_for_pass(context, pass),
               height = Band<R>::height_for(pass, workers);
     const bool known = has_known_lengths(pass.key_sequences);
@@ -253,8 +251,8 @@ void run_cpu(const Backward& pass, const Context& context, Workspace& workspace)
     const bool whole_heads = 5 * most_work * workers <= 7 * work;
     const int64_t sums_size = (whole_heads ? longest : kKeyRange) * Head::sums_pitch(pass);
     const Tasks tasks(pass, workspace);
-    auto* scratch = workspace.take<Scratch<R>>(workers);
-    auto* states = workspace.take<TileState<R>>(workers * height);
+    auto* scratch = workspace.take<Scratch<Products>>(workers);
+    auto* states = workspace.take<TileState<Products>>(workers * height);
     R* acc = workspace.take<R>(workers * sums_size);
     R* mask_acc = workspace.take<R>(ceil_div(pass.mask_elements(), kLanes<R>) * kLanes<R>);
     if (workspace.counting()) return;

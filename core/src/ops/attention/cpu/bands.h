@@ -4,7 +4,11 @@
 
 #include <optional>
 
-#include "ops/attention/cpu/tiles.h"
+#include "ops/attention/cpu/floats.h"
+
+#if defined(__AVX512F__)
+#include "ops/attention/cpu/pairs.h"
+#endif
 
 namespace polykern::attention {
 namespace {
@@ -17,9 +21,20 @@ POLYKERN_INLINE Span overlap(Span a, Span b) {
 template <class R>
 constexpr int kMostTiles = lesser(16, 256 / kTileRows<R>);
 
-template <class R>
-struct alignas(64) KeyBlock {
-  R k[kKeyBlock * kMostPitch], v[kKeyBlock * kMostPitch];
+/// Calls `body` with a value of the type that does the products. Few GQA rows stay in floats, so
+/// that their backward pass finds the scores that split-KV did.
+template <class Body>
+POLYKERN_INLINE void with_products(const Inputs& in, const Body& body) {
+#if defined(__AVX512F__)
+  if (in.q.dtype == DType::bfloat16 && !has_few_gqa_rows(in) && prefers_bfloat16_pairs())
+    return body(InPairs{});
+#endif
+  with_real_type(in.q.dtype, [&]<class R>(R) { body(InFloats<R>{}); });
+}
+
+template <class Products>
+struct KeyBlock {
+  typename Products::Block k, v;
 };
 
 template <class R>
@@ -49,25 +64,21 @@ class Band {
   const QueryTile<R>& operator[](int i) const { return *tiles_[i]; }
 
   /// Calls `body(i, keys)` for each block in `range`, with the part of it that tile i sees.
-  template <class Body>
-  void sweep(Span range, KeyBlock<R>& block, const Body& body) const {
-    const int k_pitch = pitch_for(in_.size), v_pitch = pitch_for(in_.value_size);
+  template <class Products, class Body>
+  void sweep(Span range, KeyBlock<Products>& block, bool backward, const Body& body) const {
     const Span all =
         overlap(range, {(*this)[0].seen_by_any.begin, (*this)[size - 1].seen_by_any.end});
     for (int64_t first = all.begin, end; first < all.end; first = end) {
       end = lesser((first / kKeyBlock + 1) * kKeyBlock, all.end);
-      for (int j = 0; j < end - first; ++j) {
-        read_row(in_.k, in_.key_offset(in_.k, at_, first + j, head_), in_.size,
-                 block.k + j * k_pitch);
-        read_row(in_.v, in_.key_offset(in_.v, at_, first + j, head_), in_.value_size,
-                 block.v + j * v_pitch);
-      }
+      const Keys keys{first, int(end - first)};
+      const auto in = [&](const Strided<4>& tokens) {
+        return [&](int64_t key) { return in_.key_offset(tokens, at_, key, head_); };
+      };
+      block.k.read(in_.k, in_.size, keys, in(in_.k), true, backward);
+      block.v.read(in_.v, in_.value_size, keys, in(in_.v), backward, !backward);
       for (int i = 0; i < size; ++i) {
         const Span seen = overlap({first, end}, (*this)[i].seen_by_any);
-        const int64_t skipped = seen.begin - first;
-        if (seen.begin >= seen.end) continue;
-        body(i, Keys<R>{block.k + skipped * k_pitch, block.v + skipped * v_pitch, seen.begin,
-                        int(seen.end - seen.begin)});
+        if (seen.begin < seen.end) body(i, Keys{seen.begin, int(seen.end - seen.begin)});
       }
     }
   }

@@ -6,38 +6,40 @@
 namespace polykern::attention {
 namespace {
 
-template <class R>
+template <class Products, class R = typename Products::Real>
 struct alignas(64) Scratch {
-  KeyBlock<R> block;
+  KeyBlock<Products> block;
   PerRow<R> weights[kKeyBlock];
 };
 
-template <class R>
+template <class Products, class R = typename Products::Real>
 struct alignas(64) TileState : RunningSoftmax<R> {
-  PerRow<R> q[kAttentionMaxHeadSize], out[kAttentionMaxHeadSize];
+  typename Products::Columns q;
+  PerRow<R> out[kAttentionMaxHeadSize];
 };
 
-template <class R>
-void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<R>& state) {
+template <class Products, class R>
+void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<Products>& state) {
   PerRow<R> factors;
   for (int r = 0; r < tile.rows; ++r)
     factors[r] = tile.close(pass, r, state.largest[r], state.total[r]);
   tile.write(pass.out, pass.value_size, state.out, factors);
 }
 
-template <class R>
-void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>& scratch,
-            TileState<R>* states) {
+template <class Products, class R>
+void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<Products>& scratch,
+            TileState<Products>* states) {
+  [[maybe_unused]] const typename Products::Scope scope;
   for (int i = 0; i < band.size; ++i) {
-    TileState<R>& state = states[i];
-    band[i].read(pass.q, pass.size, state.q);
+    TileState<Products>& state = states[i];
+    state.q.read(band[i], pass.q, pass.size);
     std::memset(state.out, 0, pass.value_size * sizeof(PerRow<R>));
     state.reset();
   }
-  band.sweep(all_keys, scratch.block, [&](int i, const Keys<R>& keys) {
+  band.sweep(all_keys, scratch.block, false, [&](int i, Keys keys) {
     const QueryTile<R>& tile = band[i];
-    TileState<R>& state = states[i];
-    tile.multiply(keys.k, keys.count, pass.size, state.q, scratch.weights);
+    TileState<Products>& state = states[i];
+    scratch.block.k.multiply(tile, keys, state.q, scratch.weights);
     tile.make_scores(keys, scratch.weights);
     for (int r = 0; r < tile.rows; r += kLanes<R>) {
       const Vec<R> rescale = state.update(tile, keys, r, scratch.weights);
@@ -45,7 +47,7 @@ void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<R>&
       for (int c = 0, size = pass.value_size; c < size; ++c)
         store(state.out[c] + r, load(state.out[c] + r) * rescale);
     }
-    tile.add_weighted(keys.v, keys.count, pass.value_size, scratch.weights, state.out);
+    scratch.block.v.add_weighted(tile, keys, scratch.weights, state.out);
   });
   for (int i = 0; i < band.size; ++i) finish(pass, band[i], states[i]);
 }
@@ -83,12 +85,13 @@ void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) 
     append(pass, pass.v, pass.new_v, pass.value_size);
   }
   if (has_few_gqa_rows(pass)) return forward_split_cpu<kIsa>(pass, context, workspace);
-  with_real_type(pass.q.dtype, [&]<class R>(R) {
+  with_products(pass, [&]<class Products>(Products) {
+    using R = typename Products::Real;
     const int workers = threads_for_pass(context, pass),
               height = Band<R>::height_for(pass, workers);
     const Tasks tasks(pass, workspace);
-    auto* scratch = workspace.take<Scratch<R>>(workers);
-    auto* states = workspace.take<TileState<R>>(workers * height);
+    auto* scratch = workspace.take<Scratch<Products>>(workers);
+    auto* states = workspace.take<TileState<Products>>(workers * height);
     if (workspace.counting()) return;
 
     zero_padding(context, pass.query_sequences, pass.out, pass.heads, pass.value_size);

@@ -3,6 +3,7 @@
 // channels. Splits depend on the lengths alone and are joined in order, so threads change no bits.
 #include <optional>
 
+#include "cpu/prefetch.h"
 #include "ops/attention/cpu/tiles.h"
 
 namespace polykern::attention {
@@ -27,12 +28,6 @@ struct Step {
       k[j] = in.key_offset(in.k, at, first + j, 0), v[j] = in.key_offset(in.v, at, first + j, 0);
   }
 };
-
-POLYKERN_INLINE void prefetch_row(const Strided<4>& tensor, int64_t offset, int size) {
-  const int width = size_of(tensor.dtype);
-  const char* row = static_cast<const char*>(tensor.data) + offset * width;
-  for (int byte = 0; byte < size * width; byte += 64) __builtin_prefetch(row + byte, 0, 2);
-}
 
 template <class R>
 class Split {
@@ -124,7 +119,7 @@ class Split {
   }
 
   void add(const QueryTile<R>& tile, const Step& step, int64_t partial, Scratch<R>& scratch) const {
-    const Keys<R> keys{nullptr, scratch.values, step.first, step.count};
+    const Keys keys{step.first, step.count};
     tile.make_scores(keys, scratch.weights);
     PerRow<R> rescales;
     for (int r = 0; r < gqa_rows_; r += kLanes<R>)
@@ -134,8 +129,15 @@ class Split {
       for (int i = 0; rescales[r] != 1 && i < pass_.value_size; i += kLanes<R>)
         store(acc + i, load(acc + i) * rescales[r]);
     }
-    MicroGemm<R>{scratch.weights[0],         1,      kTileRows<R>, keys.v, pitch_,
-                 accumulator_of(partial, 0), pitch_, keys.count,   true}
+    MicroGemm<R>{scratch.weights[0],
+                 1,
+                 kTileRows<R>,
+                 scratch.values,
+                 pitch_,
+                 accumulator_of(partial, 0),
+                 pitch_,
+                 keys.count,
+                 true}
         .run(gqa_rows_, ceil_div(pass_.value_size, kLanes<R>));
   }
 

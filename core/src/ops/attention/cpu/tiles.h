@@ -7,6 +7,7 @@
 #include "cpu/micro_gemm.h"
 #include "cpu/padding.h"
 #include "cpu/rows.h"
+#include "cpu/transpose.h"
 #include "math/reductions.h"
 #include "ops/attention/dropout.h"
 #include "ops/attention/kernels.h"
@@ -32,10 +33,8 @@ using PerRow = R[kTileRows<R>];
 POLYKERN_INLINE int pitch_for(int size) { return ceil_div(size, 16) * 16 | 16; }
 constexpr int kMostPitch = kAttentionMaxHeadSize + 16;
 
-/// Keys of one block and their values, in the type of the arithmetic.
-template <class R>
+/// A run of keys within one block.
 struct Keys {
-  const R *k, *v;
   int64_t first;
   int count;
 };
@@ -127,42 +126,22 @@ class QueryTile {
   int64_t head_of(int r) const { return heads_[r]; }
   int64_t query_of(int r) const { return queries_[r]; }
 
-  /// Fills `columns` with the transpose of the tile's rows, and `plain`, if given, with the rows.
-  void read(const Strided<4>& tokens, int size, PerRow<R>* columns, R* plain = nullptr) const {
-    R spare[kMostPitch];
-    for (int r = 0; r < vectors * kLanes<R>; ++r) {
-      R* row = plain ? plain + r * pitch_for(size) : spare;
-      read_row(tokens, offset(tokens, r), size, row);
-      for (int i = 0; i < size; ++i) columns[i][r] = row[i];
-    }
-  }
-
-  void write(const Strided<4>& tokens, int size, const PerRow<R>* columns,
+  /// Writes the transpose of `channels`, with each row times its factor.
+  void write(const Strided<4>& tokens, int size, const PerRow<R>* channels,
              const PerRow<R>& factors) const {
-    R row[kMostPitch] = {};
+    alignas(64) R lines[kLanes<R>][kMostPitch];
     for (int r = 0; r < rows; ++r) {
-      for (int i = 0; i < size; ++i) row[i] = columns[i][r] * factors[r];
-      write_row(tokens, offset(tokens, r), size, row);
+      if (r % kLanes<R> == 0)
+        transpose(channels[0] + r, kRows, size, kLanes<R>, lines[0], kMostPitch);
+      R* const line = lines[r % kLanes<R>];
+      for (int i = 0; i < size; i += kLanes<R>) store(line + i, load(line + i) * factors[r]);
+      write_row(tokens, offset(tokens, r), size, line);
     }
-  }
-
-  /// to[j] = the block's row j times `columns`.
-  void multiply(const R* block, int count, int size, const PerRow<R>* columns,
-                PerRow<R>* to) const {
-    MicroGemm<R>{block, pitch_for(size), 1, columns[0], kRows, to[0], kRows, size, false}.run(
-        count, vectors);
-  }
-
-  /// columns += the block's transpose times `weights`.
-  void add_weighted(const R* block, int count, int size, const PerRow<R>* weights,
-                    PerRow<R>* columns) const {
-    MicroGemm<R>{block, 1, pitch_for(size), weights[0], kRows, columns[0], kRows, count, true}.run(
-        size, vectors);
   }
 
   /// From the products of q and k, in place. Hidden keys score -inf. `cap_slopes`, if given, gets
   /// the derivative of any softcap.
-  void make_scores(const Keys<R>& keys, PerRow<R>* scores, PerRow<R>* cap_slopes = nullptr) const {
+  void make_scores(Keys keys, PerRow<R>* scores, PerRow<R>* cap_slopes = nullptr) const {
     const auto update = [&](const auto& body) {
       for (int j = 0; j < keys.count; ++j) {
         for (int r = 0; r < vectors * kLanes<R>; r += kLanes<R>)
@@ -212,7 +191,7 @@ class QueryTile {
   Span seen_by_any;
 
  private:
-  void apply_mask(const Keys<R>& keys, PerRow<R>* scores) const {
+  void apply_mask(Keys keys, PerRow<R>* scores) const {
     const Strided<4>& mask = in_.mask;
     R added[kKeyBlock];
     for (int r = 0; r < rows; ++r) {
@@ -247,7 +226,7 @@ struct RunningSoftmax {
   }
 
   /// Turns one vector of rows' scores into weights, and returns the factor for their accumulators.
-  Vec<R> update(const QueryTile<R>& tile, const Keys<R>& keys, int r, PerRow<R>* weights) {
+  Vec<R> update(const QueryTile<R>& tile, Keys keys, int r, PerRow<R>* weights) {
     using V = Vec<R>;
     const int count = keys.count;
     const V before = load(largest + r);

@@ -71,6 +71,11 @@ struct Source : DenseSource {
     if constexpr (std::is_same_v<R, float>) done = decode_vectors(*weight, row, column, size, to);
     if (done < size) quantize::decode(*weight, row, column + done, size - done, to + done);
   }
+
+  POLYKERN_INLINE void prefetch(int64_t row, int64_t column, int size) const {
+    const int shift = weight && weight->nibbles();
+    DenseSource::prefetch(row, column >> shift, size >> shift);
+  }
 };
 
 Source source_of(const RowsView& x) { return {{Operand{x}.natural()}}; }
