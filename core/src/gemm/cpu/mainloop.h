@@ -40,6 +40,20 @@ void read_block(const Source& source, const Window& at, bool mn_major, Word (*to
   }
 }
 
+/// Writes `count` rows of `size` results, whose accumulators are the columns of `acc`.
+template <class Word, class Acc>
+void finish_transposed(const Epilogue& last, int64_t row, int64_t column, int count, int size,
+                       const Acc (*acc)[kWide + kPad]) {
+  alignas(64) Acc lines[kLanes<Word>][kTall + kPad];
+  for (int i = 0; i < count; ++i) {
+    if (i % kLanes<Word> == 0) {
+      transpose(reinterpret_cast<const Word*>(acc[0] + i), kWide + kPad, size, kLanes<Word>,
+                reinterpret_cast<Word*>(lines[0]), kTall + kPad);
+    }
+    finish(last, row + i, column, size, lines[i % kLanes<Word>]);
+  }
+}
+
 /// Tall tiles convert the wide operand less often, but every worker needs as many as the others.
 /// 32 divides it, as quantised sources need. Results do not depend on it.
 POLYKERN_INLINE int64_t tile_height(int64_t height, int64_t across, int workers) {
@@ -85,8 +99,8 @@ void multiply_as(const Products& products, const Source& left, const Source& rig
         }
         for (int i = 0; i < rows && !swapped; ++i)
           finish(last, top + i, first, columns, scratch.acc[i]);
-        for (int i = 0; i < columns && swapped; ++i)
-          finish_gathered<kTall>(last, first + i, top, rows, scratch.acc[0] + i, kWide + kPad);
+        if (swapped)
+          finish_transposed<typename Products::Word>(last, first, top, columns, rows, scratch.acc);
       });
 }
 

@@ -47,7 +47,7 @@ class HeadBackward {
   /// `acc` has room for the gradients of these keys and values.
   void run_for_keys(Span keys, bool with_queries, R* acc) const {
     std::memset(acc, 0, (keys.end - keys.begin) * sums_pitch(pass_) * sizeof(R));
-    for (int64_t band = 0; band < Band<R>::count(pass_, at_, height_); ++band)
+    for (int64_t band = 0; band < Band<Products>::count(pass_, at_, height_); ++band)
       take(band, keys, with_queries, acc);
     for (int64_t key = keys.begin; key < keys.end; ++key, acc += sums_pitch(pass_)) {
       write_row(pass_.grad_k, pass_.key_offset(pass_.grad_k, at_, key, head_), pass_.size, acc);
@@ -58,8 +58,8 @@ class HeadBackward {
 
   /// Adds the gradients of these keys' scores to `sums`, which has the mask's shape.
   void run_for_mask(Span range, const Strided<4>& sums) const {
-    for (int64_t index = 0; index < Band<R>::count(pass_, at_, height_); ++index) {
-      const Band<R> band(pass_, at_, head_, height_, index);
+    for (int64_t index = 0; index < Band<Products>::count(pass_, at_, height_); ++index) {
+      const Band<Products> band(pass_, at_, head_, height_, index);
       sweep(band, range, false, 1, false, [&](int i, Keys keys) {
         const QueryTile<R>& tile = band[i];
         for (int r = 0; r < tile.rows; ++r) {
@@ -79,7 +79,7 @@ class HeadBackward {
   /// Calls `body(i, keys)` with the weights, and the scores' gradients times `scale`, in the
   /// scratch.
   template <class Body>
-  void sweep(const Band<R>& band, Span range, bool reads_all, R scale, bool capped,
+  void sweep(const Band<Products>& band, Span range, bool reads_all, R scale, bool capped,
              const Body& body) const {
     [[maybe_unused]] const typename Products::Scope scope;
     for (int i = 0; i < band.size; ++i) {
@@ -97,7 +97,7 @@ class HeadBackward {
   }
 
   void take(int64_t index, Span range, bool with_queries, R* acc) const {
-    const Band<R> band(pass_, at_, head_, height_, index);
+    const Band<Products> band(pass_, at_, head_, height_, index);
     const bool capped = R(pass_.softcap) != 0;
     sweep(band, range, with_queries, pass_.scale, capped, [&](int i, Keys keys) {
       const QueryTile<R>& tile = band[i];
@@ -237,7 +237,7 @@ void run_cpu(const Backward& pass, const Context& context, Workspace& workspace)
     using R = typename Products::Real;
     using Head = HeadBackward<Products>;
     const int workers = threads_for_pass(context, pass),
-              height = Band<R>::height_for(pass, workers);
+              height = Band<Products>::height_for(pass, workers);
     const bool known = has_known_lengths(pass.key_sequences);
     int64_t longest = known ? 0 : greater<int64_t>(pass.key_sequences.length, kKeyRange);
     double work = 0, most_work = 0;
@@ -265,13 +265,13 @@ void run_cpu(const Backward& pass, const Context& context, Workspace& workspace)
     zero_padding(context, pass.key_sequences, pass.grad_v, pass.key_heads, pass.value_size);
     const auto ranges = [](const Place& at) { return ceil_div(at.keys, kKeyRange); };
     const auto parts = [&](const Place& at) {
-      return whole_heads ? 1 : ranges(at) + Band<R>::count(pass, at, height);
+      return whole_heads ? 1 : ranges(at) + Band<Products>::count(pass, at, height);
     };
     tasks.run(context, workers, parts, [&](int64_t worker, const Tasks::Task& task) {
       const Head head(pass, task, height, scratch[worker], states + worker * height);
       R* own = acc + worker * sums_size;
       if (whole_heads) return head.run_for_keys({0, task.at.keys}, true, own);
-      const int64_t bands = Band<R>::count(pass, task.at, height);
+      const int64_t bands = Band<Products>::count(pass, task.at, height);
       if (task.part < bands) return head.run_for_queries(task.part);
       // The first keys, which causal rows see most, are handed out first.
       const int64_t first = (bands + ranges(task.at) - 1 - task.part) * kKeyRange;

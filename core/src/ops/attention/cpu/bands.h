@@ -17,10 +17,6 @@ POLYKERN_INLINE Span overlap(Span a, Span b) {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
-/// More would push a band's rows out of the L2 cache.
-template <class R>
-constexpr int kMostTiles = lesser(16, 256 / kTileRows<R>);
-
 /// Calls `body` with a value of the type that does the products. Few GQA rows stay in floats, so
 /// that their backward pass finds the scores that split-KV did.
 template <class Body>
@@ -37,8 +33,10 @@ struct KeyBlock {
   typename Products::Block k, v;
 };
 
-template <class R>
+template <class Products>
 class Band {
+  using R = typename Products::Real;
+
  public:
   /// `height` is the number of tiles in every band but the last.
   Band(const Inputs& in, const Place& at, int64_t key_head, int height, int64_t index)
@@ -58,13 +56,13 @@ class Band {
     const int64_t rows = in.query_sequences.rows * in.query_sequences.length * in.heads,
                   fair = rows / (kTileRows<R> * 4 * workers),
                   whole = ceil_div(in.query_sequences.length * in.group, kTileRows<R>);
-    return clamped<int64_t>(lesser(fair, whole), 1, kMostTiles<R>);
+    return clamped<int64_t>(lesser(fair, whole), 1, Products::kMostTiles);
   }
 
   const QueryTile<R>& operator[](int i) const { return *tiles_[i]; }
 
   /// Calls `body(i, keys)` for each block in `range`, with the part of it that tile i sees.
-  template <class Products, class Body>
+  template <class Body>
   void sweep(Span range, KeyBlock<Products>& block, bool backward, const Body& body) const {
     const Span all =
         overlap(range, {(*this)[0].seen_by_any.begin, (*this)[size - 1].seen_by_any.end});
@@ -89,7 +87,7 @@ class Band {
   const Inputs& in_;
   const Place at_;
   const int64_t head_;
-  std::optional<QueryTile<R>> tiles_[kMostTiles<R>];
+  std::optional<QueryTile<R>> tiles_[Products::kMostTiles];
 };
 
 /// Numbers the parts of every key head of every sequence, so that threads can share them out.

@@ -11,6 +11,8 @@ struct InFloats {
   using Real = R;
   struct Scope {};
   static constexpr int kRows = kTileRows<R>;
+  /// In a band. More would push its rows out of the L2 cache.
+  static constexpr int kMostTiles = lesser(16, 256 / kRows);
 
   /// A tile's queries or the like, with a channel to a row.
   struct alignas(64) Columns {

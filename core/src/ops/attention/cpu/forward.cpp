@@ -26,9 +26,9 @@ void finish(const Forward& pass, const QueryTile<R>& tile, const TileState<Produ
   tile.write(pass.out, pass.value_size, state.out, factors);
 }
 
-template <class Products, class R>
-void attend(const Forward& pass, const Band<R>& band, Span all_keys, Scratch<Products>& scratch,
-            TileState<Products>* states) {
+template <class Products, class R = typename Products::Real>
+void attend(const Forward& pass, const Band<Products>& band, Span all_keys,
+            Scratch<Products>& scratch, TileState<Products>* states) {
   [[maybe_unused]] const typename Products::Scope scope;
   for (int i = 0; i < band.size; ++i) {
     TileState<Products>& state = states[i];
@@ -88,7 +88,7 @@ void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) 
   with_products(pass, [&]<class Products>(Products) {
     using R = typename Products::Real;
     const int workers = threads_for_pass(context, pass),
-              height = Band<R>::height_for(pass, workers);
+              height = Band<Products>::height_for(pass, workers);
     const Tasks tasks(pass, workspace);
     auto* scratch = workspace.take<Scratch<Products>>(workers);
     auto* states = workspace.take<TileState<Products>>(workers * height);
@@ -98,9 +98,9 @@ void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) 
     zero_statistics<R>(pass, pass.lse);
     zero_statistics<R>(pass, pass.lse_rest);
     tasks.run(
-        context, workers, [&](const Place& at) { return Band<R>::count(pass, at, height); },
+        context, workers, [&](const Place& at) { return Band<Products>::count(pass, at, height); },
         [&](int64_t worker, const Tasks::Task& task) {
-          const Band<R> band(pass, task.at, task.key_head, height, task.part);
+          const Band<Products> band(pass, task.at, task.key_head, height, task.part);
           attend(pass, band, {0, task.at.keys}, scratch[worker], states + worker * height);
         });
   });

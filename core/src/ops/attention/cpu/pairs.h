@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/packed_gemm.h"
+#include "cpu/prefetch.h"
 #include "ops/attention/cpu/tiles.h"
 
 namespace polykern::attention {
@@ -14,6 +15,7 @@ struct InPairs {
   using Tile = QueryTile<float>;
   using V = Vec<float>;
   static constexpr int kRows = kTileRows<float>, kMostWords = kAttentionMaxHeadSize / 2;
+  static constexpr int kMostTiles = 8;
   /// The keys, or a tile's rows, whose pairs fill a vector.
   static constexpr int kRun = 2 * kLanes<float>;
   static_assert(kKeyBlock % kRun == 0);
@@ -83,7 +85,9 @@ struct InPairs {
           const BFloat16* both[2] = {};
           for (int i = 0, place = run + 2 * pair; i < 2; ++i, ++place) {
             if (place < begin || place >= end) continue;
-            both[i] = row_of(tokens, offset_of(keys.first - begin + place), size, spare[i]);
+            const int64_t key = keys.first - begin + place;
+            if (place + kAhead < end) prefetch_row(tokens, offset_of(key + kAhead), size);
+            both[i] = row_of(tokens, offset_of(key), size, spare[i]);
             if (to_multiply) pack_along(both[i], size, rows_ + place * pitch_);
           }
           if (to_weigh) pack_across<BFloat16>(both, size, lines[pair]);
@@ -119,7 +123,7 @@ struct InPairs {
     }
 
    private:
-    static constexpr int kWords = kKeyBlock / 2;
+    static constexpr int kWords = kKeyBlock / 2, kAhead = 8;
 
     /// They may be NaN, which a weight of 0 would not hide.
     const float* without_other_keys(const float* from, int begin, int end) {

@@ -179,9 +179,11 @@ class QueryTile {
     }
   }
 
+  bool drops() const { return in_.dropout != 0; }
+
   /// What dropout makes of one key's `values` in the vector of rows from r on.
   POLYKERN_INLINE V drop(V values, int64_t key, int r) const {
-    if (in_.dropout == 0) return values;
+    if (!drops()) return values;
     using Signed = typename VectorOf<int32_t, kLanes<R>>::type;
     const Words drawn = draw(secrets_[0][r / kLanes<R>], secrets_[1][r / kLanes<R>], key) >> 8;
     return __builtin_convertvector(Signed(drawn), V) < threshold_ ? V{} : values * boost_;
@@ -230,17 +232,24 @@ struct RunningSoftmax {
     using V = Vec<R>;
     const int count = keys.count;
     const V before = load(largest + r);
-    V most = before, sum{};
-    for (int j = 0; j < count; ++j) {
-      const V score = load(weights[j] + r);
-      most = score > most ? score : most;
+    const auto larger = [](V a, V b) { return a > b ? a : b; };
+    // Four chains, so that no comparison waits for the one before.
+    V chains[4] = {before, before, before, before}, sum{};
+    for (int j = 0; j < count; j += 4) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i)
+        chains[i] = larger(load(weights[lesser(j + i, count - 1)] + r), chains[i]);
     }
+    const V most = larger(larger(chains[0], chains[1]), larger(chains[2], chains[3]));
     const V base = most == -kInfinity<R> ? V{} : most, rescale = cpu::exp(before - base);
+#pragma GCC unroll 2
     for (int j = 0; j < count; ++j) {
       const V weight = cpu::exp(load(weights[j] + r) - base);
       sum += weight;
-      store(weights[j] + r, tile.drop(weight, keys.first + j, r));
+      store(weights[j] + r, weight);
     }
+    for (int j = 0; tile.drops() && j < count; ++j)
+      store(weights[j] + r, tile.drop(load(weights[j] + r), keys.first + j, r));
     store(largest + r, most);
     store(total + r, load(total + r) * rescale + sum);
     return rescale;
