@@ -29,7 +29,7 @@ struct Batch {
   template <class Source>
   __device__ int take(Key above, int wanted, const Source& for_each_key) {
     if (collect(0, above, for_each_key) > kBatchSize) {
-      collect(bound_for(above, wanted, for_each_key), above, for_each_key);
+      collect(bound_for(above, wanted, kBatchSize, for_each_key), above, for_each_key);
     }
     const int count = count_;
     for (int i = threadIdx.x; i < count; i += kThreads) {
@@ -41,6 +41,19 @@ struct Batch {
     }
     __syncthreads();
     return count;
+  }
+
+  /// A bound that the `count` greatest keys below `above` reach, and no other.
+  template <class Source>
+  __device__ Key cut_after(Key above, int count, const Source& for_each_key) {
+    __syncthreads();
+    if (threadIdx.x == 0) count_ = 0;
+    __syncthreads();
+    int own = 0;
+    for_each_key([&](Key key) { own += key < above; });
+    atomicAdd(&count_, own);
+    __syncthreads();
+    return count_ > count ? bound_for(above, count, count, for_each_key) : 0;
   }
 
  private:
@@ -64,7 +77,7 @@ struct Batch {
   }
 
   template <class Source>
-  __device__ Key bound_for(Key above, int wanted, const Source& for_each_key) {
+  __device__ Key bound_for(Key above, int wanted, int room, const Source& for_each_key) {
     Key least = 0, most = above - 1;  // The keys that share the digits found so far.
     int passed = 0;                   // How many are greater than those.
     for (int shift = 64 - kDigitBits;; shift = greater(shift - kDigitBits, 0)) {
@@ -87,7 +100,7 @@ struct Batch {
       passed = passed_;
       least += Key(digit_) << shift;
       most = lesser(most, least + ((Key{1} << shift) - 1));
-      if (passed + bins_[digit_] <= kBatchSize) return least;
+      if (passed + bins_[digit_] <= room) return least;
       __syncthreads();
     }
   }

@@ -1,11 +1,11 @@
 // Greedy NMS in two launches, each drawing sorted batches as batches.cuh describes.
 //   suppress  a block takes one class of one image, a wave's width of candidates at a time. Its
 //             waves share out their IoUs with the survivors and with each other, and then one wave
-//             walks through them in order.
+//             walks through them in order. Each batch costs a scan of all the scores, so after one
+//             with hardly any survivors, the rest are sifted for those that are suppressed already.
 //   merge     a block takes one image, and reports the best of its classes' survivors.
 #include "gpu/runtime/launch.cuh"
-#include "ops/nms/batches.cuh"
-#include "ops/nms/kernels.h"
+#include "ops/nms/candidates.cuh"
 
 namespace polykern::nms {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 using gpu::Access;
 using gpu::kWaveSize;
 constexpr int kWaves = kThreads / kWaveSize;
+/// Sifting pays if more candidates are left than this, and fewer than one in 16 survived.
+constexpr int kFewLeft = 4 * kBatchSize, kPoorYield = 16;
 
 struct alignas(16) StoredBox : Box<float> {};
 
@@ -21,6 +23,7 @@ struct Parameters : Call {
   Key* survivor_keys;
   StoredBox* survivor_boxes;
   int* survivor_counts;
+  uint16_t* flags;
 };
 
 /// NaN suppresses.
@@ -85,32 +88,15 @@ __global__ __launch_bounds__(kThreads) void suppress_kernel(const Parameters cal
   if (threadIdx.x == 0) state.kept = 0, state.threshold = call.iou_threshold;
   __syncthreads();
 
-  const T* scores = call.scores.at<T>(image, label, 0);
-  const float least_score = call.score_threshold;
-  const auto for_each_key = [&](const auto& visit) {
-    constexpr int kInFlight = 12;
-    for (int first = threadIdx.x; first < call.boxes_per_class; first += kInFlight * kThreads) {
-      T values[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        values[i] = scores[lesser(first + i * kThreads, call.boxes_per_class - 1) *
-                           call.scores.inner_stride()];
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int number = first + i * kThreads;
-        const float score = gpu::to_float(values[i]);
-        if (number < call.boxes_per_class && score > least_score)
-          visit(key_of(gpu::sort_key(score), number));
-      }
-    }
-  };
-
+  Candidates<T> candidates(call, image, label, call.flags + blockIdx.x * flag_words(call));
+  const StoredBox* const survivors =
+      call.survivor_boxes + int64_t{blockIdx.x} * call.most_survivors;
   Key above = ~Key{0};
-  int left = label == call.background ? 0 : call.most_candidates;
+  int left = label == call.background ? 0 : call.most_candidates, sifted_by = 0;
+  float sifted_at = call.iou_threshold;
   while (left > 0 && state.kept < call.most_survivors) {
-    const int wanted = lesser(left, kBatchSize / 2);
-    const int count = lesser(left, batch.take(above, wanted, for_each_key));
+    const int wanted = lesser(left, kBatchSize / 2), kept_before = state.kept;
+    const int count = lesser(left, batch.take(above, wanted, candidates));
     for (int i = threadIdx.x; i < count; i += kThreads) {
       boxes[i] = {call.box<float, Access>(image, label, number_of(batch.sorted[i]))};
     }
@@ -121,6 +107,26 @@ __global__ __launch_bounds__(kThreads) void suppress_kernel(const Parameters cal
     if (count < wanted) break;
     left -= count;
     above = batch.sorted[count - 1];
+
+    const int kept = state.kept;
+    if (left <= kFewLeft || kept == call.most_survivors ||
+        (kept - kept_before) * kPoorYield > count)
+      continue;
+    // Dropped candidates go uncounted, so those past pre_top_k must go with the first.
+    const bool cuts = sifted_by == 0 && call.most_candidates < call.boxes_per_class;
+    const Key least = cuts ? batch.cut_after(above, left, candidates) : 0;
+    // The threshold never rises, so whatever is suppressed now stays so.
+    const float threshold = state.threshold;
+    const int newest = threshold == sifted_at ? sifted_by : 0;
+    candidates.drop_if([&](Key key) {
+      if (key < least || key >= above) return true;
+      const Box<float> box = call.box<float, Access>(image, label, number_of(key));
+      for (int i = newest; i < kept; ++i) {
+        if (overlap(call, box, StoredBox(survivors[i])) > threshold) return true;
+      }
+      return false;
+    });
+    sifted_by = kept, sifted_at = threshold;
   }
   if (threadIdx.x == 0) call.survivor_counts[blockIdx.x] = state.kept;
 }
@@ -131,19 +137,19 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const Parameters call) 
   const Key* keys = call.survivor_keys + image * call.classes * call.most_survivors;
   // A survivor's place in `keys` orders ties by class, and then as its class did.
   const auto for_each_key = [&](const auto& visit) {
-    constexpr int kLanesPerClass = 4, kInFlight = 8;
+    constexpr int kLanesPerClass = 4, kAtOnce = 8;
     for (int label = threadIdx.x / kLanesPerClass; label < call.classes;
          label += kThreads / kLanesPerClass) {
       const int begin = label * call.most_survivors;
       const int count = call.survivor_counts[image * call.classes + label];
       for (int first = threadIdx.x % kLanesPerClass; first < count;
-           first += kInFlight * kLanesPerClass) {
-        uint32_t scores[kInFlight];
+           first += kAtOnce * kLanesPerClass) {
+        uint32_t scores[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i)
+        for (int i = 0; i < kAtOnce; ++i)
           scores[i] = keys[begin + lesser(first + i * kLanesPerClass, count - 1)] >> 32;
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
+        for (int i = 0; i < kAtOnce; ++i) {
           const int place = first + i * kLanesPerClass;
           if (place < count) visit(key_of(scores[i], begin + place));
         }
@@ -178,6 +184,8 @@ void run_gpu(const MulticlassNms& op, const Context& context, Workspace& workspa
   call.survivor_keys = workspace.take<Key>(lists * call.most_survivors);
   call.survivor_boxes = workspace.take<StoredBox>(lists * call.most_survivors);
   call.survivor_counts = workspace.take<int>(lists);
+  call.flags =
+      workspace.take<uint16_t>(call.most_candidates > kFewLeft ? lists * flag_words(call) : 0);
   if (workspace.counting()) return;
   gpu::with_float_type(op.scores.dtype, [&]<class T>(T) {
     gpu::launch(context, suppress_kernel<T>, {lists, kThreads}, call);

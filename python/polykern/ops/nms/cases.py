@@ -56,6 +56,18 @@ def _odd_scores(arguments: Arguments) -> None:
     scores[..., 3::7] = -np.inf
 
 
+def _crowds(arguments: Arguments) -> None:
+    """Most boxes are near twins of one of a few, and each crowd has its own range of scores."""
+    boxes, scores = arguments["boxes"], arguments["scores"]
+    crowd = np.arange(boxes.shape[1]) % 9
+    boxes += 24.0 * crowd[:, None]
+    scores += crowd
+
+
+def _crowded(**options: Any) -> Callable[[np.random.Generator], Arguments]:
+    return inputs(1, 2, 7000, canvas=4, sides=(40, 44), edit=_crowds, **options)
+
+
 CASES = (
     Case(NMS, "plain", inputs(3, 4, 60, max_detections=40), everywhere=True),
     Case(
@@ -96,6 +108,9 @@ CASES = (
         "pre_top_k cuts a batch",
         inputs(1, 2, 2500, levels=64, pre_top_k=777, max_detections=900),
     ),
+    Case(NMS, "crowds", _crowded(iou_threshold=0.5)),
+    Case(NMS, "crowds, with eta", _crowded(iou_threshold=0.9375, eta=0.96875)),
+    Case(NMS, "pre_top_k cuts the crowds", _crowded(iou_threshold=0.8125, pre_top_k=4700)),
     Case(NMS, "many survivors", inputs(1, 3, 1200, canvas=250, sides=(1, 5), max_detections=3000)),
     Case(NMS, "many classes", inputs(2, 700, 9, levels=32)),
     Case(NMS, "no candidates", inputs(2, 3, 20, score_threshold=1.0)),
