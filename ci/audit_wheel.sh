@@ -19,13 +19,16 @@ others=$(find "$files" -name '*.so*' ! -name libpolykern.so -exec readelf -d {} 
   grep -vE '\[(libpolykern|libstdc\+\+|libgcc_s|lib(c|m|dl|rt|pthread)|ld-linux[^.]*)\.so' || true)
 [[ -z $others ]] || fail "links more than the system's libraries: $others"
 
-for package in nanobind apache-tvm-ffi nvidia-cutlass; do
+packages=(nanobind apache-tvm-ffi)
+if [[ $wheel != *aarch64* ]]; then
+  packages+=(nvidia-cutlass)
+  library=$(echo "$files"/polykern/lib/libpolykern.so.*)
+  code=$(cuobjdump --list-elf "$library" && cuobjdump --list-ptx "$library")
+  for kind in sm_80.cubin sm_90a.cubin sm_80.ptx; do
+    [[ $code == *$kind* ]] || fail "holds no $kind"
+  done
+fi
+for package in "${packages[@]}"; do
   compgen -G "$files/polykern/notices/$package/LICENSE*" >/dev/null || fail "lacks $package's notice"
-done
-
-library=$(echo "$files"/polykern/lib/libpolykern.so.*)
-code=$(cuobjdump --list-elf "$library" && cuobjdump --list-ptx "$library")
-for kind in sm_80.cubin sm_90a.cubin sm_80.ptx; do
-  [[ $code == *$kind* ]] || fail "holds no $kind"
 done
 echo "$wheel passes its audit."

@@ -12,14 +12,17 @@ permissions:
 
 jobs:
   wheel:
-    runs-on: ubuntu-24.04
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - run: pipx run 'cibuildwheel>=3,<4' --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
-          name: wheel
+          name: wheel-${{ runner.arch }}
           path: dist/*.whl
           if-no-files-found: error
 

@@ -7,6 +7,10 @@ foreach(source ${tests})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endforeach()
 
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  target_compile_definitions(test_thread_pool PRIVATE POLYKERN_UNDER_QEMU)
+endif()
+
 file(GLOB calls CONFIGURE_DEPENDS calls/*.cpp)
 target_sources(test_outputs PRIVATE ${calls})
 target_include_directories(test_outputs PRIVATE .)

@@ -41,6 +41,7 @@ int main() {
   every_task_runs_once();
   rival.join();
 
+#ifndef POLYKERN_UNDER_QEMU  // It aborts when a forked child starts a thread.
   if (fork() == 0) {
     tasks_run_side_by_side();
     _exit(0);
@@ -48,4 +49,5 @@ int main() {
   int status = -1;
   ::wait(&status);
   EXPECT(status == 0);
+#endif
 }

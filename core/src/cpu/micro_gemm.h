@@ -8,7 +8,7 @@ namespace polykern::cpu {
 namespace {
 
 /// As many vectors across as leave registers for six rows of accumulators.
-constexpr int kGemmVectors = kIsa == Isa::avx512 ? 4 : 2;
+constexpr int kGemmVectors = kVectorRegisters / 8;
 
 /// c (+)= a b. The rows of b and c are whole vectors, and a has any strides. With `Pairs`, each
 /// element of a and b holds two bfloat16 numbers, which are neighbours along the depth.

@@ -7,6 +7,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "runtime/isa.h"
@@ -17,6 +19,11 @@ namespace {
 
 constexpr Isa kIsa = Isa::POLYKERN_ISA;
 constexpr int kVectorBytes = kIsa == Isa::avx512 ? 64 : kIsa == Isa::avx2 ? 32 : 16;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
 
 struct Float16 {
   uint16_t bits;
@@ -66,6 +73,8 @@ POLYKERN_INLINE Vec<T> widen(Stored<T> stored) {
     return Vec<T>(Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(stored))) << 16);
 #elif defined(__AVX2__)
     return Vec<T>(Words(_mm256_cvtepu16_epi32(__m128i(stored))) << 16);
+#elif defined(__aarch64__)
+    return Vec<T>(vshll_n_u16(uint16x4_t(stored), 16));
 #else
     return Vec<T>(__builtin_convertvector(stored, Words) << 16);
 #endif
@@ -74,6 +83,8 @@ POLYKERN_INLINE Vec<T> widen(Stored<T> stored) {
     return _mm512_maskz_cvtph_ps(0xffff, __m256i(stored));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(__m128i(stored));
+#elif defined(__aarch64__)
+    return Vec<T>(vcvt_f32_f16(float16x4_t(stored)));
 #else
     const Words half = __builtin_convertvector(stored, Words);
     const Words shifted = (half & 0x7fff) << 13, exponent = half & 0x7c00;
@@ -98,6 +109,8 @@ POLYKERN_INLINE Stored<T> narrow(Vec<T> value) {
     return HalfWords(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     return HalfWords(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    return HalfWords(vcvt_f16_f32(float32x4_t(value)));
 #else
     const Words size = Words(value) & 0x7fffffff;
     // Beside 0.5, one unit in the last place of a float is one subnormal step of a half.

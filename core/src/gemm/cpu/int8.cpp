@@ -41,6 +41,9 @@ POLYKERN_INLINE Words pair_dots(Shorts a, Shorts b) {
   return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
   return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__aarch64__)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Words(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 #else
   using Ints = VectorOf<int32_t, kWordLanes>::type;
   const Words products = Words(a * b);
@@ -115,7 +118,7 @@ RowsView along_rows(const Operand& operand, int step, const Context& context,
 
 template <bool Vnni>
 class Multiplier {
-  static constexpr int kRows = Vnni ? 6 : 4, kVectors = kIsa == Isa::avx512 ? 4 : 2;
+  static constexpr int kRows = Vnni ? 6 : 4, kVectors = kGemmVectors;
   using Quad = Words[4];
   using Block = int32_t[kBlock][kPanel];
 

@@ -17,6 +17,10 @@ POLYKERN_INLINE Ints load_bytes(const int8_t* from) {
       _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#elif defined(__aarch64__)
+  int32_t four;
+  std::memcpy(&four, from, sizeof four);
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
 #else
   return Ints{from[0], from[1], from[2], from[3]};
 #endif
@@ -142,7 +146,7 @@ void multiply_few(const WeightOnly& pass, const Context& context, float* x) {
     float results[kFewTokens][kTaskRows];
     const int64_t first = task * kTaskRows;
     const int count = lesser<int64_t>(kTaskRows, channels - first);
-    constexpr int kMany = kIsa == Isa::avx512 ? 3 : 2;
+    constexpr int kMany = kVectorRegisters == 32 ? 3 : 2;
     for (int i = 0; i < count; i += 4) {
       int token = 0;
       for (; token + kMany <= tokens; token += kMany)
