@@ -29,7 +29,9 @@ DELTA = {
 }
 SHARED = QWEN_MOE | {"shared_expert_intermediate_size": 32}
 WINDOWS = {"head_dim": 16, "sliding_window": 5}
-DENSE = "rms_norm glu rope attention"
+DENSE, MOE = "rms_norm glu rope attention", "moe moe_route"
+# With no shared expert, there is no gated MLP of its own.
+SPARSE = f"rms_norm rope attention {MOE}"
 # Each one's options, and the operators that it must get.
 ARCHITECTURES = {
     "rwkv": ({"num_hidden_layers": 3, "rescale_every": 2}, "wkv layer_norm"),
@@ -37,9 +39,9 @@ ARCHITECTURES = {
     "mistral": (HEADS | {"sliding_window": 7}, DENSE),
     "qwen2": (HEADS, DENSE),
     "qwen3": (HEADS | {"head_dim": 32}, DENSE),
-    "mixtral": (HEADS | {"num_local_experts": 4}, f"{DENSE} moe"),
-    "qwen2_moe": (HEADS | SHARED, f"{DENSE} moe"),
-    "qwen3_moe": (HEADS | QWEN_MOE, f"{DENSE} moe"),
+    "mixtral": (HEADS | {"num_local_experts": 4}, SPARSE),
+    "qwen2_moe": (HEADS | SHARED, f"{DENSE} {MOE}"),
+    "qwen3_moe": (HEADS | QWEN_MOE, SPARSE),
     "qwen3_5_text": (HEADS | DELTA, f"{DENSE} causal_conv1d kda"),
     "kimi_linear": (
         HEADS
@@ -56,13 +58,13 @@ ARCHITECTURES = {
             "linear_head_dim": 16,
             "linear_num_heads": 2,
         },
-        "rms_norm glu causal_conv1d kda attention moe",
+        f"rms_norm glu causal_conv1d kda attention {MOE}",
     ),
 }
 # These differ from the above only in details, so fewer tests run them.
 MORE_ARCHITECTURES = {
-    "qwen3_next": (HEADS | DELTA | SHARED, f"{DENSE} causal_conv1d kda moe"),
-    "qwen3_5_moe_text": (HEADS | DELTA | SHARED, f"{DENSE} causal_conv1d kda moe"),
+    "qwen3_next": (HEADS | DELTA | SHARED, f"{DENSE} causal_conv1d kda {MOE}"),
+    "qwen3_5_moe_text": (HEADS | DELTA | SHARED, f"{DENSE} causal_conv1d kda {MOE}"),
     "olmo_hybrid": (HEADS | DELTA, f"{DENSE} causal_conv1d kda"),
     "gemma2": (HEADS | WINDOWS | {"final_logit_softcapping": 2.0}, DENSE),
     "gemma3_text": (HEADS | WINDOWS, DENSE),
@@ -76,7 +78,7 @@ MORE_ARCHITECTURES = {
     "ernie4_5": (HEADS | {"head_dim": 16}, DENSE),
     "gpt_oss": (
         HEADS | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
-        "rms_norm rope attention moe",
+        SPARSE,
     ),
     "deepseek_v3": (
         HEADS
@@ -84,7 +86,7 @@ MORE_ARCHITECTURES = {
         | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
         | {"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16}
         | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8},
-        f"{DENSE} moe",
+        f"{DENSE} {MOE}",
     ),
 }
 ALL_ARCHITECTURES = ARCHITECTURES | MORE_ARCHITECTURES

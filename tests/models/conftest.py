@@ -21,7 +21,9 @@ def calls(monkeypatch):
     def watch(name, function):
         def watched(*tensors, **options):
             if torch.compiler.is_dynamo_compiling() or not is_probing():
-                calls.setdefault("moe" if name.startswith("moe_") else name, []).append(options)
+                calls.setdefault(
+                    "moe" if name in ("moe_permute", "moe_experts") else name, []
+                ).append(options)
             return function(*tensors, **options)
 
         monkeypatch.setattr(pk, name, watched)
@@ -30,6 +32,7 @@ def calls(monkeypatch):
     for name in (
         *names,
         "moe_experts",
+        "moe_route",
         "rms_norm",
         "layer_norm",
         "cross_entropy",

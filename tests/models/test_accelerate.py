@@ -33,7 +33,7 @@ def test_logits_and_gradients_stay(name, padding, device, calls):
     report = assert_same_step(small_model(name, device), batch(padding, device))
     assert set(calls) == set(ALL_ARCHITECTURES[name][1].split())
     reported = {x for swapped in report.swapped.values() for x in swapped.split(", ")}
-    assert {"linear_cross_entropy", *calls} <= reported | {"glu"}
+    assert {"linear_cross_entropy", *calls} <= reported
     assert not report.skipped
     for options in calls.get("attention", []):
         assert ("mask" in options) == (padding == "holes")

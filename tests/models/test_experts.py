@@ -1,6 +1,7 @@
 """Stacked experts and their routers, against transformers' own."""
 
 import copy
+import pickle
 from importlib import import_module
 
 import peft
@@ -31,26 +32,26 @@ GROUPS = {"n_routed_experts": 24, "n_group": 6, "topk_group": 2, "routed_scaling
 DEEPSEEK = {"groups": 6, "top_groups": 2, "scale": 2.5}
 
 
-@pytest.mark.parametrize(
-    ("name", "class_name", "settings", "options"),
-    [
-        ("qwen3_moe", "Qwen3MoeTopKRouter", {"norm_topk_prob": False}, {}),
-        ("mixtral", "MixtralTopKRouter", {}, {"normalize": True}),
-        ("gpt_oss", "GptOssTopKRouter", {}, {"normalize": True}),
-        (
-            "deepseek_v3",
-            "DeepseekV3TopkRouter",
-            GROUPS,
-            DEEPSEEK | {"scoring": "sigmoid", "normalize": True},
-        ),
-        (
-            "deepseek_v2",
-            "DeepseekV2TopkRouter",
-            GROUPS | {"topk_method": "group_limited_greedy"},
-            DEEPSEEK | {"group_k": 1},
-        ),
-    ],
-)
+ROUTERS = [
+    ("qwen3_moe", "Qwen3MoeTopKRouter", {"norm_topk_prob": False}, {}),
+    ("mixtral", "MixtralTopKRouter", {}, {"normalize": True}),
+    ("gpt_oss", "GptOssTopKRouter", {}, {"normalize": True}),
+    (
+        "deepseek_v3",
+        "DeepseekV3TopkRouter",
+        GROUPS,
+        DEEPSEEK | {"scoring": "sigmoid", "normalize": True},
+    ),
+    (
+        "deepseek_v2",
+        "DeepseekV2TopkRouter",
+        GROUPS | {"topk_method": "group_limited_greedy"},
+        DEEPSEEK | {"group_k": 1},
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "class_name", "settings", "options"), ROUTERS)
 def test_moe_route_is_each_models_router(name, class_name, settings, options, device):
     router = layer_of(name, class_name, device, **settings)
     logits, *theirs = router(torch.randn(50, 32, device=device))
@@ -60,6 +61,66 @@ def test_moe_route_is_each_models_router(name, class_name, settings, options, de
         dense = torch.zeros_like(logits).scatter(1, experts.long(), weights)
         results.append((dense, *torch.autograd.grad(dense, logits, grad)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def block_of(router):
+    experts = layer_of("mixtral", "MixtralExperts")
+    return nn.ModuleDict({"gate": router, "experts": experts})
+
+
+def dense_routing(router, x):
+    logits, weights, experts = router(x)
+    dense = torch.zeros_like(logits).scatter(1, experts, weights.to(logits.dtype))
+    return dense, *torch.autograd.grad(dense, router.weight, logits.detach().sin())
+
+
+@pytest.mark.parametrize(("name", "class_name", "settings", "options"), ROUTERS)
+def test_accelerate_finds_each_routers_options(name, class_name, settings, options, calls, device):
+    router, x = layer_of(name, class_name, device, **settings), torch.randn(50, 32, device=device)
+    expected, low = dense_routing(router, x), copy.deepcopy(router).bfloat16()(x.bfloat16())
+    assert accelerate(block_of(router)).swapped["gate"] == "moe_route"
+    router = pickle.loads(pickle.dumps(router))
+    torch.testing.assert_close(dense_routing(router, x), expected, rtol=1e-4, atol=1e-4)
+    assert calls["moe_route"][0].items() >= options.items()
+    assert [y.dtype for y in router.bfloat16()(x.bfloat16())] == [y.dtype for y in low]
+
+
+def test_a_router_follows_a_later_change_of_its_settings():
+    router = layer_of("qwen3_moe", "Qwen3MoeTopKRouter")
+    report = accelerate(block_of(router))
+    router.top_k = 5
+    assert router(torch.randn(4, 32))[2].shape == (4, 5)
+    assert report.skipped == {"gate": "moe_route: its settings have changed"}
+
+
+class Detaching(nn.Linear):
+    def forward(self, x):
+        logits = x @ self.weight.T
+        weights, experts = logits.softmax(1).topk(2)
+        return logits, weights / weights.sum(1, True).detach(), experts
+
+
+class Jittering(nn.Linear):
+    def forward(self, x):
+        logits = x @ self.weight.T
+        weights, experts = (logits + self.training * torch.rand_like(logits)).softmax(1).topk(2)
+        return logits, weights, experts
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        logits = x @ self.weight.T
+        weights, experts = logits.softmax(1).topk(2)
+        self.tokens += len(x)
+        return logits, weights, experts
+
+
+@pytest.mark.parametrize("cls", [Detaching, Jittering, Counting])
+def test_a_router_that_does_more_is_left(cls):
+    router = cls(32, 8).eval()
+    router.tokens = 0
+    assert list(accelerate(block_of(router)).skipped) == ["gate"]
+    assert type(router) is cls
 
 
 def routed(layer, device="cpu"):

@@ -10,6 +10,7 @@ from polykern.models._hugging_face import (
     functions,
     quantized_experts,
     quantizer,
+    routers,
     saving,
 )
 from polykern.models._hugging_face.saving import record_quantisation
@@ -26,3 +27,4 @@ saving.register()
 def swap_operators(model: Any, report: Report) -> None:
     functions.swap_functions(model, report)
     experts.swap_experts(model, report)
+    routers.swap_routers(model, report)
