@@ -41,6 +41,13 @@ if(POLYKERN_HAS_CUDA AND POLYKERN_HAS_HIP)
 endif()
 
 if(POLYKERN_HAS_CUDA)
+  # Asked first, since an old compiler would only fail on an architecture that it does not know.
+  find_program(POLYKERN_NVCC NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc NO_CACHE)
+  execute_process(COMMAND ${POLYKERN_NVCC} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(banner MATCHES "release ([0-9.]+)," AND CMAKE_MATCH_1 VERSION_LESS 12.4)
+    message(FATAL_ERROR "polykern needs CUDA 12.4 or later, and ${POLYKERN_NVCC} is ${CMAKE_MATCH_1}. "
+                        "Set CUDACXX to a newer nvcc, or POLYKERN_CUDA to OFF for the CPU alone.")
+  endif()
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
   endif()

@@ -12,12 +12,39 @@
 #endif
 
 namespace polykern::gpu {
+namespace {
+
+/// The runtime's own words do not say what a driver or a card that is too old would need.
+std::string explain(Status status) {
+#if POLYKERN_CUDA
+  constexpr int kMajor = CUDART_VERSION / 1000, kMinor = CUDART_VERSION / 10 % 100;
+  int driver = 0, device;
+  DeviceProperties card;
+  if (status == cudaErrorInsufficientDriver) {
+    (void)cudaDriverGetVersion(&driver);
+    return concat(driver ? "NVIDIA's driver is too old" : "no NVIDIA driver was found",
+                  ", and this build for CUDA ", kMajor, " needs version ", kMajor == 12 ? 525 : 580,
+                  " or later");
+  }
+  if ((status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) &&
+      cudaGetDevice(&device) == cudaSuccess &&
+      cudaGetDeviceProperties(&card, device) == cudaSuccess) {
+    const std::string found = concat(+card.name, " is ", architecture_of(card));
+    if (card.major < 8) return concat(found, ", and polykern needs sm_80 or later");
+    const std::string remedy = concat(found, ", so it needs a build for that architecture");
+    if (status == cudaErrorNoKernelImageForDevice) return remedy;
+    return concat(remedy, ", or a driver for CUDA ", kMajor, ".", kMinor, " or later");
+  }
+#endif
+  return POLYKERN_GPU_API(GetErrorString)(status);
+}
+
+}  // namespace
 
 void throw_on_failure(Status status, const char* doing) {
   if (status == POLYKERN_GPU_API(Success)) return;
   (void)POLYKERN_GPU_API(GetLastError)();
-  throw DeviceError(
-      concat("GPU error while ", doing, ": ", POLYKERN_GPU_API(GetErrorString)(status)));
+  throw DeviceError(concat("GPU error while ", doing, ": ", explain(status)));
 }
 
 namespace {
@@ -122,7 +149,7 @@ void* map_host_memory(void* host, size_t bytes) {
 std::string list_devices(std::vector<GpuInfo>& devices) {
   int count = 0;
   const Status status = POLYKERN_GPU_API(GetDeviceCount)(&count);
-  if (status != POLYKERN_GPU_API(Success)) return POLYKERN_GPU_API(GetErrorString)(status);
+  if (status != POLYKERN_GPU_API(Success)) return explain(status);
   for (int device = 0; device < count; ++device) {
     DeviceProperties properties;
     throw_on_failure(POLYKERN_GPU_API(GetDeviceProperties)(&properties, device), "listing devices");

@@ -27,9 +27,9 @@ _UNSEEN = {"training", "device", "is_cuda", "is_grad_enabled"}
 
 
 class Routing(NamedTuple):
-    """What a router does with `count` logits, while its attributes have these `settings`."""
+    """What a router does with the logits of so many `experts`, while its attributes have these `settings`."""
 
-    count: int
+    experts: int
     settings: Pairs
     bias: str | None  # An attribute or an argument.
     options: Pairs
@@ -69,7 +69,7 @@ def swap_routers(model: Any, report: Report) -> None:
         for name, layer in children.items():
             if not stacks or is_swapped(layer) or "topk" not in names_in_forward(type(layer)):
                 continue
-            weight = getattr(layer, "weight", None)
+            weight: Any = getattr(layer, "weight", None)
             count = len(weight) if torch.is_tensor(weight) else stacks[0].num_experts
             if routing := _routing_of(layer, count):
                 swap_forward(report, name, layer, "moe_route", _forward_for, routing)
@@ -92,7 +92,7 @@ def _routing_of(layer: Any, count: int) -> Routing | None:
         or not all(isinstance(x, int | float | str | None) for _, x in settings)
     ):
         return None
-    return _recognise(type(layer), count, settings, tensors[0] if tensors else None)
+    return _recognise(layer.__class__, count, settings, tensors[0] if tensors else None)
 
 
 @cache
@@ -166,7 +166,7 @@ def _route(
     if any([getattr(layer, name, None) != value for name, value in routing.settings]):
         reason = "its settings have changed"
     shapes = [logits.shape[1:], *([getattr(bias, "shape", None)] if routing.bias else [])]
-    if any([shape != (routing.count,) for shape in shapes]):
+    if any([shape != (routing.experts,) for shape in shapes]):
         reason = "its logits or its bias have another shape"
     if reason:
         decline(layer, "moe_route", reason)

@@ -27,8 +27,13 @@ bool has_hopper_code(int device) {
 /// Found at run time, so that the library loads without a driver.
 auto find_encoder() {
   void* function = nullptr;
-  throw_on_failure(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, 0),
-                   "looking for the driver's tensor maps");
+#if CUDART_VERSION >= 12050
+  const Status status =
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, 0);
+#else
+  const Status status = cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, 0);
+#endif
+  throw_on_failure(status, "looking for the driver's tensor maps");
   if (!function) throw DeviceError("the GPU's driver has no tensor maps");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
