@@ -27,7 +27,7 @@ _UNSEEN = {"training", "device", "is_cuda", "is_grad_enabled"}
 
 
 class Routing(NamedTuple):
-    """What a router does with the logits of so many `experts`, while its attributes have these `settings`."""
+    """What a router does with its logits, while its attributes have these `settings`."""
 
     experts: int
     settings: Pairs
