@@ -25,7 +25,12 @@ _SMOL = {
     "hidden_size": 576,
     "intermediate_size": 1536,
     "num_hidden_layers": 30,
+    "model_type": "llama",
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
 }
+_RWKV = {"model_type": "rwkv", "hidden_size": 768, "num_hidden_layers": 12}
 _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 # transformers' default sizes are those of Qwen3.5-9B and Kimi-Linear-48B-A3B.
 _MODELS: dict[str, dict[str, dict[str, Any]]] = {
@@ -61,14 +66,10 @@ _MODELS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
     "cpu": {
-        "SmolLM2-135M": {
-            **_SMOL,
-            "model_type": "llama",
-            "num_attention_heads": 9,
-            "num_key_value_heads": 3,
-            "tie_word_embeddings": True,
-        },
-        "RWKV-4 169M": {"model_type": "rwkv", "hidden_size": 768, "num_hidden_layers": 12},
+        "SmolLM2-135M": _SMOL,
+        "SmolLM2-135M, bfloat16": _SMOL | {"dtype": "bfloat16"},
+        "RWKV-4 169M": _RWKV,
+        "RWKV-4 169M, bfloat16": _RWKV | {"dtype": "bfloat16"},
     },
 }
 _TOKENS = {"cuda": (2, 4096), "cpu": (2, 256)}
@@ -111,7 +112,7 @@ def _measure(device: str, stack: str, name: str) -> dict[str, float]:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**_MODELS[device][name], **_NO_TOKENS)
     with torch.device(device):
-        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        dtype = torch.bfloat16 if device == "cuda" else config.dtype or torch.float32
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).train()
         tokens = torch.randint(config.vocab_size, _TOKENS[device])
     loss_of, times = STACKS[stack](model), []

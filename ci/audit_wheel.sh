@@ -10,7 +10,7 @@ fail() {
 }
 
 [[ $wheel == *-cp310-abi3-*manylinux* ]] || fail "is not tagged as abi3 and manylinux"
-(($(stat -c %s "$wheel") < 50000000)) || fail "is not under 50 MB"
+(($(stat -c %s "$wheel") < 100000000)) || fail "is not under 100 MB"
 
 python3 -m zipfile -e "$wheel" "$files"
 # Given the wheel, abi3audit would take the linker script for a module.
@@ -24,8 +24,9 @@ if [[ $wheel != *aarch64* ]]; then
   packages+=(nvidia-cutlass)
   library=$(echo "$files"/polykern/lib/libpolykern.so.*)
   code=$(cuobjdump --list-elf "$library" && cuobjdump --list-ptx "$library")
-  for kind in sm_80.cubin sm_90a.cubin sm_80.ptx; do
-    [[ $code == *$kind* ]] || fail "holds no $kind"
+  for target in $(tr ';' ' ' <<<"${CUDAARCHS:-80;90a-real}"); do
+    [[ $code == *sm_${target%-real}.cubin* ]] || fail "holds no machine code for $target"
+    [[ $target == *-real || $code == *sm_$target.ptx* ]] || fail "holds no PTX for $target"
   done
 fi
 for package in "${packages[@]}"; do

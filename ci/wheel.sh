@@ -1,7 +1,15 @@
-# The steps that cibuildwheel takes, on this machine. It leaves an sdist and a wheel in dist/.
+# wheel.sh [release]: the steps that cibuildwheel takes, on this machine. It leaves an sdist and a
+# wheel in dist/. Without `release` it saves time, with the nvcc at hand and two architectures.
 source "$(dirname "$0")/environment.sh"
 install_groups build release
 rm -rf dist build/unrepaired
+folder=build/release
+if [[ ${1:-} == release ]]; then
+  bash ci/release_toolkit.sh build/cuda12
+  CUDAARCHS=$(sed -nE 's/.*CUDAARCHS = "([^"]+)".*/\1/p' pyproject.toml)
+  export CUDAARCHS PATH=$PWD/build/cuda12/bin:$PATH
+  folder=build/release12
+fi
 
 echo "== Building the sdist, which must hold every tracked file"
 python -m build --sdist --no-isolation --outdir dist . >/dev/null
@@ -12,7 +20,7 @@ fi
 
 echo "== Building the wheel with CUDA"
 with_progress python -m build --wheel --no-isolation --outdir build/unrepaired . \
-  -Cbuild-dir=build/release -Ccmake.define.POLYKERN_CUDA=ON -Ccmake.define.CMAKE_CXX_FLAGS=-Werror
+  -Cbuild-dir=$folder -Ccmake.define.POLYKERN_CUDA=ON -Ccmake.define.CMAKE_CXX_FLAGS=-Werror
 auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 bash ci/audit_wheel.sh dist/*.whl
 

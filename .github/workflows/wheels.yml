@@ -19,6 +19,10 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+      - if: runner.arch == 'X64'
+        uses: mamba-org/setup-micromamba@v2
+      - if: runner.arch == 'X64'
+        run: bash ci/release_toolkit.sh build/cuda12
       - run: pipx run 'cibuildwheel>=3,<4' --output-dir dist
       - uses: actions/upload-artifact@v4
         with:

@@ -50,8 +50,8 @@ def _in_torch(
     return {name: partial(on, back_end) for name, back_end in _BACK_ENDS.items()}
 
 
-def _random(device: str, *shape: int) -> Tensor:
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+def _random(device: str, *shape: int, option: str = "") -> Tensor:
+    dtype = torch.float32 if device == "cpu" and option != "bfloat16" else torch.bfloat16
     return torch.randn(shape, device=device, dtype=dtype)
 
 
@@ -61,6 +61,7 @@ def _options(name: str, shape: _Shape, device: str) -> dict[str, Any]:
     by_head = torch.arange(1.0, 1 + shape.heads, device=device)
     options: dict[str, dict[str, Any]] = {
         "": {},
+        "bfloat16": {},
         "deterministic": {"deterministic": True},
         "softcap": {"softcap": 50.0},
         "sinks": {"sinks": by_head.log().requires_grad_()},
@@ -72,7 +73,7 @@ def _options(name: str, shape: _Shape, device: str) -> dict[str, Any]:
 
 def _setup(shape: _Shape, device: str, option: str = "", kernel: str | None = None) -> Setup:
     q, k, v = tokens = [
-        _random(device, shape.rows, shape.length, count, size).requires_grad_()
+        _random(device, shape.rows, shape.length, count, size, option=option).requires_grad_()
         for count, size in (
             (shape.heads, shape.size),
             (shape.key_heads, shape.size),
@@ -193,6 +194,7 @@ _SERVING = {
     "attention causal, 4×4096, 32/8 heads of 128, pages of 256": (4, 4096, 4096, 8, 256, True),
 }
 _ON_CPU = [_Shape(1, 2048, 16, 4, 64), _Shape(1, 1500, 6, 6, 128, causal=False)]
+_ON_CPU_IN_BFLOAT16 = _Shape(1, 2048, 16, 4, 128)
 
 
 def _name(shape: _Shape, option: str) -> str:
@@ -218,5 +220,10 @@ WORKLOADS = [
     Workload("attention_decode 1×65536, 32/8 heads of 128", "cuda", partial(_decode, 1, 65536)),
     *(Workload(name, "cuda", partial(_serving, *sizes)) for name, sizes in _SERVING.items()),
     *(Workload(f"attention {x}", "cpu", partial(_setup, x)) for x in _ON_CPU),
+    Workload(
+        _name(_ON_CPU_IN_BFLOAT16, "bfloat16"),
+        "cpu",
+        partial(_setup, _ON_CPU_IN_BFLOAT16, option="bfloat16"),
+    ),
     Workload("attention_decode 4×4096, 32/8 heads of 128", "cpu", partial(_decode, 4, 4096)),
 ]
