@@ -27,8 +27,12 @@ struct MicroGemm {
 
   void run(int rows, int vectors) const {
     int vector = 0;
-    for (; vector + kGemmVectors <= vectors; vector += kGemmVectors)
-      column_block<kGemmVectors>(rows, vector);
+    if constexpr (kGemmVectors == 4) {
+      // One vector alone needs a load for each product, so five go as three and two.
+      for (; vectors - vector == 4 || vectors - vector > 5; vector += 4)
+        column_block<4>(rows, vector);
+      if (vectors - vector > 2) column_block<3>(rows, vector), vector += 3;
+    }
     for (; vector + 2 <= vectors; vector += 2) column_block<2>(rows, vector);
     if (vector < vectors) column_block<1>(rows, vector);
   }
