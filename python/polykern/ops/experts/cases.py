@@ -135,6 +135,7 @@ CASES = (
     Case(GROUPED, "no rows", grouped((0, 0), 8, 8)),
     Case(GROUPED, "no columns", grouped((3, 2), 0, 8)),
     Case(GROUPED, "no K", grouped((3, 2), 8, 0)),
+    Case(QUANTIZED_GROUPED, "plain", grouped((9, 0, 20), 24, 64, 2, (4, 32)), everywhere=True),
     *(
         Case(QUANTIZED_GROUPED, f"{counts}, {scheme}", grouped(counts, 72, 384, 3, scheme))
         for counts in ((1, 0, 13), (140, 20))
