@@ -81,6 +81,8 @@ class Sharing:
             sbp = self.sbp(name, tensor.ndim)
             if tensor.sbp == sbp:
                 return tensor
+            if tensor.dtype == flow.uint8:  # OneFlow can't exchange those, and casts keep the bits.
+                return moved(name, tensor.to(flow.int8)).to(flow.uint8)
             # On the CPU, OneFlow aborts if a graph sends a variable itself to another rank.
             return (flow._C.identity(tensor) if tensor.is_lazy else tensor).to_global(sbp=sbp)
 
