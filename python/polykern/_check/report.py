@@ -13,7 +13,7 @@ from polykern._check.cases import CASES
 from polykern._check.compare import TOLERANCES, measure
 from polykern._check.drivers import DRIVERS, Driver
 
-_ROW = "{:<9}{:<7}{:<22}{:<10}{:>9}{:>11}{:>9}  {}"
+_ROW = "{:<9}{:<7}{:<26}{:<10}{:>9}{:>11}{:>9}  {}"
 
 
 def _check_family(driver: Driver, cases: list[Case], dtype: str) -> bool:
