@@ -1,5 +1,7 @@
+import numpy as np
 from hypothesis import strategies as st
 
+from helpers.hardware import is_hopper
 from helpers.strategies import cases_of, few, flag, length, width
 from polykern.ops.experts import cases
 from polykern.ops.glu import ACTIVATIONS
@@ -9,7 +11,12 @@ schemes = st.tuples(st.sampled_from([4, 8]), st.sampled_from([None, 32, 64, 128]
 
 
 def gpu_kernels(case, arguments, dtype):
-    return ["gpu_portable"]
+    stacks = [x for x in arguments.values() if np.ndim(x) == 3]
+    rows = arguments.get("experts", arguments["x"])
+    is_whole = all(size and size % 8 == 0 for stack in stacks for size in stack.shape[1:])
+    is_served = case.family in (cases.GROUPED, cases.EXPERTS) and dtype != "float32"
+    hopper = is_served and is_whole and rows.size > 0 and is_hopper()
+    return ["gpu_hopper"] * hopper + ["gpu_portable"]
 
 
 def quantisable(draw, scheme):

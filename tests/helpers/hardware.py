@@ -1,10 +1,12 @@
+import os
 from pathlib import Path
 
 import polykern as pk
 
 
 def is_hopper():
-    return pk._native.info().gpus[0].architecture == "sm_90"
+    """A Hopper that stands in for a smaller card runs a build without its own kernels."""
+    return pk._native.info().gpus[0].architecture == "sm_90" and not os.getenv("POLYKERN_SHARED_KB")
 
 
 def is_nvidia():

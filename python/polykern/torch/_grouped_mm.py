@@ -1,4 +1,4 @@
-"""Where torch's own grouped GEMM has kernels for Hopper and Blackwell, which ours lacks."""
+"""Where torch's own grouped GEMM has kernels for Blackwell's tensor cores, which ours lacks."""
 
 from __future__ import annotations
 
@@ -13,5 +13,5 @@ def has_fast_grouped_mm(x: Tensor, *stacks: Tensor) -> bool:
         return False
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
     is_aligned = not any([size % 8 for stack in stacks for size in stack.shape[1:]])
-    is_served = torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    is_served = torch.cuda.get_device_capability(x.device)[0] == 10
     return dtype == torch.bfloat16 and is_aligned and is_served

@@ -9,7 +9,7 @@ struct TileOrder {
   static constexpr int kBand = 8;
   int down, across;
 
-  TileOrder(int64_t rows, int tile_rows, int64_t columns, int tile_columns)
+  POLYKERN_INLINE TileOrder(int64_t rows, int tile_rows, int64_t columns, int tile_columns)
       : down(ceil_div(rows, tile_rows)), across(ceil_div(columns, tile_columns)) {}
 
   POLYKERN_INLINE int64_t count() const { return int64_t{down} * across; }

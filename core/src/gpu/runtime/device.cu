@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -62,6 +63,30 @@ int attribute(decltype(kSharedBytesAttribute) which) {
   return value;
 }
 
+/// POLYKERN_SHARED_KB lets tests run what a card with less shared memory would.
+size_t shared_bytes_cap() {
+  static const size_t cap = [] {
+    const char* setting = std::getenv("POLYKERN_SHARED_KB");
+    if (!setting || !*setting) return SIZE_MAX;
+    const size_t bytes = size_t(std::max(std::atoi(setting), 0)) << 10;
+    if (bytes >= kSharedBytes) return bytes;
+    throw ValueError(
+        concat("POLYKERN_SHARED_KB must be at least ", kSharedBytes >> 10, ", got ", setting));
+  }();
+  return cap;
+}
+
+#if POLYKERN_CUDA
+/// Fails as such a card would.
+void check_against_cap(const void* kernel, size_t dynamic_bytes) {
+  if (shared_bytes_cap() == SIZE_MAX) return;
+  cudaFuncAttributes attributes;
+  throw_on_failure(cudaFuncGetAttributes(&attributes, kernel), "asking about a kernel");
+  if (const size_t bytes = dynamic_bytes + attributes.sharedSizeBytes; bytes > shared_bytes_cap())
+    throw DeviceError(concat("a kernel needs ", bytes, " bytes, more than POLYKERN_SHARED_KB allows"));
+}
+#endif
+
 }  // namespace
 
 DeviceScope::DeviceScope(int device) {
@@ -77,7 +102,7 @@ DeviceScope::~DeviceScope() {
 
 int multiprocessor_count() { return attribute(kMultiprocessorsAttribute); }
 
-size_t most_shared_bytes() { return attribute(kSharedBytesAttribute); }
+size_t most_shared_bytes() { return std::min<size_t>(attribute(kSharedBytesAttribute), shared_bytes_cap()); }
 
 void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes) {
   if (bytes == 0) return;
@@ -90,6 +115,9 @@ void prepare_launch(const void* kernel, const Grid& grid) {
     throw DeviceError(concat("the tensors need ", grid.blocks, " blocks, more than a grid holds"));
   }
   if (grid.shared_bytes <= kDefaultSharedBytes) return;
+#if POLYKERN_CUDA
+  check_against_cap(kernel, grid.shared_bytes);
+#endif
   // All threads share a kernel's limit, so it must never fall below another's pending launch.
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, size_t> limits;

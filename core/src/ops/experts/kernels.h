@@ -35,7 +35,7 @@ struct Sources {
 /// A matrix whose row r is row `picks[r]` of the tensor, or without picks row r.
 struct Rows {
   Strided<2> elements;
-  int size;
+  int count, size;  ///< Of the tensor.
   const int32_t* picks = nullptr;
 
   POLYKERN_INLINE int64_t offset(int row) const {
@@ -167,5 +167,13 @@ const Steps& portable_steps();
 void multiply_portable(const Product& pass, const Context& context, Workspace& workspace);
 void find_stack_gradient_portable(const StackGradient& pass, const Context& context,
                                   Workspace& workspace);
+/// For the forward products of a few rows, where only the reading of the weights counts.
+bool suits_strips(const Product& pass);
+void multiply_in_strips(const Product& pass, const Context& context);
+
+// For 16-bit stacks and results whose rows are aligned to 16 bytes.
+void multiply_hopper(const Product& pass, const Context& context, Workspace& workspace);
+void find_stack_gradient_hopper(const StackGradient& pass, const Context& context,
+                                Workspace& workspace);
 
 }  // namespace polykern::experts

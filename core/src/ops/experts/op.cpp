@@ -6,6 +6,10 @@
 #include "runtime/kernel.h"
 #include "runtime/sequence_checks.h"
 
+#if POLYKERN_CUDA
+#include "gpu/arch/cuda/tensor_map.cuh"
+#endif
+
 namespace polykern {
 namespace {
 
@@ -58,6 +62,72 @@ void run_portably(const Op& op, const Context& context, Workspace& workspace) {
 }
 #endif
 
+#if POLYKERN_CUDA
+template <class Op>
+void run_on_hopper(const Op& op, const Context& context, Workspace& workspace) {
+  experts::Steps steps = experts::portable_steps();
+  steps.multiply = experts::multiply_hopper;
+  steps.find_stack_gradient = experts::find_stack_gradient_hopper;
+  experts::run(op, {steps, context, workspace, Faults::of<Op>(context)});
+}
+
+/// Whether a tensor is absent, or lies in runs of 16 bytes along its axis `inner`.
+bool is_aligned(const TensorView& tensor, int inner = -1) {
+  if (!tensor) return true;
+  int64_t multiples = reinterpret_cast<uintptr_t>(tensor.data) / 2 | tensor.size(inner);
+  for (int axis = -tensor.rank; axis < 0; ++axis) {
+    if (axis == inner || tensor.size(axis) == 1) continue;
+    if (tensor.stride(axis) <= 0 || tensor.stride(axis) >= int64_t{1} << 38) return false;
+    multiples |= tensor.stride(axis);
+  }
+  return tensor.stride(inner) == 1 && multiples % 8 == 0;
+}
+
+using Tensors = std::initializer_list<TensorView>;
+
+/// x and the gradient that arrives are copied if they are not aligned, so they do not count.
+const char* decline_hopper(const TensorView& x, int64_t rows, Tensors stacks, Tensors others) {
+  if (size_of(x.dtype) != 2) return "x is not float16 or bfloat16";
+  for (const TensorView& stack : stacks) {
+    if (!stack) continue;
+    if (stack.dtype != x.dtype) return "a stack is quantised";
+    if (rows == 0 || stack.elements() == 0) return "a tensor is empty";
+    if ((stack.size(1) | stack.size(2)) % 8) return "a stack's sizes are not multiples of 8";
+    if (!is_aligned(stack) && !is_aligned(stack, -2)) return "a stack is not aligned to 16 bytes";
+  }
+  for (const TensorView& other : others) {
+    if (!is_aligned(other)) return "a result is not aligned to 16 bytes";
+  }
+  return gpu::hopper::runs_on(x.device.device_id) ? nullptr
+                                                  : "it needs sm_90, and a build for sm_90a";
+}
+
+const char* decline_hopper(const GroupedMatmul& op) {
+  return decline_hopper(op.x, op.x.size(0), {op.weights}, {op.y});
+}
+const char* decline_hopper(const GroupedMatmulBackward& op) {
+  return decline_hopper(op.x, op.x.size(0), {op.weights, op.grad_weights}, {op.grad_x});
+}
+const char* decline_hopper(const MoeExperts& op) {
+  return decline_hopper(op.x, op.experts.elements(), {op.gate_up, op.down}, {op.preactivation});
+}
+const char* decline_hopper(const MoeExpertsBackward& op) {
+  return decline_hopper(op.x, op.experts.elements(),
+                        {op.gate_up, op.down, op.grad_gate_up, op.grad_down}, {op.preactivation});
+}
+#endif
+
+// clang-format off
+template <class Op>
+Kernels<Op> experts_kernels() {
+  static constexpr Kernel<Op> table[] = {
+      POLYKERN_CUDA_KERNEL("gpu_hopper", decline_hopper, run_on_hopper)
+      POLYKERN_GPU_KERNEL("gpu_portable", nullptr, run_portably)
+      POLYKERN_CPU_KERNELS(run_on_cpu)};
+  return table;
+}
+// clang-format on
+
 }  // namespace
 
 template <>
@@ -80,9 +150,9 @@ void check(const MoeExpertsBackward& op, Checks& checks) {
   check_experts(op, checks);
 }
 
-POLYKERN_PLAN(GroupedMatmul, "gpu_portable", run_portably, run_on_cpu);
-POLYKERN_PLAN(GroupedMatmulBackward, "gpu_portable", run_portably, run_on_cpu);
-POLYKERN_PLAN(MoeExperts, "gpu_portable", run_portably, run_on_cpu);
-POLYKERN_PLAN(MoeExpertsBackward, "gpu_portable", run_portably, run_on_cpu);
+POLYKERN_PLAN_WITH(GroupedMatmul, experts_kernels);
+POLYKERN_PLAN_WITH(GroupedMatmulBackward, experts_kernels);
+POLYKERN_PLAN_WITH(MoeExperts, experts_kernels);
+POLYKERN_PLAN_WITH(MoeExpertsBackward, experts_kernels);
 
 }  // namespace polykern

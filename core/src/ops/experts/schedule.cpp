@@ -15,7 +15,7 @@ Stack::Stack(const TensorView& stack, const TensorView& scale)
 
 namespace {
 
-Rows rows_of(const TensorView& matrix) { return {matrix, int(matrix.size(1))}; }
+Rows rows_of(const TensorView& matrix) { return {matrix, int(matrix.size(0)), int(matrix.size(1))}; }
 
 TensorView take(const Device& device, DType dtype, std::initializer_list<int64_t> shape) {
   TensorView view(nullptr, dtype, shape, device.context.device);
@@ -81,7 +81,8 @@ class Layer {
 
   /// The tokens' rows in sorted order. A device that copies them puts them in `spare`.
   Rows sorted(const TensorView& tokens, const TensorView& spare) const {
-    const Rows picked{tokens, int(tokens.size(1)), sources.tokens};
+    Rows picked = rows_of(tokens);
+    picked.picks = sources.tokens;
     if (!device_.steps.gather) return picked;
     if (!device_.workspace.counting()) device_.steps.gather(groups, picked, spare, device_.context);
     return rows_of(spare);

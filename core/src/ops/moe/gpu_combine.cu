@@ -19,6 +19,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
   using Pack = gpu::Pack<T, Width>;
   int64_t token = gpu::thread_index();
   const int64_t column = call.packs.split_off(token) * Width;
+  gpu::wait_for_last_kernel();
   if (token >= call.tokens) return;
 
   constexpr int kBatch = 4;
@@ -66,7 +67,7 @@ void combine(const Combination& call, const Faults& faults, const Context& conte
   const int width = gpu::widest_pack({call.y, call.out}, call.width);
   const Forward forward{call, gpu::WideDivisor(call.width / width), faults};
   gpu::with_float_pack(call.y.dtype, width, [&]<class T, class Width>(T, Width) {
-    gpu::launch(context, combine_kernel<T, Width::value>,
+    gpu::launch_dependent(context, combine_kernel<T, Width::value>,
                 {ceil_div(call.tokens * forward.packs.value, kThreads), kThreads}, forward);
   });
 }

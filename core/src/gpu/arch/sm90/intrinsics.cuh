@@ -52,6 +52,21 @@ __device__ __forceinline__ void arrive_expect_tx(uint64_t& barrier, int bytes) {
       : "memory");
 }
 
+/// Arrives once the cp.async copies that this thread has started are done.
+__device__ __forceinline__ void arrive_after_copies(uint64_t& barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+/// Like `start_copy`, for a row that is read on soon after, so the cache fetches 256 bytes of it.
+__device__ __forceinline__ void start_row_copy(void* shared, const void* global, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
 /// True in one lane. The whole warp must call it.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;

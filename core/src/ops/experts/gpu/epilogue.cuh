@@ -1,15 +1,11 @@
-// The grouped GEMM's epilogues. They read float32 results from shared memory, so that each thread
+// The portable GEMM's epilogues. They read float32 results from shared memory, so that each thread
 // has 16 bytes of a row to write, and the gates beside their ups.
 #pragma once
 
-#include "gpu/tile/rows.cuh"
 #include "math/reductions.cuh"
-#include "math/scalar_math.cuh"
-#include "ops/experts/gating.h"
+#include "ops/experts/gpu/pieces.cuh"
 
 namespace polykern::experts {
-
-using namespace gpu;
 
 constexpr int kThreads = 128;
 
@@ -36,79 +32,14 @@ struct Results {
   const float* values;
   int pitch, columns, left;
   Block block;
-};
 
-template <class T>
-struct Piece {
-  static constexpr int kWidth = kPieceWidth<T>;
-  float x[kWidth];
-
-  __device__ __forceinline__ static Piece read(const T* row, int column, const RowLayout& layout) {
-    Piece piece;
-    Pack<T, kWidth>{read_piece(row, column, layout)}.unpack(piece.x);
+  template <class T>
+  __device__ __forceinline__ Piece<T> piece(int row, int column) const {
+    Piece<T> piece;
+#pragma unroll
+    for (int i = 0; i < piece.kWidth; i += 4)
+      load_pairs<4>(values + row * pitch + column + i, piece.x + i);
     return piece;
-  }
-
-  __device__ __forceinline__ void write(T* row, int column, const RowLayout& layout) const {
-    write_piece(row, column, layout, Pack<T, kWidth>::of(x).word);
-  }
-
-  __device__ __forceinline__ static Piece of(const Results& results, int row, int column) {
-    Piece piece;
-#pragma unroll
-    for (int i = 0; i < kWidth; i += 4)
-      load_pairs<4>(results.values + row * results.pitch + column + i, piece.x + i);
-    return piece;
-  }
-
-  __device__ __forceinline__ void add_bias(const Product& pass, int expert, int column) {
-    if (!pass.bias) return;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      x[i] += load_any(pass.bias, pass.bias.offset(expert, lesser(column + i, pass.columns() - 1)));
-  }
-};
-
-/// A piece's worth of gates and their ups, in the order in which they are stored.
-template <class T>
-struct GatesAndUps {
-  static constexpr int kWidth = kPieceWidth<T>;
-  Piece<T> first, second;
-
-  __device__ __forceinline__ static GatesAndUps of(const Piece<T>& gates, const Piece<T>& ups,
-                                                   bool interleaved) {
-    if (!interleaved) return {gates, ups};
-    GatesAndUps both;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const Piece<T>& from = i % 2 ? ups : gates;
-      both.first.x[i] = from.x[i / 2], both.second.x[i] = from.x[(kWidth + i) / 2];
-    }
-    return both;
-  }
-
-  __device__ __forceinline__ void split(Piece<T>& gates, Piece<T>& ups, bool interleaved) const {
-    gates = first, ups = second;
-    if (!interleaved) return;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const Piece<T>& from = 2 * i < kWidth ? first : second;
-      gates.x[i] = from.x[2 * i % kWidth], ups.x[i] = from.x[2 * i % kWidth + 1];
-    }
-  }
-
-  __device__ __forceinline__ static GatesAndUps read(const T* row, int gate,
-                                                     const RowLayout& layout, bool interleaved) {
-    return {Piece<T>::read(row, interleaved ? 2 * gate : gate, layout),
-            Piece<T>::read(interleaved ? row : row + layout.size * layout.stride,
-                           interleaved ? 2 * gate + kWidth : gate, layout)};
-  }
-
-  __device__ __forceinline__ void write(T* row, int gate, const RowLayout& layout,
-                                        bool interleaved) const {
-    first.write(row, interleaved ? 2 * gate : gate, layout);
-    second.write(interleaved ? row : row + layout.size * layout.stride,
-                 interleaved ? 2 * gate + kWidth : gate, layout);
   }
 };
 
@@ -133,7 +64,7 @@ __device__ __forceinline__ void finish_plain(const LaidOutProduct& pass, const R
   const Block& block = results.block;
   for_own_pieces<T>(results, results.columns, [&](int row, int column) {
     if (row >= block.count) return;
-    auto piece = Piece<T>::of(results, row, column);
+    auto piece = results.piece<T>(row, column);
     piece.add_bias(pass, block.expert, results.left + column);
     piece.write(pass.out.at<T>(block.first + row, 0), results.left + column, pass.out_layout);
   });
@@ -142,26 +73,23 @@ __device__ __forceinline__ void finish_plain(const LaidOutProduct& pass, const R
 template <class T>
 __device__ __forceinline__ void finish_gate(const LaidOutProduct& pass, const Results& results) {
   constexpr int kWidth = kPieceWidth<T>;
-  const Gating<math::ScalarMath> gating(pass.gate);
+  const ScalarGating gating(pass.gate);
   const Block& block = results.block;
   const bool interleaved = pass.gate.interleaved;
   const int half = results.columns / 2;
   for_own_pieces<T>(results, half, [&](int row, int own) {
     if (row >= block.count) return;
     const int gate = results.left + own;
-    GatesAndUps<T> found{Piece<T>::of(results, row, interleaved ? 2 * own : own),
-                         Piece<T>::of(results, row, interleaved ? 2 * own + kWidth : half + own)};
+    GatesAndUps<T> found{results.piece<T>(row, interleaved ? 2 * own : own),
+                         results.piece<T>(row, interleaved ? 2 * own + kWidth : half + own)};
     found.first.add_bias(pass, block.expert, interleaved ? 2 * gate : gate);
     found.second.add_bias(pass, block.expert,
                           interleaved ? 2 * gate + kWidth : pass.width() + gate);
-    Piece<T> gates, ups, hidden;
+    Piece<T> gates, ups;
     found.split(gates, ups, interleaved);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      gating.mark(gates.x[i], ups.x[i]);
-      hidden.x[i] = gating(gates.x[i], ups.x[i]).value;
-    }
-    hidden.write(pass.out.at<T>(block.first + row, 0), gate, pass.out_layout);
+    for (int i = 0; i < kWidth; ++i) gating.mark(gates.x[i], ups.x[i]);
+    hidden_of(gating, gates, ups).write(pass.out.at<T>(block.first + row, 0), gate, pass.out_layout);
     if (!pass.preactivation) return;
     GatesAndUps<T>::of(gates, ups, interleaved)
         .write(preactivation_of<T>(pass, block.first + row), gate, pass.preactivation_layout,
@@ -173,35 +101,26 @@ template <class T>
 __device__ __forceinline__ void finish_gate_backward(const LaidOutProduct& pass,
                                                      const Results& results) {
   constexpr int kWidth = kPieceWidth<T>;
-  const Gating<math::ScalarMath> gating(pass.gate);
+  const ScalarGating gating(pass.gate);
   const bool interleaved = pass.gate.interleaved;
   for_own_pieces<T>(results, results.columns, [&](int own_row, int own) {
     const int row = results.block.first + own_row, gate = results.left + own;
     const bool present = own_row < results.block.count && gate < pass.width();
     float dot = 0;
     if (present) {
-      Piece<T> gates, ups, weighted;
+      Piece<T> gates, ups;
       GatesAndUps<T>::read(preactivation_of<T>(pass, row), gate, pass.preactivation_layout,
                            interleaved)
           .split(gates, ups, interleaved);
       const float weight = load_any(pass.sources.weights, pass.sources.weight_offset(row));
-      const auto unweighted = Piece<T>::of(results, own_row, own);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const auto hidden = gating(gates.x[i], ups.x[i]);
-        if (gate + i < pass.width()) dot += unweighted.x[i] * hidden.value;
-        const float grad = unweighted.x[i] * weight;
-        gates.x[i] = grad * hidden.by_gate, ups.x[i] = grad * hidden.by_up;
-        weighted.x[i] = hidden.value * weight;
-      }
+      auto values = results.piece<T>(own_row, own);
+      dot = differentiate(gating, gates, ups, values, weight, pass.width() - gate);
       GatesAndUps<T>::of(gates, ups, interleaved)
           .write(pass.out.at<T>(row, 0), gate, pass.out_layout, interleaved);
-      if (pass.weighted) weighted.write(pass.weighted.at<T>(row, 0), gate, pass.weighted_layout);
+      if (pass.weighted) values.write(pass.weighted.at<T>(row, 0), gate, pass.weighted_layout);
     }
     dot = wave_sum(dot, kDotSpan / kWidth);
-    if (present && gate % kDotSpan == 0)
-      static_cast<float*>(pass.dots)[row * ceil_div(pass.width(), kDotSpan) + gate / kDotSpan] =
-          dot;
+    if (present && gate % kDotSpan == 0) store_dot(pass, row, gate, dot);
   });
 }
 

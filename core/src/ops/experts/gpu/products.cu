@@ -172,6 +172,7 @@ OrientedStack orient(const Product& pass, bool transposed) {
 
 void multiply_portable(const Product& pass, const Context& context, Workspace& workspace) {
   if (workspace.counting()) return;
+  if (suits_strips(pass)) return multiply_in_strips(pass, context);
   const bool quantized = pass.stack.quantized();
   const bool transposed = !quantized && pass.stack.values.strides[1] == 1;
   const bool mn_major = pass.backward != transposed;

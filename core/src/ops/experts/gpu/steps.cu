@@ -11,7 +11,7 @@ using namespace gpu;
 using moe::kThreads;
 
 struct Inversion {
-  const int32_t* rows;
+  int32_t* rows;
   int count;
   Sources sources;
 };
@@ -30,12 +30,60 @@ struct IsNoChoice {
   __device__ bool operator()(int64_t place) const { return rows[place] < 0; }
 };
 
+constexpr int kFewChoices = 512;
+
+struct FewChoices : Inversion {
+  Strided<2> experts;
+  int32_t* offsets;
+  int num_experts;
+  Faults faults;
+};
+
+/// A rank sort, in one launch. A thread counts the choices that come before one choice, or before
+/// one expert's first.
+__global__ void __launch_bounds__(kThreads) sort_few(const FewChoices work) {
+  __shared__ int keys[kFewChoices];
+  const int k = work.sources.k;
+  let_next_kernel_start();
+  wait_for_last_kernel();
+  for (int place = threadIdx.x; place < work.count; place += kThreads) {
+    const int64_t expert = work.experts.integer(place / k, place % k);
+    const bool exists = expert >= 0 && expert < work.num_experts;
+    if (!exists && expert != -1) work.faults.report(Fault::expert, expert);
+    keys[place] = exists ? expert * kFewChoices + place : INT32_MAX;
+  }
+  __syncthreads();
+  const int place = thread_index(), expert = place - work.count;
+  if (expert > work.num_experts) return;
+  const int key = expert < 0 ? keys[place] : expert * kFewChoices;
+  int row = 0;
+#pragma unroll 8
+  for (int other = 0; other < work.count; ++other) row += keys[other] < key;
+  if (expert >= 0) {
+    work.offsets[expert] = row;
+  } else if (key == INT32_MAX) {
+    work.rows[place] = -1;
+  } else {
+    work.rows[place] = row;
+    work.sources.tokens[row] = place / k, work.sources.choices[row] = place % k;
+  }
+}
+
 void sort(const Sorting& pass, const Context& context, Workspace& workspace) {
-  moe::permute_gpu_for(pass.placing, pass.faults, context, workspace);
+  const MoePermute& placing = pass.placing;
+  const Inversion work{static_cast<int32_t*>(placing.rows.data), int(placing.rows.elements()),
+                       pass.sources};
+  const bool few = work.count <= kFewChoices;
+  if (!few) moe::permute_gpu_for(placing, pass.faults, context, workspace);
   if (workspace.counting()) return;
-  const Inversion work{static_cast<const int32_t*>(pass.placing.rows.data),
-                       int(pass.placing.rows.elements()), pass.sources};
-  launch(context, note_sources, {ceil_div(work.count, kThreads), kThreads}, work);
+  if (few) {
+    const int experts = placing.num_experts;
+    launch_dependent(context, sort_few, {ceil_div(work.count + experts + 1, kThreads), kThreads},
+                     FewChoices{work, placing.experts, static_cast<int32_t*>(placing.offsets.data),
+                                experts, pass.faults});
+  } else {
+    launch(context, note_sources, {ceil_div(work.count, kThreads), kThreads}, work);
+  }
   moe::zero_rows(context, pass.zeroed, work.count, pass.zeroed_size, IsNoChoice{work.rows});
 }
 

@@ -1,0 +1,245 @@
+// Each group of rows times its expert's matrix, on the Hopper grouped GEMM. A tile has up to 128
+// rows of one expert, and its second consumer rests if it has no more than 64. Beside a gate, the
+// tile's columns are 128 gates and their ups.
+#include "gemm/gpu/tile_order.cuh"
+#include "ops/experts/sm90/epilogue.cuh"
+
+namespace polykern::experts {
+namespace {
+
+constexpr int kHalf = kTileColumns / 2;
+
+struct Work {
+  TensorMap x_map, stack_map;
+  Product pass;
+  int* drawn;
+  int ahead, fences;
+};
+
+template <class T, bool MnMajor>
+struct Memory : GemmMemory<T, false, MnMajor> {
+  int offsets[kMoeMaxExperts + 1], tiles_before[kMoeMaxExperts + 1];
+  RowFacts facts[kTileRows];
+  alignas(8) float bias[kConsumerWarpgroups][kTileColumns];
+};
+
+#if POLYKERN_HOPPER
+template <class T, bool MnMajor>
+class Products {
+ public:
+  __device__ __forceinline__ Products(const Work& work, Memory<T, MnMajor>& memory)
+      : work_(work), pass_(work.pass), memory_(memory) {
+    constexpr int kEach = kMoeMaxExperts / kHopperThreads + 1;
+    const Groups& groups = pass_.groups;
+    const int first = kEach * threadIdx.x;
+    int offsets[kEach + 1], tiles[kEach + 1] = {};
+#pragma unroll
+    for (int i = 0; i <= kEach; ++i) {
+      offsets[i] = groups.offsets[lesser(first + i, groups.count)];
+      if (i) tiles[i] = tiles[i - 1] + (offsets[i] - offsets[i - 1] + kTileRows - 1) / kTileRows;
+    }
+    const int before = sum_before(tiles[kEach]);
+#pragma unroll
+    for (int i = 0; i < kEach && first + i <= kMoeMaxExperts; ++i)
+      memory.offsets[first + i] = offsets[i], memory.tiles_before[first + i] = before + tiles[i];
+  }
+
+  __device__ __forceinline__ bool gathers() const { return pass_.x.picks; }
+  __device__ __forceinline__ uint32_t tiles() const { return order().count(); }
+  __device__ __forceinline__ int steps(const Job&) const {
+    return (pass_.x.size + kTileDepth - 1) / kTileDepth;
+  }
+
+  __device__ __forceinline__ Job job(int number) const {
+    const gemm::TileOrder::Place place = order().place(number);
+    int expert = 0;
+    for (int step = kMoeMaxExperts / 2; step > 0; step /= 2) {
+      if (memory_.tiles_before[expert + step] <= place.row) expert += step;
+    }
+    const int first =
+        memory_.offsets[expert] + (place.row - memory_.tiles_before[expert]) * kTileRows;
+    return {expert, first, lesser(kTileRows, memory_.offsets[expert + 1] - first), 0, place.column};
+  }
+
+  __device__ __forceinline__ Picks<kTileRows> pick(const Job& job, int) const {
+    Picks<kTileRows> picks;
+#pragma unroll
+    for (int i = 0, row = tile_lane(); i < kTileRows / kTileLanes; ++i, row += kTileLanes)
+      picks.rows[i] = gathers() && row < job.count ? pass_.x.picks[job.first + row] : -1;
+    return picks;
+  }
+
+  template <class Stage>
+  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Picks<kTileRows>& picks,
+                                       uint64_t& full) const {
+    const int k = step * kTileDepth;
+    if (elect_one()) {
+      arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
+      for_each_box(job, k, [&](int bytes, const int(&at)[5]) {
+        tma_load(reinterpret_cast<char*>(&stage.b) + bytes, &work_.stack_map, at, full);
+      });
+      if (!gathers()) tma_load(&stage.a, &work_.x_map, {k, job.first}, full);
+      if (work_.ahead) {
+        for (int i = step ? work_.ahead : 1; i <= work_.ahead && step + i < steps(job); ++i)
+          for_each_box(job, k + i * kTileDepth,
+                       [&](int, const int(&at)[5]) { tma_prefetch(&work_.stack_map, at); });
+      }
+    }
+    if (gathers()) gather(stage.a, pass_.x, picks, k);
+  }
+
+  template <class Wait>
+  __device__ __forceinline__ void multiply(const Job& job, uint32_t fill, const Wait& wait) const {
+    const uint32_t begin = fill, end = fill + steps(job);
+    const int half = consumer_half();
+    if (half * kWarpgroupRows >= shuffle(job.count, 0)) {
+      for (; fill != end; ++fill) memory_.loads.consumer_wait(fill), memory_.loads.consumer_release(fill);
+      return wait();
+    }
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    AnyFloat bias[2];
+#pragma unroll
+    for (int i = 0; i < 2 && pass_.bias; ++i) {
+      const int column = lesser(first_column(job, i) + thread, pass_.columns() - 1);
+      bias[i] = AnyFloat(pass_.bias, pass_.bias.offset(job.expert, column));
+    }
+    TileAccumulators acc;
+#pragma unroll 1
+    do {
+      memory_.loads.consumer_wait(fill);
+      if (work_.fences && gathers()) fence_async_proxy();
+      multiply_stage<false, MnMajor, T>(acc, memory_.stages[fill % kStages], half, fill != begin);
+      memory_.loads.consumer_release(fill);
+    } while (++fill != end);
+
+    wait();
+    const bool marks = pass_.epilogue == Epilogue::gate && isfinite(pass_.gate.limit);
+    if (pass_.bias || marks) return store_adjusted(acc, bias, marks);
+    const int top = consumer_warp() * kTile;
+#pragma unroll
+    for (int j = 0; j < kTileColumns / kTile; ++j)
+      memory_.results.plain.store(Tile<T>::of(acc[j]), top, j * kTile);
+  }
+
+  template <class Results, class Wait>
+  __device__ __forceinline__ void finish(const Job& job, Results& results, const Wait& wait) const {
+    if (pass_.epilogue == Epilogue::gate) return finish_gate(pass_, job, results.plain, memory_.facts, wait);
+    if (pass_.epilogue == Epilogue::gate_backward)
+      return finish_gate_backward(pass_, job, results.plain, memory_.facts, wait);
+    const int left = job.column * kTileColumns;
+    wait();
+    write_results(results.plain, pass_.out.at<T>(job.first, left), pass_.out.strides[0], job.count,
+                  pass_.columns() - left);
+  }
+
+ private:
+  __device__ __forceinline__ gemm::TileOrder order() const {
+    return {memory_.tiles_before[kMoeMaxExperts], 1, pass_.columns(), kTileColumns};
+  }
+
+  /// The product's column that starts a half of the tile.
+  __device__ __forceinline__ int first_column(const Job& job, int half) const {
+    const bool apart = pass_.epilogue == Epilogue::gate && !pass_.gate.interleaved;
+    return apart ? job.column * kHalf + half * pass_.width()
+                 : job.column * kTileColumns + half * kHalf;
+  }
+
+  /// Calls `body` with the place in the stage, and the coordinates, of each box of the stack.
+  template <class Body>
+  __device__ __forceinline__ void for_each_box(const Job& job, int k, const Body& body) const {
+    constexpr int kBox = MnMajor ? kPanelColumns : kHalf;
+#pragma unroll
+    for (int left = 0; left < kTileColumns; left += kBox) {
+      const int column = first_column(job, left / kHalf) + left % kHalf;
+      body(left * kPanelRowBytes, {MnMajor ? column : k, MnMajor ? k : column, job.expert});
+    }
+  }
+
+  /// The bias and the limit come before the rounding. Each thread has read two of the biases.
+  __device__ __forceinline__ void store_adjusted(const TileAccumulators& acc,
+                                                 const AnyFloat (&own)[2], bool marks) const {
+    const int half = consumer_half(), top = consumer_warp() * kTile;
+    float* const bias = memory_.bias[half];
+    named_barrier_sync(1 + half, kWarpgroupThreads);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      bias[i * kHalf + threadIdx.x % kWarpgroupThreads] = own[i].value(pass_.bias.dtype);
+    named_barrier_sync(1 + half, kWarpgroupThreads);
+    const ScalarGating gating(pass_.gate);
+#pragma unroll
+    for (int left = 0; left < kHalf; left += kTile) {
+      Accumulator tiles[] = {acc[left / kTile], acc[(kHalf + left) / kTile]};
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        tiles[i / 8].x[i % 8] += bias[i / 8 * kHalf + left + tile_column(i % 8)];
+      if (marks && pass_.gate.interleaved) {
+#pragma unroll
+        for (int i = 0; i < 16; i += 2) gating.mark(tiles[i / 8].x[i % 8], tiles[i / 8].x[i % 8 + 1]);
+      } else if (marks) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) gating.mark(tiles[0].x[i], tiles[1].x[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        memory_.results.plain.store(Tile<T>::of(tiles[i]), top, i * kHalf + left);
+    }
+  }
+
+  const Work& work_;
+  const Product& pass_;
+  Memory<T, MnMajor>& memory_;
+};
+#endif
+
+template <class T, bool MnMajor>
+__global__ void __launch_bounds__(kHopperThreads, 1)
+    multiply_groups(const POLYKERN_GRID_CONSTANT Work work) {
+#if POLYKERN_HOPPER
+  run_grouped_gemm<Products<T, MnMajor>>(work, *dynamic_shared<Memory<T, MnMajor>>());
+#endif
+}
+
+TensorMap map_stack(const Stack& stack, int count, bool transposed, bool mn_major) {
+  const int64_t* strides = stack.values.strides;
+  const uint64_t inner = transposed ? stack.rows : stack.size;
+  const uint64_t outer = transposed ? stack.size : stack.rows;
+  return describe({stack.values.data,
+                   2,
+                   {inner, outer, uint64_t(count), 1, 1},
+                   {2 * uint64_t(strides[transposed ? 2 : 1]), 2 * uint64_t(strides[0])},
+                   uint32_t(mn_major ? kTileDepth : kHalf),
+                   bool(tuning("PK_WIDE", 1))});
+}
+
+TensorMap map_rows(const Rows& rows) {
+  return describe({rows.elements.data,
+                   2,
+                   {uint64_t(rows.size), uint64_t(rows.count), 1, 1, 1},
+                   {2 * uint64_t(rows.elements.strides[0])},
+                   kTileRows,
+                   bool(tuning("PK_WIDE", 1))});
+}
+
+}  // namespace
+
+void multiply_hopper(const Product& given, const Context& context, Workspace& workspace) {
+  Work work{.pass = given};
+  Product& pass = work.pass;
+  pass.x = staged(given.x, context, workspace);
+  if (suits_strips(pass) && tuning("PK_STRIPS", 1)) return workspace.counting() ? void() : multiply_in_strips(pass, context);
+  work.drawn = take_counter(context, workspace);
+  if (workspace.counting()) return;
+  work.ahead = tuning("PK_AHEAD", 0), work.fences = tuning("PK_FENCE", 1);
+  const bool transposed = pass.stack.values.strides[2] != 1, mn_major = pass.backward != transposed;
+  work.stack_map = map_stack(pass.stack, pass.groups.count, transposed, mn_major);
+  if (!pass.x.picks) work.x_map = map_rows(pass.x);
+  const int64_t most = pass.groups.most_tiles(kTileRows) * ceil_div(pass.columns(), kTileColumns);
+  with_half_type(pass.out.dtype, [&]<class T>(T) {
+    static_assert(sizeof(Memory<T, true>) == sizeof(Memory<T, false>));
+    launch(context, mn_major ? multiply_groups<T, true> : multiply_groups<T, false>,
+           {lesser<int64_t>(most, multiprocessor_count()), kHopperThreads, sizeof(Memory<T, true>)},
+           work);
+  });
+}
+
+}  // namespace polykern::experts
