@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, steps
+from benchmarks import chart, generation, steps
 from benchmarks.families import WORKLOADS
 from benchmarks.timing import copy_rate, time_runs, with_backward
 from benchmarks.workload import Setup, Workload
@@ -128,10 +128,13 @@ def main() -> None:
         operators = _printed(machine, _operator_rows(device, options.only, rate))
         torch.cuda.empty_cache()
         whole = _printed(machine, steps.rows(device, options.only))
+        if device == "cuda" and options.only in "generation":
+            tokens = _printed(machine, generation.rows(rate))
         if not options.only:
             _replace_table(device, operators)
             _replace_table(f"{device} steps", whole)
             if device == "cuda":
+                _replace_table("generation", tokens)
                 chart.draw(whole, operators, _PAGE.with_name("speed.svg"))
 
 

@@ -127,6 +127,7 @@ WORKLOADS = [
         _row("a8w8_linear {}", sizes, "cuda", _a8w8)
         for sizes in (_SQUARE, (8192, 14336, 4096), (3001, 11000, 5120), (16, 14336, 4096))
     ),
+    *(_row("a8w8_linear {}", (rows, 4096, 4096), "cuda", _a8w8) for rows in (128, 512, 700)),
     *_int8_rows(_SQUARE, "cuda"),
     *(
         row
@@ -138,6 +139,7 @@ WORKLOADS = [
         _row(f"matmul {{}}, {accumulate} accumulators", _SQUARE, "cuda", _matmul, accumulate)
         for accumulate in ("float32", "float16")
     ),
+    _row("matmul {}", (128, 128, 524288), "cuda", _matmul, "float32"),
     *(row for rows in (512, 1) for row in _int8_rows((rows, 4096, 4096), "cpu")),
     _row("a8w8_linear {}", (512, 4096, 4096), "cpu", _a8w8),
     *(row for rows in (1, 512) for row in _weight_only_rows((rows, 4096, 4096), "cpu")),

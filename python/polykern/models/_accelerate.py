@@ -36,6 +36,13 @@ def accelerate(model: Any) -> Report:
     return report
 
 
+def release_graphs(model: Any) -> None:
+    """Frees the CUDA graph and the cache that `generate` keeps for the model's next call."""
+    check_model("release_graphs", model)
+    for module in model.modules() if hugging_face else ():
+        hugging_face.release(module)  # type: ignore[union-attr]
+
+
 def check_model(function: str, model: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type_name(model)}")

@@ -15,6 +15,7 @@ from torch.autograd import _profiler_enabled as is_profiling
 from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -24,9 +25,11 @@ __all__ = [
     "DispatchKey",
     "DispatchKeySet",
     "ExcludingKeys",
+    "TorchDispatchMode",
     "after_autograd_keyset",
     "built_in_functions",
     "count_dispatch_modes",
+    "has_global_hooks",
     "has_hooks",
     "is_any_autocast_enabled",
     "is_in_forward_mode",
@@ -53,7 +56,13 @@ def has_hooks(module: modules.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or modules._global_forward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        modules._global_forward_hooks
         or modules._global_forward_pre_hooks
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   wait_for_last_kernel();
   if (column >= out.size) return;
   Acc sum = 0;
-#pragma unroll 4
+#pragma unroll 16
   for (int i = 0; i < work.count; ++i)
     sum += work.partials[(i * out.count + row) * out.size + column];
   finish_one(work.epilogue, row, column, sum);

@@ -64,8 +64,8 @@ RowsView stage(const Operand& given, bool mn_major, bool whole, const Context& c
   const bool transposes = operand.mn_major != mn_major;
   RowsView rows = operand.rows, starts = rows;
   if (!whole) starts.size = 0;
-  const bool apart =
-      rows.count <= 1 || (rows.pitch() >= rows.size && rows.pitch() < int64_t{1} << 36);
+  // Kernels may count the bytes from one row to the next in an int.
+  const bool apart = rows.count <= 1 || (rows.pitch() >= rows.size && rows.pitch() < 1 << 30);
   if (!transposes && starts.aligned(16) && apart) {
     if (rows.count <= 1) rows.pitches[0] = padded_size(rows);
     return rows;

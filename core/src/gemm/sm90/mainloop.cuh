@@ -1,5 +1,6 @@
 // CUTLASS's persistent Hopper GEMM, with our epilogue. Two consumer warpgroups share a tile of
-// 128 x 256, and clusters of two blocks multicast the right operand.
+// 128 x 256, and clusters of two blocks multicast the right operand. Narrower tiles, without
+// clusters, serve results that are too small to fill the GPU with those.
 #pragma once
 
 // The GEMM then waits for the kernel before it, as programmatic dependent launch needs.
@@ -34,7 +35,7 @@ struct Centered {
 
 /// It takes the type names that CUTLASS asks of an epilogue from a plain one. `Out` is the results'
 /// type, `Centered` of that, or void to scale int32 accumulators and choose it at run time.
-template <class Out>
+template <class Out, int Columns>
 class HopperEpilogue : public Unused {
  public:
   using Arguments = Epilogue;
@@ -62,15 +63,15 @@ class HopperEpilogue : public Unused {
   __device__ __forceinline__ void operator()(Shape, TileShape, Place place,
                                              const Accumulators& accumulators, Mma, Residue,
                                              int thread, char* shared) const {
-    constexpr int kTiles = kGemmColumns / gpu::kTile, kGroup = 128;
+    constexpr int kTiles = Columns / gpu::kTile, kGroup = 128;
     const int row = cute::get<0>(place) * kGemmRows + thread / gpu::kTileLanes * gpu::kTile;
-    const int column = cute::get<1>(place) * kGemmColumns;
+    const int column = cute::get<1>(place) * Columns;
     gpu::Accumulator acc[kTiles];
     if constexpr (std::is_void_v<Out>) {
       float2* affine = reinterpret_cast<SharedStorage*>(shared)->affine[thread / kGroup];
       const int own = thread % kGroup;
       const float2 loaded[] = {scale_and_bias(last_, column + own),
-                               scale_and_bias(last_, column + kGroup + own)};
+                               Columns > kGroup ? scale_and_bias(last_, column + kGroup + own) : float2{}};
       const float row_scales[] = {row_scale_of(last_, row + gpu::tile_row(0)),
                                   row_scale_of(last_, row + gpu::tile_row(2))};
       cutlass::arch::NamedBarrier::sync(kGroup, thread / kGroup);
@@ -108,21 +109,23 @@ struct IfNeeded : Kernel {
 };
 
 /// The operands are `stage`d.
-template <class Element, class Acc, class Out, bool MnMajorRight, bool MnMajorLeft = false>
+template <class Element, class Acc, class Out, bool MnMajorRight, bool MnMajorLeft = false, int Columns = kGemmColumns>
 void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue& last,
                      const Context& context) {
   namespace gemm = cutlass::gemm;
   using Last =
-      cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<HopperEpilogue<Out>>;
+      cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<HopperEpilogue<Out, Columns>>;
   constexpr int kAlignment = 16 / sizeof(Element);
+  constexpr int kCluster = Columns == kGemmColumns ? 2 : 1;
+  constexpr int kStages = 4 * (kGemmRows + kGemmColumns) / (kGemmRows + Columns);
   using Loop = typename gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element,
       std::conditional_t<MnMajorLeft, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>,
       kAlignment, Element,
       std::conditional_t<MnMajorRight, cutlass::layout::RowMajor, cutlass::layout::ColumnMajor>,
       kAlignment, Acc,
-      cute::Shape<cute::Int<kGemmRows>, cute::Int<kGemmColumns>, cute::Int<8 * kAlignment>>,
-      cute::Shape<cute::_2, cute::_1, cute::_1>, gemm::collective::StageCount<4>,
+      cute::Shape<cute::Int<kGemmRows>, cute::Int<Columns>, cute::Int<8 * kAlignment>>,
+      cute::Shape<cute::Int<kCluster>, cute::_1, cute::_1>, gemm::collective::StageCount<kStages>,
       gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
   using Kernel = IfNeeded<gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Loop, Last>>;
 
@@ -139,8 +142,8 @@ void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue
   arguments.hw_info.sm_count = gpu::multiprocessor_count();
   // The scheduler rounds both sides up to a multiple of this many tiles.
   arguments.scheduler.max_swizzle_size = 8;
-  const int64_t down = ceil_div(last.out.count, 2 * kGemmRows),
-                across = ceil_div(last.out.size, kGemmColumns);
+  const int64_t down = ceil_div(last.out.count, kCluster * kGemmRows),
+                across = ceil_div(last.out.size, Columns);
   while ((down | across) % arguments.scheduler.max_swizzle_size &&
          lesser(down, across) < 8 * arguments.scheduler.max_swizzle_size)
     arguments.scheduler.max_swizzle_size /= 2;

@@ -8,17 +8,20 @@ from polykern.models._hugging_face import (
     by_name,
     experts,
     functions,
+    generation,
     quantized_experts,
     quantizer,
     routers,
     saving,
 )
+from polykern.models._hugging_face.generation.loop import release
 from polykern.models._hugging_face.saving import record_quantisation
 from polykern.models._report import Report
 
-__all__ = ["record_quantisation", "swap_operators"]
+__all__ = ["record_quantisation", "release", "swap_operators"]
 
 by_name.register()
+generation.register()
 quantized_experts.register()
 quantizer.register()
 saving.register()
@@ -28,3 +31,4 @@ def swap_operators(model: Any, report: Report) -> None:
     functions.swap_functions(model, report)
     experts.swap_experts(model, report)
     routers.swap_routers(model, report)
+    generation.mark_generators(model, report)

@@ -6,6 +6,9 @@ before. Only the call is ours, and only where it is known to mean the same.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -30,6 +33,20 @@ BY_NAME = {"sdpa": "polykern", "eager": "polykern_eager"}
 _HEAD_SIZES = ("head_dim", "attention_head_size", "qk_head_dim", "v_head_dim")
 _WIDE = "its heads have over 256 channels"
 _WEIGHTS = "its attention weights may be asked for"
+
+# From a mask and the keys, the bounds of those that each row sees, without waiting for the device.
+Bounds = Callable[[Tensor, Tensor], Tensor]
+_bounds: ContextVar[Bounds | None] = ContextVar("polykern_key_bounds", default=None)
+
+
+@contextmanager
+def bounding_keys(bounds: Bounds) -> Iterator[None]:
+    """For a step on a cache with room to spare, so that the kernel reads only what is in use."""
+    token = _bounds.set(bounds)
+    try:
+        yield
+    finally:
+        _bounds.reset(token)
 
 
 def _why_not(layer: Any, models: list[Any]) -> str | None:
@@ -211,7 +228,8 @@ def attend(
     rows, queries, heads, _ = q.shape
     options: dict[str, Any] = {"mask": mask}
     sinks = layer.sinks if meaning.has_sinks else sinks
-    pattern = None if mask is None else pattern_of(mask, rows, queries, k.shape[1], layer)
+    bounds = None if torch.compiler.is_compiling() else _bounds.get()
+    pattern = None if mask is None or bounds else pattern_of(mask, rows, queries, k.shape[1], layer)
     bias = _bias_in(meaning, keywords)
     if bias is not None and mask is not None:
         # Without the mask, the bias need not be copied for each row.
@@ -233,6 +251,8 @@ def attend(
             k, v = k[:, : pattern.keys], v[:, : pattern.keys]
     if bias is not None and (pattern or mask is None):
         options = options | {"mask": bias[..., : k.shape[1]]}
+    if bounds and mask is not None and (mask.ndim, mask.shape[-1]) == (4, k.shape[1]):
+        options["valid"] = bounds(mask, key)
     if "cu_seqlens_q" in options:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
 

@@ -107,8 +107,8 @@ def layer(
         for name, shape in ("gate_up", (count, 2 * width, size)), ("down", (count, size, width)):
             arguments |= _stack(random, (name, f"{name}_scale"), shape, scheme)
             arguments |= {f"{name}_bias": random.normal(0, 0.5, shape[:2])} if bias else {}
-            if scheme and "limit" in options:
-                # Exact in 16 bits, or rounding would move values across the limit's kink.
+            if scheme and ("limit" in options or options.get("activation") == "relu"):
+                # Exact in 16 bits, or rounding would move values across the kink.
                 arguments[f"{name}_scale"] = np.ldexp(0.5, np.frexp(arguments[f"{name}_scale"])[1])
         return arguments | options
 
@@ -162,6 +162,7 @@ CASES = (
     Case(EXPERTS, "one crowded expert", layer(700, 2, 40, 24, 16, True, choose=_crowded)),
     Case(EXPERTS, "1024 experts", layer(300, 4, 1024, 8, 8)),
     Case(EXPERTS, "wide", layer(300, 2, 2, 520, 904, True)),
+    Case(EXPERTS, "wide, with no biases", layer(200, 2, 2, 136, 264)),
     Case(EXPERTS, "sizes of 1", layer(1, 1, 1, 1, 1, True)),
     Case(EXPERTS, "every choice is -1", layer(9, 2, 3, 8, 8, True, choose=lambda x: x * 0 - 1)),
     Case(EXPERTS, "no tokens", layer(0, 2, 3, 8, 8, True)),

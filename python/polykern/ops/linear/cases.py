@@ -129,6 +129,10 @@ CASES = (
         for rows in (5, 70)
         for activation, x_scale in [("relu", 2**-5), ("gelu", 2**-6), ("silu", 2**-4)]
     ),
+    *(
+        Case(A8W8, f"{columns} columns", layer((1000,), columns, 48), dtypes=SINGLES[1:])
+        for columns in (1100, 2200)
+    ),
     Case(A8W8, "given scales", layer((70,), 48, 64, x_scale=(70,)), dtypes=SINGLES),
     Case(WEIGHT_ONLY, "few", layer((3,), 48, 192, 4, 64), everywhere=True),
     Case(WEIGHT_ONLY, "many", layer((2, 40), 72, 160), everywhere=True),
@@ -158,6 +162,7 @@ CASES = (
     ),
     Case(WEIGHT_ONLY, "odd sizes", layer((21,), 35, 67)),
     Case(MATMUL, "odd sizes", factors((21,), 35, 67)),
+    Case(MATMUL, "a long K", factors((70,), 136, 2600)),
     Case(MATMUL, "plain", factors((2, 40), 72, 136), everywhere=True),
     *(Case(MATMUL, _named(*shape), factors(*shape)) for shape in _SHAPES),
 )

@@ -61,9 +61,10 @@ __device__ __forceinline__ void arrive_after_copies(uint64_t& barrier) {
 
 /// Like `start_copy`, for a row that is read on soon after, so the cache fetches 256 bytes of it.
 __device__ __forceinline__ void start_row_copy(void* shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "r"(present ? 16 : 0)
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
+      "  cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(shared_address(shared)),
+               "l"(global), "r"(int{present})
                : "memory");
 }
 

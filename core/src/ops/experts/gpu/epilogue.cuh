@@ -120,7 +120,7 @@ __device__ __forceinline__ void finish_gate_backward(const LaidOutProduct& pass,
       if (pass.weighted) values.write(pass.weighted.at<T>(row, 0), gate, pass.weighted_layout);
     }
     dot = wave_sum(dot, kDotSpan / kWidth);
-    if (present && gate % kDotSpan == 0) store_dot(pass, row, gate, dot);
+    if (present && gate % kDotSpan == 0) static_cast<float*>(pass.dots)[row * ceil_div(pass.width(), kDotSpan) + gate / kDotSpan] = dot;
   });
 }
 

@@ -116,8 +116,4 @@ __device__ __forceinline__ float differentiate(const ScalarGating& gating, Piece
   return dot;
 }
 
-__device__ __forceinline__ void store_dot(const Product& pass, int64_t row, int gate, float dot) {
-  static_cast<float*>(pass.dots)[row * ceil_div(pass.width(), kDotSpan) + gate / kDotSpan] = dot;
-}
-
 }  // namespace polykern::experts

@@ -18,13 +18,19 @@ struct alignas(16) RowFacts {
 template <class T>
 using TileResults = Panels<T, kTileRows, kTileColumns>;
 
-/// Calls `body` with a gating whose activation is a constant, so that its elements overlap.
+/// Calls `body(gating, interleaved, rows)`. The activation is a constant, and so are all options of
+/// the usual gate. `rows` is how many to take at once, which keeps the rarer gates' code small.
 template <class Body>
 __device__ __forceinline__ void with_gating(Gate gate, const Body& body) {
   using enum Activation;
+  if (gate.activation == silu && !gate.interleaved && gate.alpha == 1 && gate.up_offset == 0 &&
+      isinf(gate.limit)) {
+    return body(ScalarGating({silu, false, 1, -0.0, INFINITY}), false,
+                std::integral_constant<int, 4>{});
+  }
   math::with_activation<silu, gelu_tanh, gelu, relu, sigmoid>(gate.activation, [&](auto constant) {
     gate.activation = constant;
-    body(ScalarGating(gate));
+    body(ScalarGating(gate), gate.interleaved, std::integral_constant<int, 1>{});
   });
 }
 
@@ -68,19 +74,20 @@ __device__ __forceinline__ void finish_gate(const Product& pass, const Job& job,
   const int top = epilogue_warp() + tile_lane() / 16 * kEpilogueWarps;
   wait();
   if (gate >= width) return;
-  with_gating(pass.gate, [&](const ScalarGating& gating) {
+  T* const hidden = pass.out.at<T>(job.first, 0) + gate;
+  with_gating(pass.gate, [&](const ScalarGating& gating, bool interleaved, auto) {
 #pragma unroll 1
     for (int row = top; row < job.count; row += 2 * kEpilogueWarps) {
       const uint4 first = words_at(piece_of(results, row, from.first));
       const uint4 second = words_at(piece_of(results, row, from.second));
       if (pass.preactivation) {
-        T* const kept_row = static_cast<T*>(facts[row].preactivation);
-        store_streaming(&words_at(kept_row + to.first), first);
-        store_streaming(&words_at(kept_row + to.second), second);
+        T* const kept = static_cast<T*>(facts[row].preactivation);
+        store_streaming(&words_at(kept + to.first), first);
+        store_streaming(&words_at(kept + to.second), second);
       }
       Piece<T> gates, ups;
       GatesAndUps<T>{Piece<T>::of(first), Piece<T>::of(second)}.split(gates, ups, interleaved);
-      words_at(pass.out.at<T>(job.first + row, 0) + gate) = hidden_of(gating, gates, ups).packed();
+      words_at(hidden + int64_t{row} * width) = hidden_of(gating, gates, ups).packed();
     }
   });
 }
@@ -101,34 +108,49 @@ __device__ __forceinline__ void finish_gate_backward(const Product& pass, const 
     prefetch_bulk(first, count * sizeof(T));
     prefetch_bulk(first + (interleaved ? count : width), count * sizeof(T));
   });
-  struct Loaded {
-    uint4 first, second;
-  };
-  const auto load = [&](int row) {
-    if (row >= job.count) return Loaded{};
-    T* const kept = static_cast<T*>(facts[row].preactivation);
-    return Loaded{load_streaming(&words_at(kept + at.first)),
-                  load_streaming(&words_at(kept + at.second))};
-  };
-  Loaded next = load(top);
+  const int spans = (width + kDotSpan - 1) / kDotSpan;
+  T* const grads = pass.out.at<T>(job.first, 0);
+  T* const weighted = pass.weighted.at<T>(job.first, 0) + gate;
+  float* const dots = static_cast<float*>(pass.dots) + int64_t{job.first} * spans + gate / kDotSpan;
   wait();
-  with_gating(pass.gate, [&](const ScalarGating& gating) {
+  if (top >= job.count) return;
+  with_gating(pass.gate, [&](const ScalarGating& gating, bool interleaved, auto rows) {
+    constexpr int kRows = rows(), kAhead = kRows * kEpilogueWarps;
+    uint4 loaded[kRows][2];
+    const auto load = [&](int i, int row) {
+      T* const kept = static_cast<T*>(facts[row < job.count ? row : top].preactivation);
+      loaded[i][0] = load_streaming(&words_at(kept + at.first));
+      loaded[i][1] = load_streaming(&words_at(kept + at.second));
+    };
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load(i, top + i * kEpilogueWarps);
 #pragma unroll 1
-    for (int own_row = top; own_row < job.count; own_row += kEpilogueWarps) {
-      const int row = job.first + own_row;
-      Piece<T> gates, ups;
-      GatesAndUps<T>{Piece<T>::of(next.first), Piece<T>::of(next.second)}.split(gates, ups,
-                                                                                interleaved);
-      next = load(own_row + kEpilogueWarps);
-      auto values = Piece<T>::of(words_at(piece_of(results, own_row, own)));
-      float dot = differentiate(gating, gates, ups, values, facts[own_row].weight);
-      dot = wave_sum(present ? dot : 0, kDotSpan / 8);
-      if (!present) continue;
-      const auto grads = GatesAndUps<T>::of(gates, ups, interleaved);
-      words_at(pass.out.at<T>(row, 0) + at.first) = grads.first.packed();
-      words_at(pass.out.at<T>(row, 0) + at.second) = grads.second.packed();
-      if (pass.weighted) words_at(pass.weighted.at<T>(row, 0) + gate) = values.packed();
-      if (gate % kDotSpan == 0) store_dot(pass, row, gate, dot);
+    for (int first = top; first < job.count; first += kAhead) {
+      uint4 found[kRows][3];
+      float dot[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const int next = first + i * kEpilogueWarps, row = next < job.count ? next : top;
+        Piece<T> gates, ups, values = Piece<T>::of(words_at(piece_of(results, row, own)));
+        GatesAndUps<T>{Piece<T>::of(loaded[i][0]), Piece<T>::of(loaded[i][1])}.split(gates, ups,
+                                                                                     interleaved);
+        load(i, next + kAhead);
+        dot[i] = differentiate(gating, gates, ups, values, facts[row].weight);
+        const auto both = GatesAndUps<T>::of(gates, ups, interleaved);
+        found[i][0] = both.first.packed(), found[i][1] = both.second.packed();
+        found[i][2] = values.packed();
+      }
+#pragma unroll
+      for (float& sum : dot) sum = wave_sum(present ? sum : 0, kDotSpan / 8);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const int row = first + i * kEpilogueWarps;
+        if (!present || row >= job.count) break;
+        words_at(grads + int64_t{2 * row} * width + at.first) = found[i][0];
+        words_at(grads + int64_t{2 * row} * width + at.second) = found[i][1];
+        if (pass.weighted) words_at(weighted + int64_t{row} * width) = found[i][2];
+        if (gate % kDotSpan == 0) dots[row * spans] = dot[i];
+      }
     }
   });
 }

@@ -6,8 +6,8 @@
 // A `Problem` is made by the whole block, and says what the tiles are:
 //   tiles(), job(number)        how many there are, and where one lies
 //   steps(job), gathers()       how long its K is, and whether cp.async loads the left operand
-//   pick(job, step)             this lane's `Picks` of the gathered rows, which are read a step early
-//   load(stage, job, step, picks, barrier)
+//   choose(gather, job, step)   the gathered rows, which are looked up before the stage is free
+//   load(stage, job, step, gather, barrier)
 //   multiply(job, fill, wait)   a consumer's part, which calls `wait` before it stores results
 //   finish(job, results, wait)  the epilogue, which calls `wait` before it reads the results
 #pragma once
@@ -89,29 +89,40 @@ __device__ __forceinline__ auto* piece_of(Panel& panels, int row, int column) {
   return &panels.rows[column / kPanelColumns][row][column % kPanelColumns ^ row % 8 * 8];
 }
 
-/// Lane i has the tensor's row for the tile's rows i, i + 32 and so on, or -1 for zeros.
-template <int Rows>
-struct Picks {
-  int rows[Rows / kTileLanes];
-};
+/// The rows of a tensor that the producer gathers into a stage's panels, 32 pieces for each lane.
+template <int Rows, int Columns>
+class Gather {
+  static constexpr int kAcross = Columns / 8, kDown = kTileLanes / kAcross;
 
-/// The producer starts to gather the columns from `left` on.
-template <class T, int Rows, int Columns>
-__device__ __forceinline__ void gather(Panels<T, Rows, Columns>& to, const experts::Rows& from,
-                                       const Picks<Rows>& picks, int left) {
-  constexpr int kAcross = Columns / 8, kDown = kTileLanes / kAcross;
-  const int column = tile_lane() % kAcross * 8;
-  const bool inside = left + column < from.size;
-  const T* const corner = static_cast<const T*>(from.elements.data) + (inside ? left + column : 0);
+ public:
+  /// `pick(row)` is the tensor's row for a row of the panels, or -1 for zeros.
+  template <class Pick>
+  __device__ __forceinline__ void choose(const Pick& pick) {
+    int own[Rows / kTileLanes];
 #pragma unroll
-  for (int top = 0; top < Rows; top += kDown) {
-    const int row = top + tile_lane() / kAcross;
-    const int pick = shuffle(picks.rows[top / kTileLanes], row);
-    start_row_copy(piece_of(to, row, column),
-                   corner + uint32_t(greater(pick, 0)) * from.elements.strides[0],
-                   inside && pick >= 0);
+    for (int i = 0; i < Rows / kTileLanes; ++i) own[i] = pick(i * kTileLanes + tile_lane());
+#pragma unroll
+    for (int top = 0; top < Rows; top += kDown)
+      picks_[top / kDown] = shuffle(own[top / kTileLanes], top + tile_lane() / kAcross);
   }
-}
+
+  /// Of the columns from `left` on.
+  template <class T>
+  __device__ __forceinline__ void start(Panels<T, Rows, Columns>& to, const experts::Rows& from,
+                                        int left) const {
+    const int column = tile_lane() % kAcross * 8, pitch = from.elements.strides[0] * sizeof(T);
+    const int least = left + column < from.size ? 0 : INT32_MAX;
+    const T* const corner = static_cast<const T*>(from.elements.data) + left + column;
+#pragma unroll
+    for (int i = 0; i < Rows / kDown; ++i) {
+      start_row_copy(piece_of(to, i * kDown + tile_lane() / kAcross, column),
+                     moved(corner, picks_[i], pitch), picks_[i] >= least);
+    }
+  }
+
+ private:
+  int picks_[Rows / kDown];
+};
 
 /// A consumer's wgmmas for one stage, less the `skipped` first, whose operands are zeros.
 template <bool MnMajorA, bool MnMajorB, class T, class Stage>
@@ -181,19 +192,19 @@ __device__ __forceinline__ void produce(const Problem& problem, Memory& memory, 
     return take_job(memory, turn);
   };
   Job job = post(0, blockIdx.x), next;
-  auto picks = problem.pick(job, 0);
+  typename Problem::Gathered gather;
   for (uint32_t turn = 1, fill = 0; job.expert >= 0; ++turn, job = next) {
     const uint32_t number = leads ? atomicAdd(drawn, 1) : 0;
     const int steps = problem.steps(job);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++fill) {
+      if (problem.gathers()) problem.choose(gather, job, step);
       memory.loads.producer_acquire(fill);
       uint64_t& full = memory.loads.full_barrier(fill);
-      problem.load(memory.stages[fill % kStages], job, step, picks, full);
+      problem.load(memory.stages[fill % kStages], job, step, gather, full);
       if (problem.gathers()) arrive_after_copies(full);
       sync_wave();
       if (step == greater(steps - 2, 0)) next = post(turn, gridDim.x + number);
-      picks = step + 1 < steps ? problem.pick(job, step + 1) : problem.pick(next, 0);
     }
   }
 }

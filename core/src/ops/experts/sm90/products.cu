@@ -61,16 +61,14 @@ class Products {
     return {expert, first, lesser(kTileRows, memory_.offsets[expert + 1] - first), 0, place.column};
   }
 
-  __device__ __forceinline__ Picks<kTileRows> pick(const Job& job, int) const {
-    Picks<kTileRows> picks;
-#pragma unroll
-    for (int i = 0, row = tile_lane(); i < kTileRows / kTileLanes; ++i, row += kTileLanes)
-      picks.rows[i] = gathers() && row < job.count ? pass_.x.picks[job.first + row] : -1;
-    return picks;
+  using Gathered = Gather<kTileRows, kTileDepth>;
+  __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
+    if (step == 0)
+      gather.choose([&](int row) { return row < job.count ? pass_.x.picks[job.first + row] : -1; });
   }
 
   template <class Stage>
-  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Picks<kTileRows>& picks,
+  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Gathered& gather,
                                        uint64_t& full) const {
     const int k = step * kTileDepth;
     if (elect_one()) {
@@ -79,13 +77,8 @@ class Products {
         tma_load(reinterpret_cast<char*>(&stage.b) + bytes, &work_.stack_map, at, full);
       });
       if (!gathers()) tma_load(&stage.a, &work_.x_map, {k, job.first}, full);
-      if (work_.ahead) {
-        for (int i = step ? work_.ahead : 1; i <= work_.ahead && step + i < steps(job); ++i)
-          for_each_box(job, k + i * kTileDepth,
-                       [&](int, const int(&at)[5]) { tma_prefetch(&work_.stack_map, at); });
-      }
     }
-    if (gathers()) gather(stage.a, pass_.x, picks, k);
+    if (gathers()) gather.start(stage.a, pass_.x, k);
   }
 
   template <class Wait>
@@ -123,6 +116,7 @@ class Products {
 
   template <class Results, class Wait>
   __device__ __forceinline__ void finish(const Job& job, Results& results, const Wait& wait) const {
+    if (work_.ahead) return wait();
     if (pass_.epilogue == Epilogue::gate) return finish_gate(pass_, job, results.plain, memory_.facts, wait);
     if (pass_.epilogue == Epilogue::gate_backward)
       return finish_gate_backward(pass_, job, results.plain, memory_.facts, wait);
@@ -229,7 +223,7 @@ void multiply_hopper(const Product& given, const Context& context, Workspace& wo
   if (suits_strips(pass) && tuning("PK_STRIPS", 1)) return workspace.counting() ? void() : multiply_in_strips(pass, context);
   work.drawn = take_counter(context, workspace);
   if (workspace.counting()) return;
-  work.ahead = tuning("PK_AHEAD", 0), work.fences = tuning("PK_FENCE", 1);
+  work.ahead = tuning("PK_NOEPI", 0), work.fences = tuning("PK_FENCE", 1);
   const bool transposed = pass.stack.values.strides[2] != 1, mn_major = pass.backward != transposed;
   work.stack_map = map_stack(pass.stack, pass.groups.count, transposed, mn_major);
   if (!pass.x.picks) work.x_map = map_rows(pass.x);

@@ -16,7 +16,7 @@ struct Work {
   int columns;
   gemm::TileOrder order;
   int* drawn;
-  int fences, skips;
+  int fences, skips, noepi;
 };
 
 template <class T>
@@ -45,18 +45,14 @@ class Gradients {
     return {expert, first, end - first, place.row * kTileRows, place.column * kTileColumns};
   }
 
-  __device__ __forceinline__ Picks<kTileDepth> pick(const Job& job, int step) const {
-    Picks<kTileDepth> picks;
-#pragma unroll
-    for (int i = 0; i < kTileDepth / kTileLanes; ++i) {
-      const int row = first_row(job, step) + i * kTileLanes + tile_lane();
-      picks.rows[i] = gathers() && row >= 0 ? work_.a.picks[job.first + row] : -1;
-    }
-    return picks;
+  using Gathered = Gather<kTileDepth, kTileRows>;
+  __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
+    const int top = first_row(job, step);
+    gather.choose([&](int row) { return top + row >= 0 ? work_.a.picks[job.first + top + row] : -1; });
   }
 
   template <class Stage>
-  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Picks<kTileDepth>& picks,
+  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Gathered& gather,
                                        uint64_t& full) const {
     if (elect_one()) {
       arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
@@ -68,7 +64,7 @@ class Gradients {
       load_panels(stage.b, work_.b_map, job.column);
       if (!gathers()) load_panels(stage.a, work_.a_map, job.row);
     }
-    if (gathers()) gather(stage.a, work_.a, picks, job.row);
+    if (gathers()) gather.start(stage.a, work_.a, job.row);
   }
 
   template <class Wait>
@@ -104,6 +100,7 @@ class Gradients {
     const Strided<3>& out = work_.out;
     const int rows = work_.a.size - job.row, columns = work_.columns - job.column;
     wait();
+    if (work_.noepi) return;
     if (work_.transposes) {
       write_results(results.transposed, out.at<T>(job.expert, job.column, job.row), out.strides[1],
                     columns, rows);
@@ -161,7 +158,7 @@ void find_stack_gradient_hopper(const StackGradient& pass, const Context& contex
                   transposes,
                   b.size,
                   {a.size, kTileRows, b.size, kTileColumns},
-                  drawn, tuning("PK_FENCE", 1), tuning("PK_SKIP", 1)};
+                  drawn, tuning("PK_FENCE", 1), tuning("PK_SKIP", 1), tuning("PK_NOEPI", 0)};
   const int64_t blocks =
       lesser<int64_t>(pass.groups.count * work.order.count(), multiprocessor_count());
   with_half_type(pass.out.dtype, [&]<class T>(T) {

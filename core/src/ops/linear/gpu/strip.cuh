@@ -22,6 +22,7 @@ struct StripShape {
   uint32_t scales;
   int group_shift;  ///< From a subgroup's number to its group's.
   int64_t scale_stride;
+  int ahead = getenv("PK_AHEAD") ? atoi(getenv("PK_AHEAD")) : 0;
 
   bool has_small_groups(int bits) const {
     return scales > 1 && (int64_t{kSubgroup} << group_shift) < kChunkBytes * 8 / bits;
@@ -117,6 +118,7 @@ class Strip {
             load_streaming(reinterpret_cast<const uint4*>(weight_[half] + offset));
     }
     if constexpr (kQuantized) load_scales();
+    if (Whole && shape_.ahead) prefetch_next();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       TileWords quantized[2];
@@ -127,6 +129,12 @@ class Strip {
         multiply_quantized<Whole>(quantized, chunk);
       }
     }
+  }
+
+  /// Each lane asks for one cache line of the team's next iteration.
+  __device__ __forceinline__ void prefetch_next() const {
+    const uint32_t offset = blockDim.x / kTileLanes * kIterationBytes + quad_ % 2 * 128;
+    if (own_byte() + offset < shape_.bytes) prefetch((quad_ / 2 ? weight_[1] : weight_[0]) + offset);
   }
 
   /// Each chunk's, or with small groups every fourth subgroup's.
