@@ -1,4 +1,4 @@
-.PHONY: demo test test-gpu sweep lint benchmark
+.PHONY: demo test test-gpu test-small-gpu sweep lint benchmark
 
 demo:
 	@bash ci/demo.sh $(ARGS)
@@ -8,6 +8,9 @@ test:
 
 test-gpu:
 	@bash ci/test_gpu.sh
+
+test-small-gpu:
+	@bash ci/test_small_gpu.sh
 
 sweep:
 	@bash ci/sweep.sh $(ARGS)

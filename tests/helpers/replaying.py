@@ -19,10 +19,7 @@ class _Tape(graphs.PrimitiveMode):
         self.calls, self.overwritten = [], []
 
     def run(self, op, arguments, keywords):
-        for i, formal in enumerate(op._schema.arguments):
-            if formal.alias_info and formal.alias_info.is_write:
-                given = arguments[i] if i < len(arguments) else keywords.get(formal.name)
-                self.overwritten += [(x, x.clone()) for x in _tensors(given)]
+        self.overwritten += [(x, x.clone()) for x in graphs.written_by(op, arguments, keywords)]
         result = op(*arguments, **keywords)
         if not op.is_view and torch.Tag.inplace_view not in op.tags:
             # Aliases keep their shapes and addresses, whatever happens to the tensors later.
@@ -36,6 +33,9 @@ class _Tape(graphs.PrimitiveMode):
 class CpuRecorder:
     def __init__(self, device):
         pass
+
+    def is_current(self):
+        return True
 
     def record(self, step):
         with _Tape() as tape:

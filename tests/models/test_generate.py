@@ -47,13 +47,13 @@ def assert_as_ordinary(model, *arguments, **options):
 @pytest.mark.parametrize("name", sorted(ALL_ARCHITECTURES.keys() - {"rwkv"}))
 def test_the_text_is_that_of_the_ordinary_loop(name, device, counts):
     model = small_model(name, device).eval()
-    batches = [batch(padding, device) for padding in ("left", "holes")]
+    batches = [batch(padding, device) for padding in ("left", "none", "holes")]
     expected = [generate(model, inputs) for inputs in batches]
     report = accelerate(model)
     for inputs, outputs in zip(batches, expected, strict=True):
         assert_same(generate(model, inputs), outputs)
     assert "generate" not in str(report.skipped)
-    assert counts == {"captures": 1, "replays": 13}
+    assert counts == {"captures": 2, "replays": 19}
 
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
@@ -111,13 +111,24 @@ def test_streamers_and_stopping_criteria_see_each_token(model, counts):
     assert counts == {"captures": 1, "replays": 5}
 
 
+def test_an_end_token_ends_each_row_where_it_should(model, counts):
+    inputs = batch("left", model.device)
+    ends = generate(model, disable_compile=True).sequences[:, [23, 26, 25]].diagonal().tolist()
+    options = {"max_new_tokens": 30, "do_sample": False, "eos_token_id": ends}
+    expected = model.generate(**inputs, **options, disable_compile=True)
+    assert expected.shape[1] <= 27
+    for _ in range(2):
+        assert torch.equal(model.generate(**inputs, **options), expected)
+    assert counts["captures"] == 1
+
+
 @pytest.mark.parametrize("name", ["mistral", "qwen3_5_text"])
 def test_a_returned_cache_is_the_callers_own(name, device, counts):
     model = small_model(name, device).eval()
     expected = generate(model, count=14)
     accelerate(model)
     first = generate(model, past_key_values=(own := DynamicCache(config=model.config)))
-    generate(model, batch("holes", device))
+    generate(model, batch("none", device))
     mask = torch.nn.functional.pad(batch("left", device)["attention_mask"], (0, 8), value=1)
     inputs = {"input_ids": first.sequences, "attention_mask": mask}
     rest = generate(model, inputs, 6, past_key_values=own)

@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from helpers.replaying import replaying
 from sweep.architectures import floats_in
 from sweep.inputs import FRAMES
 
@@ -72,16 +73,21 @@ def labelled(model, inputs):
     return _step(model, inputs | {"labels": inputs["input_ids"].flip(1)})
 
 
-def _generate(model, inputs, **options):
+def _generate(model, inputs, count=3, **options):
     inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
     inputs = _with_padding(inputs, right=False) if "input_ids" in inputs else inputs
-    options |= {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
+    options |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
     made = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
     return {f"step {i}": x for i, x in enumerate(made.logits)}
 
 
 def cached(model, inputs):
     return _generate(model, inputs)
+
+
+def replayed(model, inputs):
+    with replaying(model.device.type):
+        return _generate(model, inputs, 6)
 
 
 def cached_statically(model, inputs):

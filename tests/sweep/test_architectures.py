@@ -18,6 +18,7 @@ ALWAYS = [
     *("xglm", "swin", "beit", "parakeet_ctc", "doge", "gpt_oss", "llava", "t5", "param2moe"),
     *("ergo", "inkling2", "qwen4_exp_text", "bamba", "bridgetower", "clipseg", "mask2former"),
     *("gemma3", "minimax", "hunyuan_vl_text", "inkling_text", "moshi", "xlm", "qwen3_vl_moe"),
+    *("jetmoe", "recurrent_gemma", "mamba"),
 ]
 SAMPLE = 30
 
@@ -158,7 +159,7 @@ def test_nothing_changes(name, device, tmp_path, monkeypatch, record_property):
         pytest.skip(f"{name}: {error}")
 
     kinds = [calls.plain, calls.padded, calls.packed, calls.cached, calls.cached_statically]
-    kinds += [calls.labelled] * model.can_generate()
+    kinds += [calls.labelled, calls.replayed] * model.can_generate()
     expected = calls.those_that_work(kinds, model, inputs)
     found, report = accelerated("accelerated", expected, model, inputs)
     record_property("calls", [call.__name__ for call in expected])

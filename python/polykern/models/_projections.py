@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,9 @@ from polykern.models._declining import why_not_now
 from polykern.models._swapping import is_plain_linear
 from polykern.ops.glu import ACTIVATIONS, RECOMPUTING
 from polykern.torch._private import is_jit_tracing
+
+# While a decoding step is captured, the streams on which its projections run side by side.
+side_streams: ContextVar[Sequence[Any]] = ContextVar("polykern_side_streams", default=())
 
 
 def _is_eager_training(x: Tensor) -> bool:
@@ -33,7 +38,25 @@ def project_all(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
             x, *[t for layer in layers for t in (layer.weight, layer.bias)]
         )
         return outputs
+    if not torch.compiler.is_compiling() and (streams := side_streams.get()):
+        return _side_by_side(x, layers, [torch.cuda.current_stream(), *streams])
     return tuple([layer(x) for layer in layers])
+
+
+def _side_by_side(x: Tensor, layers: Sequence[Any], streams: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Each stream waits for the first before it allocates, so no memory is reused too soon."""
+    main, *others = streams = streams[: len(layers)]
+    for stream in others:
+        stream.wait_stream(main)
+    try:
+        results = []
+        for i, layer in enumerate(layers):
+            with torch.cuda.stream(streams[i % len(streams)]):
+                results.append(layer(x))
+        return tuple(results)
+    finally:
+        for stream in others:
+            main.wait_stream(stream)
 
 
 class _Sharing(torch.autograd.Function):

@@ -10,21 +10,36 @@ namespace {
 
 using namespace cpu;
 
+/// It takes a run of the row through one step after another, so that no loop asks for a dtype.
 template <class R, class Acc>
 void finish_as(const Epilogue& last, int64_t row, int64_t column, int count, const Acc* acc) {
+  constexpr int kRun = 512;
   const R row_scale = last.row_scale ? load_one(last.row_scale, last.row_scale.offset(row)) : 1;
-  for (int i = 0; i < count; i += kLanes<R>) {
-    const int lanes = lanes_for<R>(count - i);
-    typename VectorOf<Acc, kLanes<R>>::type own = {};
-    lanes == kLanes<R> ? std::memcpy(&own, acc + i, sizeof own)
-                       : std::memcpy(&own, acc + i, lanes * sizeof(Acc));
-    Vec<R> value = __builtin_convertvector(own, Vec<R>) * row_scale;
-    if (last.column_scale)
-      value *= load_any<R>(last.column_scale, last.column_scale.offset(column + i), lanes);
-    if (last.bias) value += load_any<R>(last.bias, last.bias.offset(column + i), lanes);
-    if (last.add) value += load_any<R>(last.out.elements, last.out.offset(row, column + i), lanes);
-    store_any(last.out.elements, last.out.offset(row, column + i), lanes,
-              math::VectorActivations<R>::activate(value, last.activation));
+  alignas(64) R values[kRun], others[kRun];
+  for (; count > 0; count -= kRun, column += kRun, acc += kRun) {
+    const int size = lesser(count, kRun);
+    const int64_t place = last.out.offset(row, column);
+    const auto update = [&](const auto& body) {
+      for (int i = 0; i < size; i += kLanes<R>) store(values + i, body(load(values + i), i));
+    };
+    const auto add = [&](const Strided<1>& terms, int64_t offset) {
+      read_row(terms, offset, size, others);
+      update([&](Vec<R> value, int i) { return value + load(others + i); });
+    };
+    store(values + (size - 1) / kLanes<R> * kLanes<R>, Vec<R>{});
+    for (int i = 0; i < size; ++i) values[i] = R(acc[i]) * row_scale;
+    if (last.column_scale) {
+      read_row(last.column_scale, last.column_scale.offset(column), size, others);
+      update([&](Vec<R> value, int i) { return value * load(others + i); });
+    }
+    if (last.bias) add(last.bias, last.bias.offset(column));
+    if (last.add) add(last.out.elements, place);
+    if (last.activation != Activation::none) {
+      update([&](Vec<R> value, int) {
+        return math::VectorActivations<R>::activate(value, last.activation);
+      });
+    }
+    write_row(last.out.elements, place, size, values);
   }
 }
 

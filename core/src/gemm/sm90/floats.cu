@@ -5,7 +5,7 @@ namespace polykern::gemm {
 
 void multiply_floats_hopper(const Gemm& pass, const Context& context, Workspace& workspace) {
   // The few tiles of a long K would leave most of the GPU idle.
-  if (count_splits(pass) > 1) return multiply_floats_portable(pass, context, workspace);
+  if (count_splits(pass) >= 8) return multiply_floats_portable(pass, context, workspace);
   if (pass.epilogue.centers) return multiply_centered_hopper(pass, context, workspace);
   if (pass.epilogue.out.dtype() == DType::float32)
     return multiply_wide_hopper(pass, context, workspace);

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads) glu_kernel(const POLYKERN_GRID_CONST
   constexpr int kSize = kRunSize<T>;
   int64_t row = thread_index();
   const int64_t column = work.runs.split_off(row) * kSize;
+  wait_for_last_kernel(), let_next_kernel_start();
   if (row >= work.gate.count) return;
   const auto load = [&](const RowsView& from) {
     return Run<T>::load(from.elements, from.offset(row), column);
@@ -54,7 +55,7 @@ void run_gpu(const Pass& pass, const Context& context) {
     whole &= has_whole_runs(*rows, 16 / size_of(pass.gate.dtype()));
   with_run_type(pass.gate.dtype(), whole, [&]<class T>(T) {
     const Work work{pass, WideDivisor(pass.gate.size / kRunSize<T>)};
-    launch(context, pass.grad_out ? glu_kernel<T, true> : glu_kernel<T, false>,
+    launch_dependent(context, pass.grad_out ? glu_kernel<T, true> : glu_kernel<T, false>,
            {ceil_div(pass.gate.count * work.runs.value, kThreads), kThreads}, work);
   });
 }

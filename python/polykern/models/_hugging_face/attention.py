@@ -34,8 +34,8 @@ _HEAD_SIZES = ("head_dim", "attention_head_size", "qk_head_dim", "v_head_dim")
 _WIDE = "its heads have over 256 channels"
 _WEIGHTS = "its attention weights may be asked for"
 
-# From a mask and the keys, the bounds of those that each row sees, without waiting for the device.
-Bounds = Callable[[Tensor, Tensor], Tensor]
+# From a mask and the keys, the bounds of those that each row sees, and whether they say all.
+Bounds = Callable[[Tensor, Tensor], tuple[Tensor, bool]]
 _bounds: ContextVar[Bounds | None] = ContextVar("polykern_key_bounds", default=None)
 
 
@@ -252,7 +252,8 @@ def attend(
     if bias is not None and (pattern or mask is None):
         options = options | {"mask": bias[..., : k.shape[1]]}
     if bounds and mask is not None and (mask.ndim, mask.shape[-1]) == (4, k.shape[1]):
-        options["valid"] = bounds(mask, key)
+        options["valid"], says_all = bounds(mask, key)
+        options["mask"] = bias if says_all else options["mask"]
     if "cu_seqlens_q" in options:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
 

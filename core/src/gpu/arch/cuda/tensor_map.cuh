@@ -24,7 +24,6 @@ struct MappedTensor {
   int element_bytes;
   uint64_t sizes[5], byte_strides[4];
   uint32_t box_rows;
-  bool reads_on = false;  ///< The next 128 bytes of each row are wanted soon after.
 };
 
 TensorMap describe(const MappedTensor& tensor);

@@ -1,7 +1,6 @@
 // The forward products when experts have few rows each, so that only reading the weights counts. A
 // block takes up to 8 rows of one expert, and a strip of 16 of its channels: beside a gate, 8 gates
 // and their ups. The grid has room for any routing, and the blocks left over end at once.
-#include <cstdlib>
 #include "gpu/tile/rows.cuh"
 #include "math/scalar_math.cuh"
 #include "ops/experts/gating.h"
@@ -131,13 +130,11 @@ void multiply_in_strips(const Product& pass, const Context& context) {
   const int64_t blocks = pass.groups.most_tiles(kTokens) * work.strips;
   if (blocks == 0) return;
   const bool small = work.shape.has_small_groups(bits);
-  Grid grid = work.shape.grid(blocks, kTokens);
-  if (const char* t = getenv("PK_TEAMS")) { int n = lesser<int>(atoi(t), ceil_div(work.shape.bytes, 256)); if (n) grid.threads = 32 * n, grid.shared_bytes = n * 512; }
   with_half_type(pass.out.dtype, [&]<class T>(T) {
     const auto kernel = bits == 16  ? multiply_strip<T, 16, false>
                         : bits == 8 ? (small ? multiply_strip<T, 8, true> : multiply_strip<T, 8, false>)
                                     : (small ? multiply_strip<T, 4, true> : multiply_strip<T, 4, false>);
-    launch_dependent(context, kernel, grid, work);
+    launch_dependent(context, kernel, work.shape.grid(blocks, kTokens), work);
   });
 }
 

@@ -1,4 +1,4 @@
-// The gated activation and its derivative, as the epilogue's warps of the Hopper GEMM run them. Each
+// The epilogues of the Hopper GEMM: a copy, the gated activation, and its derivative. Each warp
 // takes every third row of the tile, and looks those rows up before the results are ready.
 #pragma once
 
@@ -8,15 +8,15 @@
 
 namespace polykern::experts {
 
+template <class T>
+using TileResults = Panels<T, kTileRows, kTileColumns>;
+
 struct alignas(16) RowFacts {
   void* preactivation;
   float weight;
 };
 
 #if POLYKERN_HOPPER
-
-template <class T>
-using TileResults = Panels<T, kTileRows, kTileColumns>;
 
 /// Calls `body(gating, interleaved, rows)`. The activation is a constant, and so are all options of
 /// the usual gate. `rows` is how many to take at once, which keeps the rarer gates' code small.
@@ -61,6 +61,19 @@ struct PiecePair {
 template <class T>
 __device__ __forceinline__ uint4& words_at(T* elements) {
   return *reinterpret_cast<uint4*>(elements);
+}
+
+template <class T>
+__device__ __forceinline__ void finish_plain(const Product& pass, const Job& job,
+                                             TileResults<T>& results) {
+  const int own = tile_lane() * 8, column = job.column * kTileColumns + own, top = epilogue_warp();
+  if (column >= pass.columns()) return;
+  T* to = pass.out.at<T>(job.first + top, column);
+#pragma unroll 8
+  for (int row = top; row < job.count; row += kEpilogueWarps) {
+    words_at(to) = words_at(piece_of(results, row, own));
+    to += kEpilogueWarps * pass.out.strides[0];
+  }
 }
 
 template <class T, class Wait>
@@ -146,9 +159,9 @@ __device__ __forceinline__ void finish_gate_backward(const Product& pass, const 
       for (int i = 0; i < kRows; ++i) {
         const int row = first + i * kEpilogueWarps;
         if (!present || row >= job.count) break;
-        words_at(grads + int64_t{2 * row} * width + at.first) = found[i][0];
-        words_at(grads + int64_t{2 * row} * width + at.second) = found[i][1];
-        if (pass.weighted) words_at(weighted + int64_t{row} * width) = found[i][2];
+        store_streaming(&words_at(grads + int64_t{2 * row} * width + at.first), found[i][0]);
+        store_streaming(&words_at(grads + int64_t{2 * row} * width + at.second), found[i][1]);
+        if (pass.weighted) store_streaming(&words_at(weighted + int64_t{row} * width), found[i][2]);
         if (gate % kDotSpan == 0) dots[row * spans] = dot[i];
       }
     }

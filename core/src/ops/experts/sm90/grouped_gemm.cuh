@@ -1,18 +1,18 @@
 // A persistent, warp-specialised grouped GEMM with tiles of 128 x 256. A producer warp draws tiles
 // from a counter and loads them, by TMA or, where rows are gathered, by cp.async. Two consumer
 // warpgroups multiply 64 rows each, and round their results into shared memory. From there three
-// more warps run the epilogue, while the next tile is being multiplied.
+// more warps run the epilogue, while the next tile is being multiplied. Where TMA can store the
+// results as they are, those three warps help to gather instead.
 //
 // A `Problem` is made by the whole block, and says what the tiles are:
+//   kProducerWarps              1, or 4 if it has no epilogue
 //   tiles(), job(number)        how many there are, and where one lies
 //   steps(job), gathers()       how long its K is, and whether cp.async loads the left operand
 //   choose(gather, job, step)   the gathered rows, which are looked up before the stage is free
 //   load(stage, job, step, gather, barrier)
-//   multiply(job, fill, wait)   a consumer's part, which calls `wait` before it stores results
-//   finish(job, results, wait)  the epilogue, which calls `wait` before it reads the results
+//   multiply(job, turn, fill)   a consumer's part
+//   finish(job, turn)           the epilogue
 #pragma once
-
-#include <cstdlib>
 
 #include "gemm/gpu/staging.cuh"
 #include "gpu/arch/sm90/panels.cuh"
@@ -27,11 +27,6 @@ constexpr int kTileRows = 128, kTileColumns = 256, kTileDepth = 64;
 constexpr int kStages = 3, kJobs = 4;
 constexpr int kEpilogueWarps = 3, kEpilogueThreads = kEpilogueWarps * kTileLanes;
 
-inline int tuning(const char* name, int otherwise) {
-  const char* given = std::getenv(name);
-  return given ? std::atoi(given) : otherwise;
-}
-
 /// A tile, and the `count` sorted rows from `first` on that it needs. None has a negative expert.
 struct Job {
   int expert, first, count, row, column;
@@ -41,18 +36,14 @@ template <class T, int Size, bool MnMajor>
 using OperandPanels =
     std::conditional_t<MnMajor, Panels<T, kTileDepth, Size>, Panels<T, Size, kTileDepth>>;
 
-template <class T, bool MnMajorA, bool MnMajorB>
+template <class T, bool MnMajorA, bool MnMajorB, class Results>
 struct GemmMemory {
   struct Stage {
     OperandPanels<T, kTileRows, MnMajorA> a;
     OperandPanels<T, kTileColumns, MnMajorB> b;
   } stages[kStages];
-  union Results {
-    Panels<T, kTileRows, kTileColumns> plain;
-    Panels<T, kTileColumns, kTileRows> transposed;
-  } results;
+  Results results;
   Pipeline<kStages> loads;
-  Pipeline<1> handover;
   Pipeline<kJobs> posts;
   Job jobs[kJobs];
 };
@@ -89,21 +80,17 @@ __device__ __forceinline__ auto* piece_of(Panel& panels, int row, int column) {
   return &panels.rows[column / kPanelColumns][row][column % kPanelColumns ^ row % 8 * 8];
 }
 
-/// The rows of a tensor that the producer gathers into a stage's panels, 32 pieces for each lane.
-template <int Rows, int Columns>
+/// The rows of a tensor that a producer warp gathers into a stage's panels.
+template <int Rows, int Columns, int Warps>
 class Gather {
-  static constexpr int kAcross = Columns / 8, kDown = kTileLanes / kAcross;
+  static constexpr int kAcross = Columns / 8, kDown = kTileLanes / kAcross, kOwn = Rows / Warps;
 
  public:
   /// `pick(row)` is the tensor's row for a row of the panels, or -1 for zeros.
   template <class Pick>
   __device__ __forceinline__ void choose(const Pick& pick) {
-    int own[Rows / kTileLanes];
 #pragma unroll
-    for (int i = 0; i < Rows / kTileLanes; ++i) own[i] = pick(i * kTileLanes + tile_lane());
-#pragma unroll
-    for (int top = 0; top < Rows; top += kDown)
-      picks_[top / kDown] = shuffle(own[top / kTileLanes], top + tile_lane() / kAcross);
+    for (int i = 0; i < kOwn / kDown; ++i) picks_[i] = pick(row(i));
   }
 
   /// Of the columns from `left` on.
@@ -114,14 +101,18 @@ class Gather {
     const int least = left + column < from.size ? 0 : INT32_MAX;
     const T* const corner = static_cast<const T*>(from.elements.data) + left + column;
 #pragma unroll
-    for (int i = 0; i < Rows / kDown; ++i) {
-      start_row_copy(piece_of(to, i * kDown + tile_lane() / kAcross, column),
+    for (int i = 0; i < kOwn / kDown; ++i) {
+      start_row_copy(piece_of(to, row(i), column),
                      moved(corner, picks_[i], pitch), picks_[i] >= least);
     }
   }
 
  private:
-  int picks_[Rows / kDown];
+  __device__ __forceinline__ static int row(int i) {
+    return (Warps > 1 ? tile_team() * kOwn : 0) + i * kDown + tile_lane() / kAcross;
+  }
+
+  int picks_[kOwn / kDown];
 };
 
 /// A consumer's wgmmas for one stage, less the `skipped` first, whose operands are zeros.
@@ -154,20 +145,6 @@ __device__ __forceinline__ void multiply_stage(TileAccumulators& acc, const Stag
     }
   }
   fence_operand(acc);
-}
-
-/// The epilogue's warps copy results to `rows` of `columns`, which are `pitch` apart.
-template <class T, int Rows, int Columns>
-__device__ __forceinline__ void write_results(Panels<T, Rows, Columns>& results, T* corner,
-                                              int64_t pitch, int rows, int columns) {
-  constexpr int kAcross = Columns / 8, kDown = kEpilogueThreads / kAcross;
-  const int thread = threadIdx.x - kTileLanes, column = thread % kAcross * 8;
-  if (column >= columns) return;
-  rows = lesser(rows, Rows);
-  T* to = corner + thread / kAcross * pitch + column;
-#pragma unroll 8
-  for (int row = thread / kAcross; row < rows; row += kDown, to += kDown * pitch)
-    Pack<T, 8>::load(piece_of(results, row, column)).store(to);
 }
 
 template <class Memory>
@@ -211,30 +188,29 @@ __device__ __forceinline__ void produce(const Problem& problem, Memory& memory, 
 
 template <class Problem, class Work, class Memory>
 __device__ __forceinline__ void run_grouped_gemm(const Work& work, Memory& memory) {
+  constexpr int kProducerWarps = Problem::kProducerWarps;
   const Problem problem(work, memory);
   if (threadIdx.x == 0) {
-    memory.loads.prepare(1 + problem.gathers() * kTileLanes, kConsumerWarps);
-    memory.handover.prepare(kConsumerWarpgroups * kWarpgroupThreads, kEpilogueThreads);
-    memory.posts.prepare(1, kHopperThreads);
+    memory.loads.prepare(1 + problem.gathers() * kProducerWarps * kTileLanes, kConsumerWarps);
+    memory.posts.prepare(1, kHopperThreads - (kProducerWarps > 1 && !problem.gathers()) * kEpilogueThreads);
   }
   __syncthreads();
 
-  if (uniform_warp() == 0) {
-    produce(problem, memory, work.drawn);
-  } else if (consumer_warp() < 0) {
-    for (uint32_t turn = 0;; ++turn) {
-      const Job job = take_job(memory, turn);
-      if (job.expert < 0) break;
-      problem.finish(job, memory.results, [&] { memory.handover.consumer_wait(turn); });
-      memory.handover.consumer_release_alone(turn);
-    }
-  } else {
+  if (uniform_warp() < kProducerWarps) {
+    if (problem.gathers() || uniform_warp() == 0) produce(problem, memory, work.drawn);
+  } else if (consumer_warp() >= 0) {
     for (uint32_t turn = 0, fill = 0;; ++turn) {
       const Job job = take_job(memory, turn);
       if (job.expert < 0) break;
-      problem.multiply(job, fill, [&] { memory.handover.producer_acquire(turn); });
-      arrive(memory.handover.full_barrier(turn));
+      problem.multiply(job, turn, fill);
       fill += problem.steps(job);
+    }
+    if (kProducerWarps > 1) wait_for_bulk_reads();
+  } else if constexpr (kProducerWarps == 1) {
+    for (uint32_t turn = 0;; ++turn) {
+      const Job job = take_job(memory, turn);
+      if (job.expert < 0) break;
+      problem.finish(job, turn);
     }
   }
 }

@@ -13,11 +13,11 @@ struct Work {
   TensorMap x_map, stack_map;
   Product pass;
   int* drawn;
-  int ahead, fences;
 };
 
 template <class T, bool MnMajor>
-struct Memory : GemmMemory<T, false, MnMajor> {
+struct Memory : GemmMemory<T, false, MnMajor, TileResults<T>> {
+  Pipeline<1> handover;
   int offsets[kMoeMaxExperts + 1], tiles_before[kMoeMaxExperts + 1];
   RowFacts facts[kTileRows];
   alignas(8) float bias[kConsumerWarpgroups][kTileColumns];
@@ -27,8 +27,12 @@ struct Memory : GemmMemory<T, false, MnMajor> {
 template <class T, bool MnMajor>
 class Products {
  public:
+  static constexpr int kProducerWarps = 1;
+
   __device__ __forceinline__ Products(const Work& work, Memory<T, MnMajor>& memory)
       : work_(work), pass_(work.pass), memory_(memory) {
+    if (threadIdx.x == 0)
+      memory.handover.prepare(kConsumerWarpgroups * kWarpgroupThreads, kEpilogueThreads);
     constexpr int kEach = kMoeMaxExperts / kHopperThreads + 1;
     const Groups& groups = pass_.groups;
     const int first = kEach * threadIdx.x;
@@ -61,7 +65,7 @@ class Products {
     return {expert, first, lesser(kTileRows, memory_.offsets[expert + 1] - first), 0, place.column};
   }
 
-  using Gathered = Gather<kTileRows, kTileDepth>;
+  using Gathered = Gather<kTileRows, kTileDepth, kProducerWarps>;
   __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
     if (step == 0)
       gather.choose([&](int row) { return row < job.count ? pass_.x.picks[job.first + row] : -1; });
@@ -81,8 +85,27 @@ class Products {
     if (gathers()) gather.start(stage.a, pass_.x, k);
   }
 
+  __device__ __forceinline__ void multiply(const Job& job, uint32_t turn, uint32_t fill) const {
+    find_results(job, fill, [&] { memory_.handover.producer_acquire(turn); });
+    arrive(memory_.handover.full_barrier(turn));
+  }
+
+  __device__ __forceinline__ void finish(const Job& job, uint32_t turn) const {
+    const auto wait = [&] { memory_.handover.consumer_wait(turn); };
+    if (pass_.epilogue == Epilogue::gate) {
+      finish_gate(pass_, job, memory_.results, memory_.facts, wait);
+    } else if (pass_.epilogue == Epilogue::gate_backward) {
+      finish_gate_backward(pass_, job, memory_.results, memory_.facts, wait);
+    } else {
+      wait(), finish_plain(pass_, job, memory_.results);
+    }
+    memory_.handover.consumer_release_alone(turn);
+  }
+
+ private:
+  /// It calls `wait` before it stores them.
   template <class Wait>
-  __device__ __forceinline__ void multiply(const Job& job, uint32_t fill, const Wait& wait) const {
+  __device__ __forceinline__ void find_results(const Job& job, uint32_t fill, const Wait& wait) const {
     const uint32_t begin = fill, end = fill + steps(job);
     const int half = consumer_half();
     if (half * kWarpgroupRows >= shuffle(job.count, 0)) {
@@ -100,7 +123,7 @@ class Products {
 #pragma unroll 1
     do {
       memory_.loads.consumer_wait(fill);
-      if (work_.fences && gathers()) fence_async_proxy();
+      if (gathers()) fence_async_proxy();
       multiply_stage<false, MnMajor, T>(acc, memory_.stages[fill % kStages], half, fill != begin);
       memory_.loads.consumer_release(fill);
     } while (++fill != end);
@@ -111,22 +134,9 @@ class Products {
     const int top = consumer_warp() * kTile;
 #pragma unroll
     for (int j = 0; j < kTileColumns / kTile; ++j)
-      memory_.results.plain.store(Tile<T>::of(acc[j]), top, j * kTile);
+      memory_.results.store(Tile<T>::of(acc[j]), top, j * kTile);
   }
 
-  template <class Results, class Wait>
-  __device__ __forceinline__ void finish(const Job& job, Results& results, const Wait& wait) const {
-    if (work_.ahead) return wait();
-    if (pass_.epilogue == Epilogue::gate) return finish_gate(pass_, job, results.plain, memory_.facts, wait);
-    if (pass_.epilogue == Epilogue::gate_backward)
-      return finish_gate_backward(pass_, job, results.plain, memory_.facts, wait);
-    const int left = job.column * kTileColumns;
-    wait();
-    write_results(results.plain, pass_.out.at<T>(job.first, left), pass_.out.strides[0], job.count,
-                  pass_.columns() - left);
-  }
-
- private:
   __device__ __forceinline__ gemm::TileOrder order() const {
     return {memory_.tiles_before[kMoeMaxExperts], 1, pass_.columns(), kTileColumns};
   }
@@ -175,7 +185,7 @@ class Products {
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        memory_.results.plain.store(Tile<T>::of(tiles[i]), top, i * kHalf + left);
+        memory_.results.store(Tile<T>::of(tiles[i]), top, i * kHalf + left);
     }
   }
 
@@ -201,8 +211,7 @@ TensorMap map_stack(const Stack& stack, int count, bool transposed, bool mn_majo
                    2,
                    {inner, outer, uint64_t(count), 1, 1},
                    {2 * uint64_t(strides[transposed ? 2 : 1]), 2 * uint64_t(strides[0])},
-                   uint32_t(mn_major ? kTileDepth : kHalf),
-                   bool(tuning("PK_WIDE", 1))});
+                   uint32_t(mn_major ? kTileDepth : kHalf)});
 }
 
 TensorMap map_rows(const Rows& rows) {
@@ -210,8 +219,7 @@ TensorMap map_rows(const Rows& rows) {
                    2,
                    {uint64_t(rows.size), uint64_t(rows.count), 1, 1, 1},
                    {2 * uint64_t(rows.elements.strides[0])},
-                   kTileRows,
-                   bool(tuning("PK_WIDE", 1))});
+                   kTileRows});
 }
 
 }  // namespace
@@ -220,10 +228,9 @@ void multiply_hopper(const Product& given, const Context& context, Workspace& wo
   Work work{.pass = given};
   Product& pass = work.pass;
   pass.x = staged(given.x, context, workspace);
-  if (suits_strips(pass) && tuning("PK_STRIPS", 1)) return workspace.counting() ? void() : multiply_in_strips(pass, context);
+  if (suits_strips(pass)) return workspace.counting() ? void() : multiply_in_strips(pass, context);
   work.drawn = take_counter(context, workspace);
   if (workspace.counting()) return;
-  work.ahead = tuning("PK_NOEPI", 0), work.fences = tuning("PK_FENCE", 1);
   const bool transposed = pass.stack.values.strides[2] != 1, mn_major = pass.backward != transposed;
   work.stack_map = map_stack(pass.stack, pass.groups.count, transposed, mn_major);
   if (!pass.x.picks) work.x_map = map_rows(pass.x);

@@ -8,24 +8,30 @@ namespace polykern::experts {
 namespace {
 
 struct Work {
-  TensorMap a_map, b_map;
+  TensorMap a_map, b_map, out_map;
   Groups groups;
   Rows a;
-  Strided<3> out;
   bool transposes;
-  int columns;
   gemm::TileOrder order;
   int* drawn;
-  int fences, skips, noepi;
+};
+
+/// A consumer's results, as four boxes.
+template <class T>
+union Boxes {
+  Panels<T, kWarpgroupRows, kTileColumns> plain;
+  Panels<T, kTileColumns, kWarpgroupRows> transposed;
 };
 
 template <class T>
-using Memory = GemmMemory<T, true, true>;
+using Memory = GemmMemory<T, true, true, Boxes<T>[kConsumerWarpgroups]>;
 
 #if POLYKERN_HOPPER
 template <class T>
 class Gradients {
  public:
+  static constexpr int kProducerWarps = 4;
+
   __device__ __forceinline__ Gradients(const Work& work, Memory<T>& memory)
       : work_(work), memory_(memory) {}
 
@@ -45,7 +51,7 @@ class Gradients {
     return {expert, first, end - first, place.row * kTileRows, place.column * kTileColumns};
   }
 
-  using Gathered = Gather<kTileDepth, kTileRows>;
+  using Gathered = Gather<kTileDepth, kTileRows, kProducerWarps>;
   __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
     const int top = first_row(job, step);
     gather.choose([&](int row) { return top + row >= 0 ? work_.a.picks[job.first + top + row] : -1; });
@@ -54,7 +60,7 @@ class Gradients {
   template <class Stage>
   __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Gathered& gather,
                                        uint64_t& full) const {
-    if (elect_one()) {
+    if (uniform_warp() == 0 && elect_one()) {
       arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
       const auto load_panels = [&](auto& to, const TensorMap& map, int left) {
 #pragma unroll
@@ -67,50 +73,50 @@ class Gradients {
     if (gathers()) gather.start(stage.a, work_.a, job.row);
   }
 
-  template <class Wait>
-  __device__ __forceinline__ void multiply(const Job& job, uint32_t fill, const Wait& wait) const {
+  __device__ __forceinline__ void multiply(const Job& job, uint32_t, uint32_t fill) const {
     const uint32_t begin = fill, end = fill + shuffle(steps(job), 0);
-    int skipped = shuffle(lesser(-first_row(job, 0), kTileDepth - 1) / kTile * work_.skips, 0);
+    int skipped = shuffle(lesser(-first_row(job, 0), kTileDepth - 1) / kTile, 0);
     const int half = consumer_half();
     TileAccumulators acc;
 #pragma unroll 1
     do {
       memory_.loads.consumer_wait(fill);
-      if (work_.fences && gathers()) fence_async_proxy();
+      if (gathers()) fence_async_proxy();
       multiply_stage<true, true, T>(acc, memory_.stages[fill % kStages], half, fill != begin, skipped);
       memory_.loads.consumer_release(fill);
       skipped = 0;
     } while (++fill != end);
-
-    const int top = consumer_warp() * kTile;
-    wait();
-    if (work_.transposes) {
-#pragma unroll
-      for (int j = 0; j < kTileColumns / kTile; ++j)
-        memory_.results.transposed.store_transposed(Tile<T>::of(acc[j]), j * kTile, top);
-    } else {
-#pragma unroll
-      for (int j = 0; j < kTileColumns / kTile; ++j)
-        memory_.results.plain.store(Tile<T>::of(acc[j]), top, j * kTile);
-    }
-  }
-
-  template <class Results, class Wait>
-  __device__ __forceinline__ void finish(const Job& job, Results& results, const Wait& wait) const {
-    const Strided<3>& out = work_.out;
-    const int rows = work_.a.size - job.row, columns = work_.columns - job.column;
-    wait();
-    if (work_.noepi) return;
-    if (work_.transposes) {
-      write_results(results.transposed, out.at<T>(job.expert, job.column, job.row), out.strides[1],
-                    columns, rows);
-    } else {
-      write_results(results.plain, out.at<T>(job.expert, job.row, job.column), out.strides[1], rows,
-                    columns);
-    }
+    store(job, half, acc);
   }
 
  private:
+  __device__ __forceinline__ void store(const Job& job, int half, const TileAccumulators& acc) const {
+    Boxes<T>& boxes = memory_.results[half];
+    const int top = consumer_warp() % 4 * kTile, row = job.row + half * kWarpgroupRows;
+    const bool leads = threadIdx.x % kWarpgroupThreads == 0;
+    if (leads) wait_for_bulk_reads();
+    named_barrier_sync(1 + half, kWarpgroupThreads);
+    if (work_.transposes) {
+#pragma unroll
+      for (int j = 0; j < kTileColumns / kTile; ++j)
+        boxes.transposed.store_transposed(Tile<T>::of(acc[j]), j * kTile, top);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kTileColumns / kTile; ++j)
+        boxes.plain.store(Tile<T>::of(acc[j]), top, j * kTile);
+    }
+    fence_async_proxy();
+    named_barrier_sync(1 + half, kWarpgroupThreads);
+    if (!leads) return;
+#pragma unroll
+    for (int i = 0; i < boxes.plain.kPanels; ++i) {
+      const int column = job.column + i * kPanelColumns;
+      const bool flips = work_.transposes;
+      tma_store(&work_.out_map, {flips ? row : column, flips ? column : row, job.expert},
+                boxes.plain.rows[i]);
+    }
+  }
+
   /// Within the group, so that the last step ends where it does.
   __device__ __forceinline__ int first_row(const Job& job, int step) const {
     return job.count - (steps(job) - step) * kTileDepth;
@@ -136,8 +142,16 @@ TensorMap map_groups(const Rows& rows) {
                    2,
                    {uint64_t(rows.size), count, count + 1, 1, 1},
                    {pitch, pitch},
-                   kTileDepth,
-                   bool(tuning("PK_WIDE", 1))});
+                   kTileDepth});
+}
+
+TensorMap map_gradient(const StackGradient& pass) {
+  const int64_t* strides = pass.out.strides;
+  return describe({pass.out.data,
+                   2,
+                   {uint64_t(pass.right.size), uint64_t(pass.left.size), uint64_t(pass.groups.count), 1, 1},
+                   {2 * uint64_t(strides[1]), 2 * uint64_t(strides[0])},
+                   kWarpgroupRows});
 }
 
 }  // namespace
@@ -152,13 +166,9 @@ void find_stack_gradient_hopper(const StackGradient& pass, const Context& contex
   const Rows &a = transposes ? right : left, &b = transposes ? left : right;
   const Work work{a.picks ? TensorMap{} : map_groups(a),
                   map_groups(b),
-                  pass.groups,
-                  a,
-                  pass.out,
-                  transposes,
-                  b.size,
+                  map_gradient(pass), pass.groups, a, transposes,
                   {a.size, kTileRows, b.size, kTileColumns},
-                  drawn, tuning("PK_FENCE", 1), tuning("PK_SKIP", 1), tuning("PK_NOEPI", 0)};
+                  drawn};
   const int64_t blocks =
       lesser<int64_t>(pass.groups.count * work.order.count(), multiprocessor_count());
   with_half_type(pass.out.dtype, [&]<class T>(T) {

@@ -69,6 +69,14 @@ class Strip {
     for (int j = 0; j < Tokens / 8; ++j) x_[j] = token_at(8 * j + tile_lane() / 4) + lane_k();
   }
 
+  /// Asks the L2 cache for this team's first weights, while an earlier kernel may still be running.
+  __device__ __forceinline__ void prefetch_start() const {
+    const uint32_t pitch = blockDim.x / kTileLanes * kIterationBytes;
+    const uint8_t* const line = (quad_ / 2 ? weight_[1] : weight_[0]) + quad_ % 2 * 128;
+    const uint32_t first = own_byte() + quad_ % 2 * 128;
+    for (int i = 0; i < shape_.ahead && first + i * pitch < shape_.bytes; ++i) prefetch(line + i * pitch);
+  }
+
   /// The whole block calls this, and may then read `result`.
   __device__ __forceinline__ void run() {
     const uint32_t teams = blockDim.x / kTileLanes, bytes = shape_.bytes;
@@ -118,7 +126,6 @@ class Strip {
             load_streaming(reinterpret_cast<const uint4*>(weight_[half] + offset));
     }
     if constexpr (kQuantized) load_scales();
-    if (Whole && shape_.ahead) prefetch_next();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       TileWords quantized[2];
@@ -129,12 +136,6 @@ class Strip {
         multiply_quantized<Whole>(quantized, chunk);
       }
     }
-  }
-
-  /// Each lane asks for one cache line of the team's next iteration.
-  __device__ __forceinline__ void prefetch_next() const {
-    const uint32_t offset = blockDim.x / kTileLanes * kIterationBytes + quad_ % 2 * 128;
-    if (own_byte() + offset < shape_.bytes) prefetch((quad_ / 2 ? weight_[1] : weight_[0]) + offset);
   }
 
   /// Each chunk's, or with small groups every fourth subgroup's.

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
         return static_cast<const X*>(work.x.elements.data) +
                lesser<int>(token, work.x.count - 1) * work.x.pitch();
       });
+  strip.prefetch_start();
   wait_for_last_kernel();
   strip.run();
 

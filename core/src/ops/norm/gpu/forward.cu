@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(kMostLanes)
   const auto read = [&](int column) { return add(0, column, load(column)); };
   HeldRuns<Loaded, kSize, kHeld<Residual, kind>> loads;
   HeldRuns<Kept, kSize, kHeld<Residual, kind>> runs;
+  wait_for_last_kernel(), let_next_kernel_start();
   loads.load(size, load), runs.take(size, loads, add);
 
   RowReducer reducer;
@@ -106,7 +107,7 @@ template <class T, class Residual, Kind kind>
 void run(const Forward& pass, const Context& context) {
   const dim3 block =
       RowReducer::block_for(ceil_div(pass.x.size, kRunSize<T> * kHeld<Residual, kind>), kMostLanes);
-  launch(context, forward_kernel<T, Residual, kind>, {ceil_div(pass.x.count, block.y), block},
+  launch_dependent(context, forward_kernel<T, Residual, kind>, {ceil_div(pass.x.count, block.y), block},
          Work{pass, Scale(pass), pass.bias, float(pass.eps)});
 }
 

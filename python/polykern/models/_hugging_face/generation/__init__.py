@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
 from transformers import GenerationMixin
+from transformers.generation import utils
 
 from polykern.models._declining import decline, report_to
 from polykern.models._hugging_face.generation import graphs
@@ -15,11 +17,14 @@ from polykern.models._report import Report
 
 _MARK = "_polykern_generate"
 _OTHER_LOOPS = {"_beam_search": "it searches beams", "_assisted_decoding": "it has an assistant"}
+_running: ContextVar[Loop | None] = ContextVar("polykern_generation_loop", default=None)
 
 
 def register() -> None:
     """`generate` looks its loops up on the class, and an accelerated model's class may be ours."""
     GenerationMixin._sample = _replaying(GenerationMixin._sample)
+    if check := getattr(utils, "DeferredStopCheck", None):
+        check.is_supported = staticmethod(_deferring(check.is_supported))
     for name, reason in _OTHER_LOOPS.items():
         setattr(GenerationMixin, name, _declining(getattr(GenerationMixin, name), reason))
 
@@ -42,10 +47,28 @@ def _replaying(sample: Callable[..., Any]) -> Callable[..., Any]:
     def replaying(self: Any, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
         if not _is_served(self, input_ids) or "generation_config" not in keywords:
             return sample(self, input_ids, *arguments, **keywords)
-        with Loop(self, input_ids.shape[1], keywords) as stand_in:
-            return sample(stand_in, input_ids, *arguments, **keywords)
+        token = _running.set(loop := Loop(self, input_ids.shape[1], keywords))
+        try:
+            with loop as stand_in:
+                return sample(stand_in, input_ids, *arguments, **keywords)
+        finally:
+            _running.reset(token)
 
     return replaying
+
+
+def _deferring(is_supported: Callable[..., bool]) -> Callable[..., bool]:
+    """transformers can ask whether to stop one step late, so that the GPU never waits for it."""
+
+    @wraps(is_supported)
+    def deferring(device: Any, cache: Any, is_returned: bool, *more: Any, **keywords: Any) -> bool:
+        loop, is_assistant = _running.get(), keywords.get("is_assistant", True)
+        is_ours = loop is not None and device.type == "cuda" and not (is_returned or is_assistant)
+        return is_supported(device, cache, is_returned, *more, **keywords) or bool(
+            is_ours and loop and loop.may_run_ahead()
+        )
+
+    return deferring
 
 
 def _declining(loop: Callable[..., Any], reason: str) -> Callable[..., Any]:

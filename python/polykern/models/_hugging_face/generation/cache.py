@@ -40,8 +40,8 @@ def _has_keys(layer: Any) -> bool:
     return isinstance(layer, theirs.DynamicLayer) and layer.get_seq_length() > 0
 
 
-def length_of(given: Any) -> int | None:
-    return next((x.get_seq_length() for x in given.layers if _has_keys(x)), None)
+def length_of(given: Any) -> int:
+    return next((x.get_seq_length() for x in given.layers if _has_keys(x)), 0)
 
 
 def _states(layer: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
@@ -68,6 +68,18 @@ def _layout(layer: Any) -> Any:
 
 def _first_kept(layer: Any, length: int) -> int:
     return max(length - layer.sliding_window + 1, 0) if layer.is_sliding else 0
+
+
+def _seen(mask: Tensor) -> Tensor:
+    return mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask.bool()
+
+
+def is_one_run(mask: Tensor) -> bool:
+    """Whether each row sees neighbouring keys only, with all its heads, and adds nothing to them."""
+    seen = _seen(mask) if mask.ndim == 4 else mask.bool()
+    runs = seen[..., 0] + (seen[..., 1:] > seen[..., :-1]).sum(-1)
+    is_plain = mask.ndim == 2 or not mask.is_floating_point() or not mask[seen].any()
+    return mask[0].numel() == mask.shape[-1] and is_plain and bool((runs == 1).all())
 
 
 class _FixedKeys:
@@ -123,9 +135,11 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
         self._layouts = [_layout(layer) for layer in given.layers]
         super().__init__(layers=[self._like(layer, length) for layer in given.layers])
         self._keyed = [(i, x) for i, x in enumerate(self.layers) if isinstance(x, _FixedKeys)]
+        self.has_keys = bool(self._keyed)
         self._windows = {x.keys.data_ptr(): x for _, x in self._keyed if x.is_sliding}
         self._tensors = self._own_tensors()
         self._lent: list[Tensor] = []
+        self.has_plain_masks = False
 
     def _like(self, given: Any, length: int) -> Any:
         layer: Any = object.__new__(_with_fixed_keys(type(given)) if _has_keys(given) else type(given))
@@ -203,16 +217,19 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
             return "some of its attention is not ours, or has no mask"
         return None
 
-    def bounds(self, mask: Tensor, keys: Tensor) -> Tensor:
+    def bounds(self, mask: Tensor, keys: Tensor) -> tuple[Tensor, bool]:
         """`[B,2]`: the first key that each row's query sees, and the end of those."""
         layer, found = self._windows.get(keys.data_ptr()), self.position.bounds
         window = layer and (layer.offset + layer.sliding_window - 1)
         self.position.attentions += 1
         if (id(mask), window) not in found:
-            seen = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
-            seen = seen.flatten(1, 2).any(1).expand(len(keys), -1).to(torch.uint8)
+            seen = _seen(mask).flatten(1, 2).any(1).expand(len(keys), -1).to(torch.uint8)
             first, end = seen.argmax(1), seen.shape[1] - seen.flip(1).argmax(1)
             if layer:  # The usual cache would have dropped the older keys, whatever the mask says.
                 first = first.maximum(self.position.length - window)
             found[id(mask), window] = mask, torch.stack([first, end], 1)
-        return found[id(mask), window][1]
+        return found[id(mask), window][1], self.has_plain_masks
+
+    def look_at_masks(self) -> None:
+        """After a step. If its masks said no more than their bounds, later steps need only those."""
+        self.has_plain_masks = all(is_one_run(x) for x, _ in self.position.bounds.values())

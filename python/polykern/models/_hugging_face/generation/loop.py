@@ -14,7 +14,7 @@ from transformers import Cache
 
 from polykern.models._declining import decline
 from polykern.models._hugging_face.generation import graphs
-from polykern.models._hugging_face.generation.cache import FixedCache, length_of, why_not_cache
+from polykern.models._hugging_face.generation.cache import FixedCache, is_one_run, length_of, why_not_cache
 from polykern.models._hugging_face.generation.settings import Settings, why_not_model
 from polykern.models._hugging_face.generation.step import (
     MASK,
@@ -58,8 +58,8 @@ class Loop:
         self._steps_left: int = self._config.max_length - prompt_length
         self._runs_other_code = any(
             not type(x).__module__.startswith("transformers.")
-            or any(map(callable, vars(x).values()))
-            for x in _callbacks(options)
+            for callback in _callbacks(options)
+            for x in (callback, *filter(callable, getattr(callback, "__dict__", {}).values()))
         )
         self._is_ordinary = bool(self._config.disable_compile)
         # No other thread finds it meanwhile.
@@ -81,9 +81,11 @@ class Loop:
             kept.step = None  # The loop's cache may then keep its views.
         elif self._config.return_dict_in_generate or hasattr(self._served, "_is_user_defined"):
             self._stop_serving()
-        if kept.device.type == "cuda":  # The next call may be on another stream.
-            torch.cuda.current_stream(kept.device).synchronize()
         _kept[self.model] = kept
+
+    def may_run_ahead(self) -> bool:
+        """Whether the loop may queue a step before it knows that the last one ended the text."""
+        return not (self._is_ordinary or self._runs_other_code or why_not_model(self.model))
 
     def call(self, **inputs: Any) -> Any:
         self._steps_left -= 1
@@ -138,16 +140,16 @@ class Loop:
             raise _Declined("it has no cache of transformers' own kind")
         if reason := why_not_cache(given) or why_not_model(self.model):
             raise _Declined(reason)
-        mask = inputs.get(MASK)
-        self._length = length_of(given) or (mask.shape[-1] - 1 if torch.is_tensor(mask) else 0)
+        mask, self._length = inputs.get(MASK), length_of(given)
         device = next(x.device for x in inputs.values() if torch.is_tensor(x))
         self._settings = settings = Settings(self.model, device)
         if reason := why_not_inputs(inputs, self._length) or settings.why_not():
             raise _Declined(reason)
 
-        if not self._kept or self._kept.device != device:
+        if not self._kept or self._kept.device != device or not self._kept.recorder.is_current():
             self._kept = _Kept(device, graphs.RECORDERS[device.type](device))
-        kept, key = self._kept, (signature_of(inputs), settings.key)
+        has_holes = mask is not None and not is_one_run(mask)
+        kept, key = self._kept, (signature_of(inputs), settings.key, has_holes)
         room = min(self._steps_left, _MOST_ROOM)
         if (step := kept.step) and self._served is None and step.key == key:
             if step.cache.suits(given, self._length, min(room, _MOST_ROOM // 8)):
@@ -158,18 +160,22 @@ class Loop:
         if room < _FEWEST_STEPS:
             return None
         kept.step = step = self._served = None
+        watch = graphs.HostWatch(device, settings.tensors)
         try:
-            return self._capture(kept, key, inputs, given, room)
-        except _Declined:
-            raise
-        except Exception as error:  # The loop's own cache is untouched, so its step can still run.
+            return self._capture(kept, key, watch, inputs, given, room)
+        except Exception as error:
+            # The loop's own cache is untouched, so with the model as it was, its step can still run.
+            watch.undo_writes()
+            settings.restore()
+            if isinstance(error, _Declined):
+                raise
             raise _Declined(f"a step on a fixed cache raises {error!r}") from error
 
-    def _capture(self, kept: _Kept, key: Any, inputs: Inputs, given: Any, room: int) -> Any:
+    def _capture(self, kept: _Kept, key: Any, watch: graphs.HostWatch, inputs: Inputs, given: Any, room: int) -> Any:
         step = Step(key, inputs, FixedCache(given, self._length, room, kept.device))
         step.load(given, self._length)
         step.feed(inputs)
-        with graphs.HostWatch(kept.device) as watch:
+        with watch, graphs.TensorMethods(watch):
             outputs = step.run(self.model)
         if watch.culprit:
             raise _Declined(f"its steps wait for the host, in {watch.culprit}")
@@ -177,7 +183,10 @@ class Loop:
             raise _Declined(reason)
         if Settings(self.model, kept.device).key != key[1]:
             raise _Declined("its steps change the model's own attributes")
-        step.replay = kept.recorder.record(partial(step.run, self.model))
+        if not key[2]:
+            step.cache.look_at_masks()
+        with graphs.TensorMethods(watch):
+            step.replay = kept.recorder.record(partial(step.run, self.model))
         kept.step = step
         return outputs
 

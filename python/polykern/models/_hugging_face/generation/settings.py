@@ -69,6 +69,15 @@ class Settings:
             and self.key[1] == _global_settings(self._device)
         )
 
+    def restore(self) -> None:
+        for container, before in zip(self._containers, self._copies, strict=True):
+            if isinstance(container, list):
+                container[:] = before
+            else:  # Other threads may be reading it, so it is never emptied.
+                for name in set(container) - set(before):
+                    container.remove(name) if isinstance(container, set) else container.pop(name)
+                container.update(before)
+
     def _describe(self, x: Any) -> Any:
         if isinstance(x, _BY_VALUE):
             return x

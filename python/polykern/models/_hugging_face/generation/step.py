@@ -17,6 +17,8 @@ MASK = "attention_mask"
 
 
 def why_not_inputs(inputs: Inputs, length: int) -> str | None:
+    if length == 0 and inputs.get(MASK) is not None:
+        return "its steps are given a mask, and it has no keys"
     for name, x in inputs.items():
         if name.startswith("output_") and x:
             return f"it is given {name}"
@@ -28,11 +30,11 @@ def why_not_inputs(inputs: Inputs, length: int) -> str | None:
 
 
 def signature_of(inputs: Inputs) -> list[Any]:
-    """Steps with the same one differ only in their tensors' values, and their mask's length."""
+    """Steps with the same one differ only in their tensors' values, and in their masks."""
     return [
         (name, (x.shape[:-1], x.dtype, x.device) if torch.is_tensor(x) else x)
         for name, x in inputs.items()
-        if not isinstance(x, Cache)
+        if not isinstance(x, Cache) and name != MASK
     ]
 
 
@@ -44,19 +46,22 @@ class Step:
         self.replay: Callable[[], Any] | None = None
         self._inputs = {name: cache if isinstance(x, Cache) else x for name, x in inputs.items()}
         self._tensors: dict[str, Tensor] = {
-            name: x.new_empty(*x.shape[:-1], cache.capacity if name == MASK else 1)
-            for name, x in inputs.items()
-            if torch.is_tensor(x)
+            name: x.new_empty(x.shape) for name, x in inputs.items() if torch.is_tensor(x)
         }
+        # Padded batches and others share a graph, although only those come with a mask.
+        if cache.has_keys:
+            tokens = inputs["input_ids"]
+            self._tensors[MASK] = tokens.new_empty(len(tokens), cache.capacity)
 
     def load(self, given: Any, length: int) -> None:
         self.cache.load(given, length)
-        if MASK in self._tensors:  # Recurrent layers read its last column as the new token's.
+        if self.cache.has_keys:  # Recurrent layers read the mask's last column as the new token's.
             self._tensors[MASK].fill_(1)
 
     def feed(self, inputs: Inputs) -> None:
         for name, x in self._tensors.items():
-            (x[:, : inputs[name].shape[1]] if name == MASK else x).copy_(inputs[name])
+            if (given := inputs.get(name)) is not None:
+                (x[:, : given.shape[1]] if name == MASK else x).copy_(given)
 
     def run(self, model: Any) -> Any:
         self.cache.position.begin_step()

@@ -111,8 +111,7 @@ void start_scan(const Context& context, const Job& given) {
     Job job = given;
     const int producers = Memory::producers_on(runs_hopper_code(context));
     const size_t room = most_shared_bytes() - (POLYKERN_CUDA ? 1024 : 16);
-    // The reverse scan waits for its consumers, and gains more from a larger L1 than from stages.
-    job.stages = job.backward ? 2 : 2 * producers, job.lookahead = 1;
+    job.stages = 2 * producers, job.lookahead = 1;
     if (Memory::bytes(job) > room) job.stages = 1;
     job.lookahead = producers == 2 ? 4 : 3;
     while (Memory::bytes(job) > room) job.lookahead -= producers;
