@@ -56,10 +56,10 @@ void finish_transposed(const Epilogue& last, int64_t row, int64_t column, int co
 
 /// Tall tiles convert the wide operand less often, but every worker needs as many as the others.
 /// 32 divides it, as quantised sources need. Results do not depend on it.
-POLYKERN_INLINE int64_t tile_height(int64_t height, int64_t across, int workers) {
-  const int64_t rounds = ceil_div(ceil_div(height, kTall) * across, workers);
+POLYKERN_INLINE int64_t tile_height(int64_t height, int64_t across, int workers, int most) {
+  const int64_t rounds = ceil_div(ceil_div(height, most) * across, workers);
   const int64_t down = greater<int64_t>(rounds * workers / greater<int64_t>(across, 1), 1);
-  return clamped<int64_t>(ceil_div(ceil_div(height, down), 32) * 32, 32, kTall);
+  return clamped<int64_t>(ceil_div(ceil_div(height, down), 32) * 32, 32, most);
 }
 
 template <class Products, class Source>
@@ -73,29 +73,38 @@ void multiply_as(const Products& products, const Source& left, const Source& rig
   const int64_t across = ceil_div(width, kWide);
   const int workers =
       threads_for_gemm(context, left.operand.size_mn(), right.operand.size_mn(), depth);
-  const int64_t each = tile_height(height, across, workers);
-  auto* scratches = workspace.take<typename Products::Memory>(workers);
+  // If all of K fits, a worker keeps its columns of the wide operand from one task to the next.
+  // Those then share the second cache with a lower tile.
+  using Memory = typename Products::Memory;
+  const int step = Products::block_size_k();
+  const bool keeps = depth <= Memory::kBlocks * step && height > 2 * kTall * workers;
+  const int64_t each = tile_height(height, across, workers, keeps && depth > step ? kTall / 2 : kTall);
+  const int64_t down = ceil_div(height, each);
+  auto* scratches = workspace.take<Memory>(workers);
+  auto* kept_columns = workspace.take<int64_t>(workers);
   if (workspace.counting()) return;
 
-  const int step = Products::block_size_k();
+  for (int worker = 0; worker < workers; ++worker) kept_columns[worker] = -1;
   for_each_task(
-      context, workers, ceil_div(height, each) * across, [&](int64_t worker, int64_t task) {
+      context, workers, down * across, [&](int64_t worker, int64_t task) {
         [[maybe_unused]] const typename Products::Scope scope;
         auto& scratch = scratches[worker];
-        const int64_t top = task / across * each, first = task % across * kWide;
+        const int64_t top = (keeps ? task % down : task / across) * each;
+        const int64_t first = (keeps ? task / down : task % across) * kWide;
         const int rows = lesser<int64_t>(each, height - top),
                   columns = lesser<int64_t>(kWide, width - first);
+        const bool has_wide = keeps && kept_columns[worker] == first;
+        kept_columns[worker] = first;
         std::memset(scratch.acc, 0, rows * sizeof scratch.acc[0]);
-        // Lanes past the last column must not hold numbers that are slow to multiply.
-        if (columns % kLanes<typename Products::Word>) {
-          const int words = Products::words_for(lesser<int64_t>(step, depth));
-          std::memset(scratch.wide, 0, words * sizeof scratch.wide[0]);
-        }
         for (int64_t k0 = 0; k0 < depth; k0 += step) {
-          const int size_k = lesser<int64_t>(step, depth - k0);
+          const int size_k = lesser<int64_t>(step, depth - k0), block = keeps ? k0 / step : 0;
+          auto& own = scratch.wide[block];
           read_block<Products>(tall, {top, k0, rows, size_k}, false, scratch.tall);
-          read_block<Products>(wide, {first, k0, columns, size_k}, true, scratch.wide);
-          products.add_block(scratch, rows, columns, size_k);
+          // Lanes past the last column must not hold numbers that are slow to multiply.
+          if (!has_wide && (keeps || k0 == 0) && columns % kLanes<typename Products::Word>)
+            std::memset(own, 0, Products::words_for(size_k) * sizeof own[0]);
+          if (!has_wide) read_block<Products>(wide, {first, k0, columns, size_k}, true, own);
+          products.add_block(scratch, block, rows, columns, size_k);
         }
         for (int i = 0; i < rows && !swapped; ++i)
           finish(last, top + i, first, columns, scratch.acc[i]);

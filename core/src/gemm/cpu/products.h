@@ -14,9 +14,11 @@ namespace {
 
 constexpr int kTall = 384, kWide = 256, kPad = 16;
 
-template <class Word, class Acc, int Deep>
+/// It has room for `Blocks` of the wide operand along K.
+template <class Word, class Acc, int Deep, int Blocks>
 struct alignas(64) Scratch {
-  Word tall[kTall][Deep + kPad], wide[Deep][kWide + kPad];
+  static constexpr int kBlocks = Blocks;
+  Word tall[kTall][Deep + kPad], wide[Blocks][Deep][kWide + kPad];
   Acc acc[kTall][kWide + kPad];
 };
 
@@ -31,7 +33,7 @@ template <class R>
 struct InFloats {
   static constexpr int kDeep = 128;
   using Word = R;
-  using Memory = Scratch<R, R, kDeep>;
+  using Memory = Scratch<R, R, kDeep, 1>;
   struct Scope {};
 
   bool float16_accumulators;
@@ -45,7 +47,7 @@ struct InFloats {
                             : source.read(at.mn0 + i, at.k0, at.size_k, line);
   }
 
-  void add_block(Memory& scratch, int rows, int columns, int size_k) const {
+  void add_block(Memory& scratch, int block, int rows, int columns, int size_k) const {
     constexpr int kRoundingK = 16;  // As on tensor cores.
     const int vectors = ceil_div(columns, kLanes<R>);
     const int step = float16_accumulators ? kRoundingK : size_k,
@@ -56,7 +58,7 @@ struct InFloats {
         MicroGemm<R>{scratch.tall[row] + k0,
                      kDeep + kPad,
                      1,
-                     scratch.wide[k0],
+                     scratch.wide[block][k0],
                      kWide + kPad,
                      scratch.acc[row],
                      kWide + kPad,
@@ -85,7 +87,7 @@ struct InWords {
   /// Tiles take a while to load and store their accumulators, so they go deeper.
   static constexpr int kDeep = 256;
   using Word = float;
-  using Memory = Scratch<float, typename TileGemm<T>::Acc, kDeep>;
+  using Memory = Scratch<float, typename TileGemm<T>::Acc, kDeep, 4>;
   using Scope = TileScope;
 
   static int block_size_k() { return (why_no_amx() ? kDeep / 2 : kDeep) * kPacked<T>; }
@@ -110,8 +112,8 @@ struct InWords {
     pack_across<T>(lines, at.size_mn, line);
   }
 
-  void add_block(Memory& scratch, int rows, int columns, int size_k) const {
-    multiply_packed<T>({scratch.tall[0], kDeep + kPad, scratch.wide[0], kWide + kPad,
+  void add_block(Memory& scratch, int block, int rows, int columns, int size_k) const {
+    multiply_packed<T>({scratch.tall[0], kDeep + kPad, scratch.wide[block][0], kWide + kPad,
                         scratch.acc[0], kWide + kPad, int(ceil_div(size_k, kPacked<T>)), true},
                        rows, ceil_div(columns, kTileSide));
   }

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kMostJoinThreads)
   const int gqa_row = blockIdx.x % pass.gqa_rows,
             key_head = blockIdx.x / pass.gqa_rows % int(pass.key_heads);
   const int sequence = blockIdx.x / pass.gqa_rows / int(pass.key_heads);
-  let_next_kernel_start(), wait_for_last_kernel();
+  wait_for_last_kernel(), let_next_kernel_start();
   const Splits splits = pass.splits[sequence];
   if (splits.count == 1) return;
 

@@ -220,6 +220,9 @@ template <class X, int Bits>
 void run(const StagedGemm& work, const Context& context, Workspace& workspace) {
   if (!work.epilogue.out) return;
   if (suits_strips(work)) return workspace.counting() ? void() : multiply_in_strips(work, context);
+  if constexpr (Bits == 4) {
+    if (work.x.count <= 16) return run_tiles<X, Bits, 16>({work}, context, workspace);
+  }
   (work.x.count <= 32 ? run_tiles<X, Bits, 32> : run_tiles<X, Bits, 64>)({work}, context,
                                                                          workspace);
 }

@@ -22,7 +22,6 @@ struct StripShape {
   uint32_t scales;
   int group_shift;  ///< From a subgroup's number to its group's.
   int64_t scale_stride;
-  int ahead = getenv("PK_AHEAD") ? atoi(getenv("PK_AHEAD")) : 0;
 
   bool has_small_groups(int bits) const {
     return scales > 1 && (int64_t{kSubgroup} << group_shift) < kChunkBytes * 8 / bits;
@@ -67,14 +66,6 @@ class Strip {
     }
 #pragma unroll
     for (int j = 0; j < Tokens / 8; ++j) x_[j] = token_at(8 * j + tile_lane() / 4) + lane_k();
-  }
-
-  /// Asks the L2 cache for this team's first weights, while an earlier kernel may still be running.
-  __device__ __forceinline__ void prefetch_start() const {
-    const uint32_t pitch = blockDim.x / kTileLanes * kIterationBytes;
-    const uint8_t* const line = (quad_ / 2 ? weight_[1] : weight_[0]) + quad_ % 2 * 128;
-    const uint32_t first = own_byte() + quad_ % 2 * 128;
-    for (int i = 0; i < shape_.ahead && first + i * pitch < shape_.bytes; ++i) prefetch(line + i * pitch);
   }
 
   /// The whole block calls this, and may then read `result`.

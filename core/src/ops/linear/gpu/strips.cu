@@ -27,7 +27,6 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
         return static_cast<const X*>(work.x.elements.data) +
                lesser<int>(token, work.x.count - 1) * work.x.pitch();
       });
-  strip.prefetch_start();
   wait_for_last_kernel();
   strip.run();
 
@@ -64,7 +63,7 @@ bool has_small_groups(const StagedGemm& work) {
 template <class X, int Bits>
 void run(const StagedGemm& work, const Context& context) {
   if constexpr (sizeof(X) == 2) {
-    if (has_small_groups(work)) return launch_strips<X, Bits, 8, true>(work, context);
+    if (has_small_groups(work)) return (work.x.count <= 8 ? launch_strips<X, Bits, 8, true> : launch_strips<X, Bits, 16, true>)(work, context);
   }
   (work.x.count <= 8 ? launch_strips<X, Bits, 8, false>
                      : launch_strips<X, Bits, 16, false>)(work, context);
@@ -76,7 +75,7 @@ bool suits_strips(const StagedGemm& work) {
   // A few long channels would leave most of the GPU idle.
   const bool fills =
       4 * work.weight.count >= kTile * multiprocessor_count() || work.weight.size <= 16 << 10;
-  return fills && work.x.count <= (has_small_groups(work) ? 8 : 16);
+  return fills && work.x.count <= (has_small_groups(work) && !getenv("PK_WIDE") ? 8 : 16);
 }
 
 void multiply_in_strips(const StagedGemm& work, const Context& context) {

@@ -114,7 +114,6 @@ class CudaRecorder:
         graph, pool = torch.cuda.CUDAGraph(), self._graph and self._graph.pool()
         generator = torch.cuda.default_generators[self._stream.device.index]
         main, *others = _capture_streams(self._stream)
-        import os; others = others * int(os.getenv("PK_SIDE", 1))
         with _one_capture_at_a_time, torch.cuda.stream(main):
             # No other thread could draw from the generator that the capture begins with.
             state = generator.graphsafe_get_state()
