@@ -23,9 +23,7 @@ class _Tape(graphs.PrimitiveMode):
         result = op(*arguments, **keywords)
         if not op.is_view and torch.Tag.inplace_view not in op.tags:
             # Aliases keep their shapes and addresses, whatever happens to the tensors later.
-            kept = tree_map_only(
-                torch.Tensor, torch.Tensor.detach, (arguments, keywords, result)
-            )
+            kept = tree_map_only(torch.Tensor, torch.Tensor.detach, (arguments, keywords, result))
             self.calls.append((op, *kept))
         return result
 

@@ -80,7 +80,9 @@ def test_sampling_draws_the_same_tokens(model, counts):
 
 
 def test_guidance_calls_the_model_with_its_own_cache(model, counts):
-    assert_as_ordinary(model, {"input_ids": batch()["input_ids"][:1].to(model.device)}, guidance_scale=2.0)
+    assert_as_ordinary(
+        model, {"input_ids": batch()["input_ids"][:1].to(model.device)}, guidance_scale=2.0
+    )
     assert counts["replays"] == 6
 
 

@@ -76,7 +76,12 @@ def labelled(model, inputs):
 def _generate(model, inputs, count=3, **options):
     inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
     inputs = _with_padding(inputs, right=False) if "input_ids" in inputs else inputs
-    options |= {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "num_beams": 1}
+    options |= {
+        "max_new_tokens": count,
+        "min_new_tokens": count,
+        "do_sample": False,
+        "num_beams": 1,
+    }
     made = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
     return {f"step {i}": x for i, x in enumerate(made.logits)}
 

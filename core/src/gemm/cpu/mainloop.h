@@ -78,39 +78,39 @@ void multiply_as(const Products& products, const Source& left, const Source& rig
   using Memory = typename Products::Memory;
   const int step = Products::block_size_k();
   const bool keeps = depth <= Memory::kBlocks * step && height > 2 * kTall * workers;
-  const int64_t each = tile_height(height, across, workers, keeps && depth > step ? kTall / 2 : kTall);
+  const int64_t each =
+      tile_height(height, across, workers, keeps && depth > step ? kTall / 2 : kTall);
   const int64_t down = ceil_div(height, each);
   auto* scratches = workspace.take<Memory>(workers);
   auto* kept_columns = workspace.take<int64_t>(workers);
   if (workspace.counting()) return;
 
   for (int worker = 0; worker < workers; ++worker) kept_columns[worker] = -1;
-  for_each_task(
-      context, workers, down * across, [&](int64_t worker, int64_t task) {
-        [[maybe_unused]] const typename Products::Scope scope;
-        auto& scratch = scratches[worker];
-        const int64_t top = (keeps ? task % down : task / across) * each;
-        const int64_t first = (keeps ? task / down : task % across) * kWide;
-        const int rows = lesser<int64_t>(each, height - top),
-                  columns = lesser<int64_t>(kWide, width - first);
-        const bool has_wide = keeps && kept_columns[worker] == first;
-        kept_columns[worker] = first;
-        std::memset(scratch.acc, 0, rows * sizeof scratch.acc[0]);
-        for (int64_t k0 = 0; k0 < depth; k0 += step) {
-          const int size_k = lesser<int64_t>(step, depth - k0), block = keeps ? k0 / step : 0;
-          auto& own = scratch.wide[block];
-          read_block<Products>(tall, {top, k0, rows, size_k}, false, scratch.tall);
-          // Lanes past the last column must not hold numbers that are slow to multiply.
-          if (!has_wide && (keeps || k0 == 0) && columns % kLanes<typename Products::Word>)
-            std::memset(own, 0, Products::words_for(size_k) * sizeof own[0]);
-          if (!has_wide) read_block<Products>(wide, {first, k0, columns, size_k}, true, own);
-          products.add_block(scratch, block, rows, columns, size_k);
-        }
-        for (int i = 0; i < rows && !swapped; ++i)
-          finish(last, top + i, first, columns, scratch.acc[i]);
-        if (swapped)
-          finish_transposed<typename Products::Word>(last, first, top, columns, rows, scratch.acc);
-      });
+  for_each_task(context, workers, down * across, [&](int64_t worker, int64_t task) {
+    [[maybe_unused]] const typename Products::Scope scope;
+    auto& scratch = scratches[worker];
+    const int64_t top = (keeps ? task % down : task / across) * each;
+    const int64_t first = (keeps ? task / down : task % across) * kWide;
+    const int rows = lesser<int64_t>(each, height - top),
+              columns = lesser<int64_t>(kWide, width - first);
+    const bool has_wide = keeps && kept_columns[worker] == first;
+    kept_columns[worker] = first;
+    std::memset(scratch.acc, 0, rows * sizeof scratch.acc[0]);
+    for (int64_t k0 = 0; k0 < depth; k0 += step) {
+      const int size_k = lesser<int64_t>(step, depth - k0), block = keeps ? k0 / step : 0;
+      auto& own = scratch.wide[block];
+      read_block<Products>(tall, {top, k0, rows, size_k}, false, scratch.tall);
+      // Lanes past the last column must not hold numbers that are slow to multiply.
+      if (!has_wide && (keeps || k0 == 0) && columns % kLanes<typename Products::Word>)
+        std::memset(own, 0, Products::words_for(size_k) * sizeof own[0]);
+      if (!has_wide) read_block<Products>(wide, {first, k0, columns, size_k}, true, own);
+      products.add_block(scratch, block, rows, columns, size_k);
+    }
+    for (int i = 0; i < rows && !swapped; ++i)
+      finish(last, top + i, first, columns, scratch.acc[i]);
+    if (swapped)
+      finish_transposed<typename Products::Word>(last, first, top, columns, rows, scratch.acc);
+  });
 }
 
 /// Where the CPU gains by it, bfloat16 is multiplied in pairs. A quantised or float32 operand

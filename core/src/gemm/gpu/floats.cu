@@ -88,7 +88,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class T, class Acc, bool MnMajorRight>
 void run(const RowsView& left, const RowsView& right, const Epilogue& last, int parts,
          const Context& context) {
-  const Work work{left, right, last, {last.out.count, kSide<T>, last.out.size, kSide<T>},
+  const Work work{left,
+                  right,
+                  last,
+                  {last.out.count, kSide<T>, last.out.size, kSide<T>},
                   int(ceil_div(ceil_div(left.size, kTileK), parts) * kTileK)};
   launch(context, multiply_squares<T, Acc, MnMajorRight>,
          {work.order.count() * parts, kThreads, kStages * sizeof(Stage<T, MnMajorRight>)}, work);
@@ -115,8 +118,9 @@ void multiply_floats_portable(const Gemm& pass, const Context& context, Workspac
   const int parts = count_splits(pass);
   float* const partials = workspace.take<float>(parts > 1 ? parts * out.count * out.size : 0);
   if (workspace.counting()) return;
-  const Epilogue last =
-      parts > 1 ? Epilogue{{partials, DType::float32, out.count, out.size, out.size}} : pass.epilogue;
+  const Epilogue last = parts > 1
+                            ? Epilogue{{partials, DType::float32, out.count, out.size, out.size}}
+                            : pass.epilogue;
   const auto run_as = [&]<class T, class Acc>(T, Acc) {
     (down ? run<T, Acc, true> : run<T, Acc, false>)(left, right, last, parts, context);
   };

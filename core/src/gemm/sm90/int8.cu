@@ -9,7 +9,8 @@ void multiply_int8_hopper(const Gemm& pass, const Context& context, Workspace& w
   const RowsView& out = pass.epilogue.out;
   // Tiles are halved for as long as they all still run at once.
   const auto fit = [&](int columns) {
-    return ceil_div(out.count, kGemmRows) * ceil_div(out.size, columns) <= gpu::multiprocessor_count();
+    return ceil_div(out.count, kGemmRows) * ceil_div(out.size, columns) <=
+           gpu::multiprocessor_count();
   };
   (fit(64)    ? run_hopper_gemm<int8_t, int32_t, void, false, false, 64>
    : fit(128) ? run_hopper_gemm<int8_t, int32_t, void, false, false, 128>

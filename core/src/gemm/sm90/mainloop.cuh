@@ -70,8 +70,9 @@ class HopperEpilogue : public Unused {
     if constexpr (std::is_void_v<Out>) {
       float2* affine = reinterpret_cast<SharedStorage*>(shared)->affine[thread / kGroup];
       const int own = thread % kGroup;
-      const float2 loaded[] = {scale_and_bias(last_, column + own),
-                               Columns > kGroup ? scale_and_bias(last_, column + kGroup + own) : float2{}};
+      const float2 loaded[] = {
+          scale_and_bias(last_, column + own),
+          Columns > kGroup ? scale_and_bias(last_, column + kGroup + own) : float2{}};
       const float row_scales[] = {row_scale_of(last_, row + gpu::tile_row(0)),
                                   row_scale_of(last_, row + gpu::tile_row(2))};
       cutlass::arch::NamedBarrier::sync(kGroup, thread / kGroup);
@@ -109,12 +110,13 @@ struct IfNeeded : Kernel {
 };
 
 /// The operands are `stage`d.
-template <class Element, class Acc, class Out, bool MnMajorRight, bool MnMajorLeft = false, int Columns = kGemmColumns>
+template <class Element, class Acc, class Out, bool MnMajorRight, bool MnMajorLeft = false,
+          int Columns = kGemmColumns>
 void run_hopper_gemm(const RowsView& left, const RowsView& right, const Epilogue& last,
                      const Context& context) {
   namespace gemm = cutlass::gemm;
-  using Last =
-      cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<HopperEpilogue<Out, Columns>>;
+  using Last = cutlass::epilogue::collective::detail::Sm90TmaWarpSpecializedAdapter<
+      HopperEpilogue<Out, Columns>>;
   constexpr int kAlignment = 16 / sizeof(Element);
   constexpr int kCluster = Columns == kGemmColumns ? 2 : 1;
   constexpr int kStages = 4 * (kGemmRows + kGemmColumns) / (kGemmRows + Columns);

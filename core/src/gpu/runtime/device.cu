@@ -83,7 +83,8 @@ void check_against_cap(const void* kernel, size_t dynamic_bytes) {
   cudaFuncAttributes attributes;
   throw_on_failure(cudaFuncGetAttributes(&attributes, kernel), "asking about a kernel");
   if (const size_t bytes = dynamic_bytes + attributes.sharedSizeBytes; bytes > shared_bytes_cap())
-    throw DeviceError(concat("a kernel needs ", bytes, " bytes, more than POLYKERN_SHARED_KB allows"));
+    throw DeviceError(
+        concat("a kernel needs ", bytes, " bytes, more than POLYKERN_SHARED_KB allows"));
 }
 #endif
 
@@ -102,7 +103,9 @@ DeviceScope::~DeviceScope() {
 
 int multiprocessor_count() { return attribute(kMultiprocessorsAttribute); }
 
-size_t most_shared_bytes() { return std::min<size_t>(attribute(kSharedBytesAttribute), shared_bytes_cap()); }
+size_t most_shared_bytes() {
+  return std::min<size_t>(attribute(kSharedBytesAttribute), shared_bytes_cap());
+}
 
 void fill_bytes(const Context& context, void* memory, uint8_t value, size_t bytes) {
   if (bytes == 0) return;

@@ -15,7 +15,9 @@ Stack::Stack(const TensorView& stack, const TensorView& scale)
 
 namespace {
 
-Rows rows_of(const TensorView& matrix) { return {matrix, int(matrix.size(0)), int(matrix.size(1))}; }
+Rows rows_of(const TensorView& matrix) {
+  return {matrix, int(matrix.size(0)), int(matrix.size(1))};
+}
 
 TensorView take(const Device& device, DType dtype, std::initializer_list<int64_t> shape) {
   TensorView view(nullptr, dtype, shape, device.context.device);

@@ -56,7 +56,7 @@ void run_gpu(const Pass& pass, const Context& context) {
   with_run_type(pass.gate.dtype(), whole, [&]<class T>(T) {
     const Work work{pass, WideDivisor(pass.gate.size / kRunSize<T>)};
     launch_dependent(context, pass.grad_out ? glu_kernel<T, true> : glu_kernel<T, false>,
-           {ceil_div(pass.gate.count * work.runs.value, kThreads), kThreads}, work);
+                     {ceil_div(pass.gate.count * work.runs.value, kThreads), kThreads}, work);
   });
 }
 

@@ -68,7 +68,8 @@ void combine(const Combination& call, const Faults& faults, const Context& conte
   const Forward forward{call, gpu::WideDivisor(call.width / width), faults};
   gpu::with_float_pack(call.y.dtype, width, [&]<class T, class Width>(T, Width) {
     gpu::launch_dependent(context, combine_kernel<T, Width::value>,
-                {ceil_div(call.tokens * forward.packs.value, kThreads), kThreads}, forward);
+                          {ceil_div(call.tokens * forward.packs.value, kThreads), kThreads},
+                          forward);
   });
 }
 

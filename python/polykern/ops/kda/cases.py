@@ -189,6 +189,22 @@ CASES = (
     Case(_UNIFORM, "one dtype", inputs(2, 37, gate="sigmoid", state=False), everywhere=True),
     Case(_UNIFORM, "strong", inputs(1, 200, sizes=_FULL, gate="sigmoid", gate_shift=0)),
     Case(_UNIFORM, "weak", inputs(1, 200, sizes=_FULL, gate="sigmoid", gate_shift=-8)),
+    *(
+        Case(
+            KDA,
+            f"packed heads of 128, {name}",
+            inputs(
+                260,
+                heads=(1, 2),
+                sizes=_FULL,
+                gate="softplus",
+                per_head=per_head,
+                cu_seqlens=_OFFSETS,
+                edits=[_poison_padding],
+            ),
+        )
+        for name, per_head in (("a gate a channel", False), ("a gate a head", True))
+    ),
     Case(KDA, "heads of 64", inputs(2, 129, heads=(3, 3), sizes=(64, 64), gate="softplus")),
     Case(KDA, "heads of 256", inputs(1, 70, heads=(1, 1), sizes=(256, 256), gate="sigmoid")),
     Case(KDA, "heads of 192 and 72", inputs(1, 70, heads=(1, 2), sizes=(192, 72))),

@@ -63,9 +63,10 @@ __device__ __forceinline__ void arrive_after_copies(uint64_t& barrier) {
 __device__ __forceinline__ void start_row_copy(void* shared, const void* global, bool present) {
   asm volatile(
       "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;"
-      "  cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(shared_address(shared)),
-               "l"(global), "r"(int{present})
-               : "memory");
+      "  cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(int{present})
+      : "memory");
 }
 
 /// True in one lane. The whole warp must call it.

@@ -89,7 +89,8 @@ __device__ __forceinline__ void finish_gate(const LaidOutProduct& pass, const Re
     found.split(gates, ups, interleaved);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) gating.mark(gates.x[i], ups.x[i]);
-    hidden_of(gating, gates, ups).write(pass.out.at<T>(block.first + row, 0), gate, pass.out_layout);
+    hidden_of(gating, gates, ups)
+        .write(pass.out.at<T>(block.first + row, 0), gate, pass.out_layout);
     if (!pass.preactivation) return;
     GatesAndUps<T>::of(gates, ups, interleaved)
         .write(preactivation_of<T>(pass, block.first + row), gate, pass.preactivation_layout,
@@ -120,7 +121,9 @@ __device__ __forceinline__ void finish_gate_backward(const LaidOutProduct& pass,
       if (pass.weighted) values.write(pass.weighted.at<T>(row, 0), gate, pass.weighted_layout);
     }
     dot = wave_sum(dot, kDotSpan / kWidth);
-    if (present && gate % kDotSpan == 0) static_cast<float*>(pass.dots)[row * ceil_div(pass.width(), kDotSpan) + gate / kDotSpan] = dot;
+    if (present && gate % kDotSpan == 0)
+      static_cast<float*>(pass.dots)[row * ceil_div(pass.width(), kDotSpan) + gate / kDotSpan] =
+          dot;
   });
 }
 

@@ -121,19 +121,20 @@ bool suits_strips(const Product& pass) {
 void multiply_in_strips(const Product& pass, const Context& context) {
   const Stack& stack = pass.stack;
   const int bits = stack.nibbles() ? 4 : 8 * size_of(stack.values.dtype);
-  const Work work{pass,
-                  {uint32_t(int64_t{stack.size} * bits / 8), uint32_t(stack.size),
-                   uint32_t(stack.group ? stack.size / stack.group : 1),
-                   stack.group ? __builtin_ctz(stack.group / linear::kSubgroup) : 30,
-                   stack.scale.strides[2]},
-                  int(ceil_div(pass.columns(), kTile))};
+  const Work work{
+      pass,
+      {uint32_t(int64_t{stack.size} * bits / 8), uint32_t(stack.size),
+       uint32_t(stack.group ? stack.size / stack.group : 1),
+       stack.group ? __builtin_ctz(stack.group / linear::kSubgroup) : 30, stack.scale.strides[2]},
+      int(ceil_div(pass.columns(), kTile))};
   const int64_t blocks = pass.groups.most_tiles(kTokens) * work.strips;
   if (blocks == 0) return;
   const bool small = work.shape.has_small_groups(bits);
   with_half_type(pass.out.dtype, [&]<class T>(T) {
-    const auto kernel = bits == 16  ? multiply_strip<T, 16, false>
-                        : bits == 8 ? (small ? multiply_strip<T, 8, true> : multiply_strip<T, 8, false>)
-                                    : (small ? multiply_strip<T, 4, true> : multiply_strip<T, 4, false>);
+    const auto kernel = bits == 16 ? multiply_strip<T, 16, false>
+                        : bits == 8
+                            ? (small ? multiply_strip<T, 8, true> : multiply_strip<T, 8, false>)
+                            : (small ? multiply_strip<T, 4, true> : multiply_strip<T, 4, false>);
     launch_dependent(context, kernel, work.shape.grid(blocks, kTokens), work);
   });
 }

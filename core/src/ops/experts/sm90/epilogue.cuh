@@ -78,7 +78,8 @@ __device__ __forceinline__ void finish_plain(const Product& pass, const Job& job
 
 template <class T, class Wait>
 __device__ __forceinline__ void finish_gate(const Product& pass, const Job& job,
-                                            TileResults<T>& results, RowFacts* facts, const Wait& wait) {
+                                            TileResults<T>& results, RowFacts* facts,
+                                            const Wait& wait) {
   constexpr int kGates = kTileColumns / 2;
   const bool interleaved = pass.gate.interleaved;
   const int own = tile_lane() % 16 * 8, gate = job.column * kGates + own, width = pass.width();
@@ -107,7 +108,8 @@ __device__ __forceinline__ void finish_gate(const Product& pass, const Job& job,
 
 template <class T, class Wait>
 __device__ __forceinline__ void finish_gate_backward(const Product& pass, const Job& job,
-                                                     TileResults<T>& results, RowFacts* facts, const Wait& wait) {
+                                                     TileResults<T>& results, RowFacts* facts,
+                                                     const Wait& wait) {
   const bool interleaved = pass.gate.interleaved;
   const int width = pass.width(), left = job.column * kTileColumns, own = tile_lane() * 8;
   // Lanes past the last gate repeat the last piece, and write nothing.

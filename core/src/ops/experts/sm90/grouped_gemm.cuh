@@ -102,8 +102,8 @@ class Gather {
     const T* const corner = static_cast<const T*>(from.elements.data) + left + column;
 #pragma unroll
     for (int i = 0; i < kOwn / kDown; ++i) {
-      start_row_copy(piece_of(to, row(i), column),
-                     moved(corner, picks_[i], pitch), picks_[i] >= least);
+      start_row_copy(piece_of(to, row(i), column), moved(corner, picks_[i], pitch),
+                     picks_[i] >= least);
     }
   }
 
@@ -117,15 +117,19 @@ class Gather {
 
 /// A consumer's wgmmas for one stage, less the `skipped` first, whose operands are zeros.
 template <bool MnMajorA, bool MnMajorB, class T, class Stage>
-__device__ __forceinline__ void multiply_stage(TileAccumulators& acc, const Stage& stage, int half, bool add,
-                                               int skipped = 0) {
+__device__ __forceinline__ void multiply_stage(TileAccumulators& acc, const Stage& stage, int half,
+                                               bool add, int skipped = 0) {
   const auto a = [&](int step) {
-    if constexpr (MnMajorA) return stage.a.mn_major(half) + stage.a.mn_major_offset(step);
-    else return stage.a.k_major(half * kWarpgroupRows) + stage.a.k_major_offset(step);
+    if constexpr (MnMajorA)
+      return stage.a.mn_major(half) + stage.a.mn_major_offset(step);
+    else
+      return stage.a.k_major(half * kWarpgroupRows) + stage.a.k_major_offset(step);
   };
   const auto b = [&](int step) {
-    if constexpr (MnMajorB) return stage.b.mn_major() + stage.b.mn_major_offset(step);
-    else return stage.b.k_major() + stage.b.k_major_offset(step);
+    if constexpr (MnMajorB)
+      return stage.b.mn_major() + stage.b.mn_major_offset(step);
+    else
+      return stage.b.k_major() + stage.b.k_major_offset(step);
   };
   constexpr int kSteps = kTileDepth / kTile;
   if (skipped == 0) {
@@ -192,7 +196,8 @@ __device__ __forceinline__ void run_grouped_gemm(const Work& work, Memory& memor
   const Problem problem(work, memory);
   if (threadIdx.x == 0) {
     memory.loads.prepare(1 + problem.gathers() * kProducerWarps * kTileLanes, kConsumerWarps);
-    memory.posts.prepare(1, kHopperThreads - (kProducerWarps > 1 && !problem.gathers()) * kEpilogueThreads);
+    memory.posts.prepare(
+        1, kHopperThreads - (kProducerWarps > 1 && !problem.gathers()) * kEpilogueThreads);
   }
   __syncthreads();
 

@@ -72,12 +72,12 @@ class Products {
   }
 
   template <class Stage>
-  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Gathered& gather,
-                                       uint64_t& full) const {
+  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step,
+                                       const Gathered& gather, uint64_t& full) const {
     const int k = step * kTileDepth;
     if (elect_one()) {
       arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
-      for_each_box(job, k, [&](int bytes, const int(&at)[5]) {
+      for_each_box(job, k, [&](int bytes, const int (&at)[5]) {
         tma_load(reinterpret_cast<char*>(&stage.b) + bytes, &work_.stack_map, at, full);
       });
       if (!gathers()) tma_load(&stage.a, &work_.x_map, {k, job.first}, full);
@@ -105,11 +105,13 @@ class Products {
  private:
   /// It calls `wait` before it stores them.
   template <class Wait>
-  __device__ __forceinline__ void find_results(const Job& job, uint32_t fill, const Wait& wait) const {
+  __device__ __forceinline__ void find_results(const Job& job, uint32_t fill,
+                                               const Wait& wait) const {
     const uint32_t begin = fill, end = fill + steps(job);
     const int half = consumer_half();
     if (half * kWarpgroupRows >= shuffle(job.count, 0)) {
-      for (; fill != end; ++fill) memory_.loads.consumer_wait(fill), memory_.loads.consumer_release(fill);
+      for (; fill != end; ++fill)
+        memory_.loads.consumer_wait(fill), memory_.loads.consumer_release(fill);
       return wait();
     }
     const int thread = threadIdx.x % kWarpgroupThreads;
@@ -178,7 +180,8 @@ class Products {
         tiles[i / 8].x[i % 8] += bias[i / 8 * kHalf + left + tile_column(i % 8)];
       if (marks && pass_.gate.interleaved) {
 #pragma unroll
-        for (int i = 0; i < 16; i += 2) gating.mark(tiles[i / 8].x[i % 8], tiles[i / 8].x[i % 8 + 1]);
+        for (int i = 0; i < 16; i += 2)
+          gating.mark(tiles[i / 8].x[i % 8], tiles[i / 8].x[i % 8 + 1]);
       } else if (marks) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) gating.mark(tiles[0].x[i], tiles[1].x[i]);

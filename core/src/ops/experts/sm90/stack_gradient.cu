@@ -54,18 +54,20 @@ class Gradients {
   using Gathered = Gather<kTileDepth, kTileRows, kProducerWarps>;
   __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
     const int top = first_row(job, step);
-    gather.choose([&](int row) { return top + row >= 0 ? work_.a.picks[job.first + top + row] : -1; });
+    gather.choose(
+        [&](int row) { return top + row >= 0 ? work_.a.picks[job.first + top + row] : -1; });
   }
 
   template <class Stage>
-  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step, const Gathered& gather,
-                                       uint64_t& full) const {
+  __device__ __forceinline__ void load(Stage& stage, const Job& job, int step,
+                                       const Gathered& gather, uint64_t& full) const {
     if (uniform_warp() == 0 && elect_one()) {
       arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
       const auto load_panels = [&](auto& to, const TensorMap& map, int left) {
 #pragma unroll
         for (int i = 0; i < to.kPanels; ++i)
-          tma_load(to.rows[i], &map, {left + i * kPanelColumns, first_row(job, step), job.first}, full);
+          tma_load(to.rows[i], &map, {left + i * kPanelColumns, first_row(job, step), job.first},
+                   full);
       };
       load_panels(stage.b, work_.b_map, job.column);
       if (!gathers()) load_panels(stage.a, work_.a_map, job.row);
@@ -82,7 +84,8 @@ class Gradients {
     do {
       memory_.loads.consumer_wait(fill);
       if (gathers()) fence_async_proxy();
-      multiply_stage<true, true, T>(acc, memory_.stages[fill % kStages], half, fill != begin, skipped);
+      multiply_stage<true, true, T>(acc, memory_.stages[fill % kStages], half, fill != begin,
+                                    skipped);
       memory_.loads.consumer_release(fill);
       skipped = 0;
     } while (++fill != end);
@@ -90,7 +93,8 @@ class Gradients {
   }
 
  private:
-  __device__ __forceinline__ void store(const Job& job, int half, const TileAccumulators& acc) const {
+  __device__ __forceinline__ void store(const Job& job, int half,
+                                        const TileAccumulators& acc) const {
     Boxes<T>& boxes = memory_.results[half];
     const int top = consumer_warp() % 4 * kTile, row = job.row + half * kWarpgroupRows;
     const bool leads = threadIdx.x % kWarpgroupThreads == 0;
@@ -147,11 +151,12 @@ TensorMap map_groups(const Rows& rows) {
 
 TensorMap map_gradient(const StackGradient& pass) {
   const int64_t* strides = pass.out.strides;
-  return describe({pass.out.data,
-                   2,
-                   {uint64_t(pass.right.size), uint64_t(pass.left.size), uint64_t(pass.groups.count), 1, 1},
-                   {2 * uint64_t(strides[1]), 2 * uint64_t(strides[0])},
-                   kWarpgroupRows});
+  return describe(
+      {pass.out.data,
+       2,
+       {uint64_t(pass.right.size), uint64_t(pass.left.size), uint64_t(pass.groups.count), 1, 1},
+       {2 * uint64_t(strides[1]), 2 * uint64_t(strides[0])},
+       kWarpgroupRows});
 }
 
 }  // namespace
@@ -166,7 +171,10 @@ void find_stack_gradient_hopper(const StackGradient& pass, const Context& contex
   const Rows &a = transposes ? right : left, &b = transposes ? left : right;
   const Work work{a.picks ? TensorMap{} : map_groups(a),
                   map_groups(b),
-                  map_gradient(pass), pass.groups, a, transposes,
+                  map_gradient(pass),
+                  pass.groups,
+                  a,
+                  transposes,
                   {a.size, kTileRows, b.size, kTileColumns},
                   drawn};
   const int64_t blocks =

@@ -36,7 +36,8 @@ struct StripShape {
   }
 };
 
-/// Weights of as many `Bits` as X has are of that type. `SmallGroups` if a chunk has several scales.
+/// Weights of as many `Bits` as X has are of that type. `SmallGroups` if a chunk has several
+/// scales.
 template <class X, int Bits, int Tokens, bool SmallGroups>
 class Strip {
   static constexpr bool kQuantized = Bits < 8 * sizeof(X);
@@ -89,7 +90,9 @@ class Strip {
   }
 
  private:
-  __device__ __forceinline__ static auto* of_teams() { return dynamic_shared<Acc[Tokens][kTile]>(); }
+  __device__ __forceinline__ static auto* of_teams() {
+    return dynamic_shared<Acc[Tokens][kTile]>();
+  }
 
   __device__ __forceinline__ uint32_t own_byte() const {
     return iteration_ * kIterationBytes + quad_ * 16;
@@ -135,8 +138,8 @@ class Strip {
     for (int i = 0; i < kScales; ++i) {
       const uint32_t subgroup = iteration_ * kChunks * kChunkSubgroups +
                                 (SmallGroups ? 4 * i + quad_ : i * kChunkSubgroups);
-      const int64_t offset = lesser<uint32_t>(subgroup >> shape_.group_shift, shape_.scales - 1) *
-                             shape_.scale_stride;
+      const int64_t offset =
+          lesser<uint32_t>(subgroup >> shape_.group_shift, shape_.scales - 1) * shape_.scale_stride;
       scales_[i][0] = scale_[0][offset], scales_[i][1] = scale_[1][offset];
     }
   }

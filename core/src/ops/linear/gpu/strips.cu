@@ -20,8 +20,9 @@ __global__ void __launch_bounds__(kMostTeams* kTileLanes, 1)
       work.shape,
       [&](int own) -> typename Own::Channel {
         const int channel = lesser<int>(blockIdx.x * kTile + own, work.weight.count - 1);
-        return {static_cast<const uint8_t*>(work.weight.elements.data) + channel * work.weight.pitch(),
-                static_cast<const float*>(work.scale.elements.data) + channel * work.scale.pitch()};
+        return {
+            static_cast<const uint8_t*>(work.weight.elements.data) + channel * work.weight.pitch(),
+            static_cast<const float*>(work.scale.elements.data) + channel * work.scale.pitch()};
       },
       [&](int token) {
         return static_cast<const X*>(work.x.elements.data) +
@@ -63,7 +64,9 @@ bool has_small_groups(const StagedGemm& work) {
 template <class X, int Bits>
 void run(const StagedGemm& work, const Context& context) {
   if constexpr (sizeof(X) == 2) {
-    if (has_small_groups(work)) return (work.x.count <= 8 ? launch_strips<X, Bits, 8, true> : launch_strips<X, Bits, 16, true>)(work, context);
+    if (has_small_groups(work))
+      return (work.x.count <= 8 ? launch_strips<X, Bits, 8, true>
+                                : launch_strips<X, Bits, 16, true>)(work, context);
   }
   (work.x.count <= 8 ? launch_strips<X, Bits, 8, false>
                      : launch_strips<X, Bits, 16, false>)(work, context);
@@ -75,7 +78,9 @@ bool suits_strips(const StagedGemm& work) {
   // A few long channels would leave most of the GPU idle.
   const bool fills =
       4 * work.weight.count >= kTile * multiprocessor_count() || work.weight.size <= 16 << 10;
-  return fills && work.x.count <= (has_small_groups(work) && !getenv("PK_WIDE") ? 8 : 16);
+  // Each strip reads all the tokens, which with small groups only pays for a small matrix.
+  const bool is_small = work.weight.count * work.x.size <= 1 << 25;
+  return fills && work.x.count <= (has_small_groups(work) && !is_small ? 8 : 16);
 }
 
 void multiply_in_strips(const StagedGemm& work, const Context& context) {

@@ -107,8 +107,9 @@ template <class T, class Residual, Kind kind>
 void run(const Forward& pass, const Context& context) {
   const dim3 block =
       RowReducer::block_for(ceil_div(pass.x.size, kRunSize<T> * kHeld<Residual, kind>), kMostLanes);
-  launch_dependent(context, forward_kernel<T, Residual, kind>, {ceil_div(pass.x.count, block.y), block},
-         Work{pass, Scale(pass), pass.bias, float(pass.eps)});
+  launch_dependent(context, forward_kernel<T, Residual, kind>,
+                   {ceil_div(pass.x.count, block.y), block},
+                   Work{pass, Scale(pass), pass.bias, float(pass.eps)});
 }
 
 }  // namespace

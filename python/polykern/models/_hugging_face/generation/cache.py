@@ -142,7 +142,9 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
         self.has_plain_masks = False
 
     def _like(self, given: Any, length: int) -> Any:
-        layer: Any = object.__new__(_with_fixed_keys(type(given)) if _has_keys(given) else type(given))
+        layer: Any = object.__new__(
+            _with_fixed_keys(type(given)) if _has_keys(given) else type(given)
+        )
         vars(layer).update({n: dict(x) if type(x) is dict else x for n, x in vars(given).items()})
         for place, name in _states(layer):
             place[name] = torch.empty_like(place[name])
@@ -176,7 +178,10 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
         self.position.length.fill_(length)
         for i, layer in self._keyed:
             end = length - layer.offset
-            for own, x in (layer.keys, given.layers[i].keys), (layer.values, given.layers[i].values):
+            for own, x in (
+                (layer.keys, given.layers[i].keys),
+                (layer.values, given.layers[i].values),
+            ):
                 own.zero_()[:, :, end - x.shape[2] : end] = x  # Hidden keys must be finite.
         for own, layer in zip(self.layers, given.layers, strict=True):
             for (place, name), (source, _) in zip(_states(own), _states(layer), strict=True):

@@ -14,7 +14,12 @@ from transformers import Cache
 
 from polykern.models._declining import decline
 from polykern.models._hugging_face.generation import graphs
-from polykern.models._hugging_face.generation.cache import FixedCache, is_one_run, length_of, why_not_cache
+from polykern.models._hugging_face.generation.cache import (
+    FixedCache,
+    is_one_run,
+    length_of,
+    why_not_cache,
+)
 from polykern.models._hugging_face.generation.settings import Settings, why_not_model
 from polykern.models._hugging_face.generation.step import (
     MASK,
@@ -171,7 +176,9 @@ class Loop:
                 raise
             raise _Declined(f"a step on a fixed cache raises {error!r}") from error
 
-    def _capture(self, kept: _Kept, key: Any, watch: graphs.HostWatch, inputs: Inputs, given: Any, room: int) -> Any:
+    def _capture(
+        self, kept: _Kept, key: Any, watch: graphs.HostWatch, inputs: Inputs, given: Any, room: int
+    ) -> Any:
         step = Step(key, inputs, FixedCache(given, self._length, room, kept.device))
         step.load(given, self._length)
         step.feed(inputs)

@@ -115,14 +115,11 @@ struct ChannelPairs {
     return sum;
   }
 
-  /// Writes the gradients of k and q. Those given treat the L2 norms as constants, so their parts
-  /// along k and q come off first. The whole block calls this.
-  __device__ __forceinline__ static void write_through_norms(const Job& job, const Item& item,
-                                                             const RawTokens& tokens,
-                                                             ChannelPair (&grads)[kReaders],
-                                                             const StretchScales& scales,
-                                                             TeamSums& sums) {
-    const int head = item.head / job.group;
+  /// The gradients of k and q that are given treat the L2 norms as constants, so their parts along
+  /// k and q come off. The whole block calls this.
+  __device__ __forceinline__ static void pass_norms(const Job& job, const RawTokens& tokens,
+                                                    ChannelPair (&grads)[kReaders],
+                                                    const StretchScales& scales, TeamSums& sums) {
     if (job.l2norm) {
       ChannelPair raw[kReaders];
       unpack(job, tokens, raw);
@@ -148,8 +145,6 @@ struct ChannelPairs {
           grads[n / kChunk][n % kChunk][c] -= along[n] * raw[n / kChunk][n % kChunk][c];
       }
     }
-    store(job, job.grads.k, item, head, grads[kKeys]);
-    store(job, job.grads.q, item, head, grads[kQueries]);
   }
 };
 

@@ -1,7 +1,7 @@
 // What a block of the backward pass's last kernel takes, and where it keeps things.
 #pragma once
 
-#include "ops/kda/gpu/tensor_cores/contraction.cuh"
+#include "ops/kda/gpu/tensor_cores/streamed_contraction.cuh"
 
 namespace polykern::kda::tensor_cores {
 
@@ -55,13 +55,15 @@ class Parked {
 
 /// Calls `body(item of the first value head, its parameter sums)` for this block's share of the
 /// stretches and query heads.
-template <class Body>
+template <class Sums, class Body>
 __device__ __forceinline__ void for_each_query_head(const Job& job, int width, const Body& body) {
+  if constexpr (Sums::kWhole) Sums::assume_suits(job);
   for_each_stretch(job, job.round_heads / job.group,
                    [&](const Stretch& stretch, int64_t number, int own) {
                      const int head = job.first_head + own * job.group;
                      float2* sums = job.parameter_sums + (number * job.value_heads + head) * width;
                      if (stretch.tokens > 0) {
+                       if constexpr (Sums::kWhole) Sums::look_ahead(job, number, own);
                        body(Item(job, stretch, head), sums);
                        __syncthreads();
                      } else if (job.parameter_sums) {
@@ -74,14 +76,13 @@ __device__ __forceinline__ void for_each_query_head(const Job& job, int width, c
 
 /// Shared memory holds what lasts throughout, and before that the contraction's stages, whose place
 /// `Later` then takes. A Hopper has room for `Parking` groups of `Parked` words too, if `Parks`.
-template <int Keys, class Later, class Lasting, int Parking, bool Parks>
+template <class Sums, class Later, class Lasting, int Parking, bool Parks>
 struct GradientMemory {
-  static constexpr int kMostStages = 3, kResident = Keys < 128 ? 2 : 1;
-  using Parked =
-      tensor_cores::Parked<Parking, Contraction<Keys>::kThreads, POLYKERN_HOPPER && Parks>;
+  static constexpr int kResident = Sums::kThreads < 256 ? 2 : 1;
+  using Parked = tensor_cores::Parked<Parking, Sums::kThreads, POLYKERN_HOPPER && Parks>;
 
   POLYKERN_INLINE static int first_bytes(const Job& job) {
-    return greater<int>(job.stages * ContractionStage<Keys>::bytes(job), sizeof(Later));
+    return greater<int>(Sums::bytes(job), sizeof(Later));
   }
   __device__ __forceinline__ static Later& later() { return *dynamic_shared<Later>(); }
   __device__ __forceinline__ static Lasting& lasting(const Job& job) {
@@ -94,17 +95,18 @@ struct GradientMemory {
   /// A block has all of an SM's registers for every 128 keys, and strides through the work. What
   /// it leaves of shared memory is L1 for its spills, so it takes only the `groups` that it parks.
   static void launch(const Context& context, void (*kernel)(Job), Job job, int groups = Parking) {
-    static_assert(greater(sizeof(ContractionStage<Keys>), sizeof(Later)) + sizeof(Lasting) <=
+    static_assert(greater(sizeof(ContractionStage<Sums::kTeams * kTile>), sizeof(Later)) +
+                      sizeof(Lasting) <=
                   kSharedBytes);
     const size_t rest =
         sizeof(Lasting) + (Parks && runs_hopper_code(context) ? groups * Parked::kGroupBytes : 0);
     const auto bytes = [&] { return first_bytes(job) + rest; };
-    job.stages = kMostStages;
+    job.stages = Sums::kMostStages;
     while (job.stages > 1 && bytes() > most_shared_bytes() / (job.stages > 2 ? kResident : 1))
       --job.stages;
     const int64_t items = job.schedule.most[Schedule::kStretches] * (job.round_heads / job.group);
     const int64_t blocks = lesser<int64_t>(items, multiprocessor_count() * kResident);
-    gpu::launch(context, kernel, {blocks, Contraction<Keys>::kThreads, bytes()}, job);
+    gpu::launch(context, kernel, {blocks, Sums::kThreads, bytes()}, job);
   }
 };
 

@@ -8,16 +8,16 @@
 
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/decay_gradients.cuh"
-#include "ops/kda/gpu/tensor_cores/channel_pairs.cuh"
-#include "ops/kda/gpu/tensor_cores/gradient_blocks.cuh"
+#include "ops/kda/gpu/tensor_cores/parked_tokens.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 
 namespace polykern::kda::tensor_cores {
 
-template <int Keys>
+/// `Tokens` holds raw k, q and g, and writes their gradients.
+template <class Sums, class Tokens>
 class ChannelGradients {
-  using Sums = Contraction<Keys>;
-  using Lanes = ChannelPairs<Keys, Holding::chunk>;
+  static constexpr int kKeySize = Sums::kTeams * kTile;
+  using Lanes = ChannelPairs<kKeySize, Holding::chunk>;
   static constexpr int kLast = kStretchChunks - 1;
 
   /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the
@@ -35,62 +35,50 @@ class ChannelGradients {
   };
 
  public:
-  /// Raw k, q and g are parked. In float32, each channel of g takes a group.
-  using Memory = GradientMemory<Keys, Later, StretchScales, kReaders + 2, (Keys <= 128)>;
+  using Memory = GradientMemory<Sums, Later, StretchScales, Tokens::kGroups, (kKeySize <= 128)>;
 
   __device__ __forceinline__ ChannelGradients(const Job& job, const Item& item)
-      : job_(job), item_(item), sums_(job, item), parked_(Memory::parked(job)) {}
+      : job_(job), item_(item), sums_(job, item), tokens_(job, item, &Memory::lasting(job) + 1) {}
 
   /// Leaves the gradients of k and q in `grads`, and writes the others.
   __device__ __forceinline__ void run(ChannelPair (&grads)[kReaders], float2* parameter_sums) {
     sums_.start();
-    park_inputs();
+    tokens_.fetch();
     const GateParameters<2> parameters(job_, item_.head, Lanes::channel());
     if (threadIdx.x < kStretch) sums_.set_scales(threadIdx.x, Memory::lasting(job_));
     const Gates<2> gates(job_, parameters);
     sums_.run(Memory::lasting(job_));
-    group_copies(), wait_for_copies<0>();
+    tokens_.wait();
 
     store_dots();
     turn_into_decays(gates);
     __syncthreads();
     float by_decay[2];
     add_between_chunks(by_decay);
+    if constexpr (Sums::kWhole) sums_.prefetch_next();
     add_within_chunks(gates, by_decay, grads, parameter_sums);
   }
 
   __device__ __forceinline__ void write(ChannelPair (&grads)[kReaders]) {
     typename Lanes::RawTokens tokens;
-    parked_.get(0, &tokens[0][0], kReaders * kChunk);
-    Lanes::write_through_norms(job_, item_, tokens, grads, Memory::lasting(job_),
-                               Memory::later().sums);
+    tokens_.get(kKeys, tokens[kKeys]), tokens_.get(kQueries, tokens[kQueries]);
+    Lanes::pass_norms(job_, tokens, grads, Memory::lasting(job_), Memory::later().sums);
+    tokens_.write_readers(grads);
   }
 
  private:
-  static constexpr int kGates = kReaders * kChunk;
-
   __device__ __forceinline__ bool has_wide_gates() const { return job_.g.dtype == DType::float32; }
-
-  __device__ __forceinline__ void park_inputs() {
-    using Narrow = typename Lanes::template Words<uint32_t>;
-    const int query_head = item_.head / job_.group;
-    Narrow(job_, job_.k, item_, query_head).park(parked_, kKeys * kChunk);
-    Narrow(job_, job_.q, item_, query_head).park(parked_, kQueries * kChunk);
-    if (!has_wide_gates()) return Narrow(job_, job_.g, item_, item_.head).park(parked_, kGates);
-    const typename Lanes::template Words<float2> gates(job_, job_.g, item_, item_.head);
-    gates.park(parked_, kGates, 0), gates.park(parked_, kGates + kChunk, 1);
-  }
 
   __device__ __forceinline__ void read_tokens(Reader which, ChannelPair& to) {
     uint32_t words[kChunk];
-    parked_.get(which * kChunk, words, kChunk);
+    tokens_.get(which, words);
     unpack_pairs(job_.is_bfloat16(), words, &to[0][0]);
   }
 
-  /// One channel of parked pairs.
-  __device__ __forceinline__ void read_column(int first, DType dtype, int c, Column& to) {
+  /// One channel of a group of pairs.
+  __device__ __forceinline__ void read_column(int group, DType dtype, int c, Column& to) {
     uint32_t words[kChunk];
-    parked_.get(first, words, kChunk);
+    tokens_.get(group, words);
     const auto all = [&](const auto& convert) {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) to[t] = convert(words[t]);
@@ -103,8 +91,8 @@ class ChannelGradients {
   }
 
   __device__ __forceinline__ void read_gates(int c, Column& to) {
-    if (!has_wide_gates()) return read_column(kGates, job_.g.dtype, c, to);
-    c ? parked_.get(kGates + kChunk, to, kChunk) : parked_.get(kGates, to, kChunk);
+    if (!has_wide_gates()) return read_column(kGateGroup, job_.g.dtype, c, to);
+    tokens_.get_wide_gates(c, to);
   }
 
   __device__ __forceinline__ auto& between(int reader, int writer) const {
@@ -125,15 +113,19 @@ class ChannelGradients {
   }
 
   __device__ __forceinline__ void turn_into_decays(const Gates<2>& gates) {
-    Column raw[2];
-    read_gates(0, raw[0]), read_gates(1, raw[1]);
-    with_gate(job_.gate, [&](auto gate) {
+#pragma unroll 1
+    for (int c = 0; c < 2; ++c) {
+      Column raw;
+      read_gates(c, raw);
+      const Gates<1> own = gates.of_channel(c);
 #pragma unroll
-      for (int n = 0; n < 2 * kChunk; ++n) {
-        decays_[n / 2][n % 2] =
-            fast_exp2(gates.template log2_decay<gate()>(job_, raw[n % 2][n / 2], n % 2));
-      }
-    });
+      for (int t = 0; t < kChunk; ++t) decays_[t][0] = decays_[t][1];
+      with_gate(job_.gate, [&](auto gate) {
+#pragma unroll
+        for (int t = 0; t < kChunk; ++t)
+          decays_[t][1] = fast_exp2(own.template log2_decay<gate()>(job_, raw[t], 0));
+      });
+    }
     if (item_.tokens == kStretch) return;
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
@@ -208,10 +200,11 @@ class ChannelGradients {
     passing_[first][c] += term;
   }
 
-  /// Gives Q or K as split tiles, and carries the gradient of each chunk of it up to that chunk.
-  __device__ __forceinline__ void add_to_reads(Reader which, ChannelPair& raw,
-                                               const SplitTile (&writes)[kLast],
-                                               SplitTile (&reads)[kLast]) {
+  /// Carries the gradient of each chunk of Q or K up to that chunk, and adds theirs to the writes'.
+  __device__ __forceinline__ void add_reader(Reader which, Tiles& grads,
+                                             const SplitTile (&writes)[kLast]) {
+    ChannelPair raw;
+    read_tokens(which, raw);
     float since_start[2] = {1, 1};
 #pragma unroll
     for (int n = 0; n < 2 * kChunk; ++n)
@@ -223,7 +216,7 @@ class ChannelGradients {
 #pragma unroll
       for (int reader = 1; reader < kStretchChunks; ++reader) {
         if (reader <= writer) continue;
-        Accumulator& grad = sums_.reads[which][reader];
+        Accumulator& grad = grads[reader];
 #pragma unroll
         for (int c = 0; c < 2; ++c) add_passing(dot(tiles[reader], grad, c), c, writer, reader);
         decay(grad, writer);
@@ -231,7 +224,20 @@ class ChannelGradients {
             grad, writes[writer],
             SplitTile::load<Read::transposed, true>(between(reader, writer), 0, which * 2 * kTile));
       }
-      reads[writer] = SplitTile::of(tiles[writer + 1]);
+    }
+    Accumulator by_write[kLast] = {};
+#pragma unroll
+    for (int reader = kLast; reader > 0; --reader) {
+      const SplitTile read = SplitTile::of(tiles[reader]);
+#pragma unroll
+      for (int writer = 0; writer < kLast; ++writer) {
+        if (writer >= reader) continue;
+        if (reader < kLast) decay(by_write[writer], reader);
+        multiply_add(
+            by_write[writer], read,
+            SplitTile::load<Read::plain, true>(between(reader, writer), 0, which * 2 * kTile));
+      }
+      sums_.writes[reader - 1] += by_write[reader - 1];
     }
   }
 
@@ -251,7 +257,7 @@ class ChannelGradients {
 
     Tiles tiles;
     to_tiles(written, tiles);
-    SplitTile writes[kLast], reads[kReaders][kLast];
+    SplitTile writes[kLast];
     float (&carried)[2] = sums_.through;
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
@@ -263,21 +269,21 @@ class ChannelGradients {
       }
       if (chunk < kLast) writes[chunk] = SplitTile::of(tiles[chunk]);
     }
-    add_to_reads(kKeys, raw, writes, reads[kKeys]);
-    read_tokens(kQueries, raw);
-    add_to_reads(kQueries, raw, writes, reads[kQueries]);
+    float later[2] = {1, 1};
 #pragma unroll
-    for (int reader = kLast; reader > 0; --reader) {
+    for (int chunk = kLast; chunk > 0; --chunk) {
+      later[0] *= wholes_[chunk][0], later[1] *= wholes_[chunk][1];
 #pragma unroll
-      for (int writer = 0; writer < kLast; ++writer) {
-        if (writer >= reader) continue;
-        decay(sums_.writes[writer], reader);
+      for (int i = 0; i < 8; ++i) sums_.writes[chunk - 1].x[i] *= later[i / 2 % 2];
+    }
+    // Keys and queries take turns in the same registers and instructions.
+#pragma unroll 1
+    for (int which = 0; which < kReaders; ++which) {
+      add_reader(Reader(which), sums_.reads[0], writes);
 #pragma unroll
-        for (int which = 0; which < kReaders; ++which) {
-          multiply_add(
-              sums_.writes[writer], reads[which][reader - 1],
-              SplitTile::load<Read::plain, true>(between(reader, writer), 0, which * 2 * kTile));
-        }
+      for (int chunk = 1; chunk < kStretchChunks; ++chunk) {
+        const Accumulator done = sums_.reads[0][chunk];
+        sums_.reads[0][chunk] = sums_.reads[1][chunk], sums_.reads[1][chunk] = done;
       }
     }
     float4 fours[4];
@@ -341,18 +347,14 @@ class ChannelGradients {
                                           : four.w;
       }
     }
-    if (!has_wide_gates()) return Lanes::store(job_, job_.grads.g, item_, item_.head, by_gate);
-    float2 floats[kChunk];
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) floats[t] = {by_gate[t][0], by_gate[t][1]};
-    typename Lanes::template Words<float2>(job_, job_.grads.g, item_, item_.head).store(floats);
+    tokens_.write_gates(by_gate);
   }
 
   __device__ __forceinline__ void follow_channel(int c, Channel& from, DecayGradients& chunk) {
     const Within& within = Memory::later().within[tile_lane() % 4];
     Column by_written;
-    read_column(kKeys * kChunk, job_.q.dtype, c, chunk.k);
-    read_column(kQueries * kChunk, job_.q.dtype, c, chunk.q);
+    read_column(kKeys, job_.q.dtype, c, chunk.k);
+    read_column(kQueries, job_.q.dtype, c, chunk.q);
     to_column(from.grads[kKeys], chunk.dk), to_column(from.grads[kQueries], chunk.dq);
     to_column(from.grads[kReaders], by_written);
 #pragma unroll
@@ -398,24 +400,25 @@ class ChannelGradients {
   const Job& job_;
   const Item item_;
   Sums sums_;
-  typename Memory::Parked parked_;
-  ChannelPair decays_;
+  Tokens tokens_;
+  ChannelPair decays_ = {};
   /// For each chunk and channel: its decay, and this lane's terms of that decay's gradient.
   float wholes_[kStretchChunks][2], passing_[kStretchChunks][2];
 };
 
-template <int Keys>
-__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
-                                  ChannelGradients<Keys>::Memory::kResident)
+template <class Sums, class Tokens>
+__global__ void __launch_bounds__(Sums::kThreads,
+                                  (ChannelGradients<Sums, Tokens>::Memory::kResident))
     gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums) {
+  constexpr int kKeySize = Sums::kTeams * kTile;
+  for_each_query_head<Sums>(job, kKeySize, [&](Item item, float2* parameter_sums) {
     // Only value heads that share a query head need this, so it stays out of the registers.
     volatile float earlier[kReaders * kChunk * 2];
 #pragma unroll 1
-    for (int member = 0;; ++member, ++item.head, parameter_sums += Keys) {
+    for (int member = 0;; ++member, ++item.head, parameter_sums += kKeySize) {
       const bool last = member + 1 == job.group;
       ChannelPair grads[kReaders];
-      ChannelGradients<Keys> head(job, item);
+      ChannelGradients<Sums, Tokens> head(job, item);
       head.run(grads, parameter_sums);
       float* each = &grads[0][0][0];
       if (member > 0) {
@@ -430,11 +433,16 @@ __global__ void __launch_bounds__(Contraction<Keys>::kThreads,
   });
 }
 
+template <class Sums, class Tokens>
+void launch_gradients_by_channel(const Context& context, const Job& job) {
+  ChannelGradients<Sums, Tokens>::Memory::launch(context, gradients_by_channel<Sums, Tokens>, job,
+                                                 kReaders + size_of(job.g.dtype) / 2);
+}
+
 template <int Keys>
 void start_gradients_by_channel(const Context& context, const Job& job) {
   if constexpr (Keys <= kMostTensorCoreKeys)
-    ChannelGradients<Keys>::Memory::launch(context, gradients_by_channel<Keys>, job,
-                                           kReaders + size_of(job.g.dtype) / 2);
+    launch_gradients_by_channel<StreamedContraction<Keys>, ParkedTokens<Keys>>(context, job);
 }
 
 }  // namespace polykern::kda::tensor_cores

@@ -13,10 +13,10 @@
 
 namespace polykern::kda::tensor_cores {
 
-template <int Keys>
+template <class Sums>
 class HeadGradients {
-  using Sums = Contraction<Keys>;
-  using Lanes = ChannelPairs<Keys, Holding::tiles>;
+  static constexpr int kKeySize = Sums::kTeams * kTile;
+  using Lanes = ChannelPairs<kKeySize, Holding::tiles>;
 
   struct Decays {
     float steps[kStretch], since_start[kStretch], to_end[kStretch];  // Within each chunk.
@@ -46,7 +46,7 @@ class HeadGradients {
 
  public:
   /// The Gram matrices are parked, and the sums over value heads.
-  using Memory = GradientMemory<Keys, Later, Lasting, 4 + 4 * Sums::kOwnDots, Keys == 128>;
+  using Memory = GradientMemory<Sums, Later, Lasting, 4 + 4 * Sums::kOwnDots, kKeySize == 128>;
 
   __device__ __forceinline__ HeadGradients(const Job& job, const Item& item)
       : job_(job), item_(item), memory_(Memory::lasting(job)), parked_(Memory::parked(job)) {}
@@ -63,6 +63,7 @@ class HeadGradients {
       if (member == 0) find_grams();
       sums.run(memory_.scales);
       Lanes::load(job_, item_, tokens_);
+      if constexpr (Sums::kWhole) sums.prefetch_next();
       add_pairs(sums, member > 0);
       add_ends(sums, member > 0);
       __syncthreads();
@@ -73,8 +74,9 @@ class HeadGradients {
     }
     ChannelPair grads[kReaders];
     multiply_by_tokens(grads);
-    Lanes::write_through_norms(job_, item_, tokens_, grads, memory_.scales,
-                               Memory::later().last.sums);
+    Lanes::pass_norms(job_, tokens_, grads, memory_.scales, Memory::later().last.sums);
+    Lanes::store(job_, job_.grads.k, item_, item_.head / job_.group, grads[kKeys]);
+    Lanes::store(job_, job_.grads.q, item_, item_.head / job_.group, grads[kQueries]);
   }
 
  private:
@@ -332,19 +334,23 @@ class HeadGradients {
   typename Memory::Parked parked_;
 };
 
-template <int Keys>
-__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
-                                  HeadGradients<Keys>::Memory::kResident)
+template <class Sums>
+__global__ void __launch_bounds__(Sums::kThreads, HeadGradients<Sums>::Memory::kResident)
     gradients_by_head(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_query_head(job, kStretch, [&](const Item& item, float2* sums) {
-    HeadGradients<Keys>(job, item).run(sums);
+  for_each_query_head<Sums>(job, kStretch, [&](const Item& item, float2* sums) {
+    HeadGradients<Sums>(job, item).run(sums);
   });
+}
+
+template <class Sums>
+void launch_gradients_by_head(const Context& context, const Job& job) {
+  HeadGradients<Sums>::Memory::launch(context, gradients_by_head<Sums>, job);
 }
 
 template <int Keys>
 void start_gradients_by_head(const Context& context, const Job& job) {
   if constexpr (Keys <= kMostTensorCoreKeys)
-    HeadGradients<Keys>::Memory::launch(context, gradients_by_head<Keys>, job);
+    launch_gradients_by_head<StreamedContraction<Keys>>(context, job);
 }
 
 }  // namespace polykern::kda::tensor_cores

@@ -53,6 +53,12 @@ void run_stages(const Context& context, const Job& job) {
   }
   scan_in_spans(context, job, scan);
   if (!job.backward) return;
+#if POLYKERN_CUDA
+  if (job.is_bfloat16() && job.key_size == kWholeSize && job.value_size == kWholeSize &&
+      runs_hopper_code(context))
+    return (job.gate_per_head ? start_whole_gradients_by_head : start_whole_gradients_by_channel)(
+        context, job);
+#endif
   (job.gate_per_head ? start_gradients_by_head<Keys> : start_gradients_by_channel<Keys>)(context,
                                                                                          job);
 }
