@@ -30,9 +30,9 @@ class _Tape(graphs.PrimitiveMode):
 
 class CpuRecorder:
     def __init__(self, device):
-        pass
+        self.device = device
 
-    def is_current(self):
+    def serves(self, device):
         return True
 
     def record(self, step):

@@ -61,12 +61,15 @@ def _deferring(is_supported: Callable[..., bool]) -> Callable[..., bool]:
     """transformers can ask whether to stop one step late, so that the GPU never waits for it."""
 
     @wraps(is_supported)
-    def deferring(device: Any, cache: Any, is_returned: bool, *more: Any, **keywords: Any) -> bool:
-        loop, is_assistant = _running.get(), keywords.get("is_assistant", True)
-        is_ours = loop is not None and device.type == "cuda" and not (is_returned or is_assistant)
-        return is_supported(device, cache, is_returned, *more, **keywords) or bool(
-            is_ours and loop and loop.may_run_ahead()
-        )
+    def deferring(
+        device: Any, cache: Any, cache_is_returned: bool, *more: Any, **keywords: Any
+    ) -> bool:
+        if is_supported(device, cache, cache_is_returned, *more, **keywords):
+            return True
+        if device.type != "cuda" or cache_is_returned or keywords.get("is_assistant", True):
+            return False
+        loop = _running.get()
+        return loop is not None and loop.may_run_ahead()
 
     return deferring
 

@@ -12,8 +12,8 @@ from transformers import cache_utils as theirs
 
 from polykern._operator import Tensor
 
-_LAYERS = ("Dynamic", "DynamicSlidingWindow", "Dummy", "LinearAttention")
-_LAYERS += ("LinearAttentionAndFullAttention", "LinearAttentionAndSlidingWindowAttention")
+_LAYERS = ["Dynamic", "DynamicSlidingWindow", "Dummy", "LinearAttention"]
+_LAYERS += ["LinearAttentionAndFullAttention", "LinearAttentionAndSlidingWindowAttention"]
 _KNOWN = tuple(getattr(theirs, f"{name}Layer", None) for name in _LAYERS)
 _USUAL = {*vars(theirs.DynamicCache()), "_is_user_defined"}
 # A cache starts and ends at multiples of this, so that calls of similar lengths share a graph.
@@ -75,7 +75,7 @@ def _seen(mask: Tensor) -> Tensor:
 
 
 def is_one_run(mask: Tensor) -> bool:
-    """Whether each row sees neighbouring keys only, with all its heads, and adds nothing to them."""
+    """Whether each row sees one run of keys with all its heads, and adds nothing to them."""
     seen = _seen(mask) if mask.ndim == 4 else mask.bool()
     runs = seen[..., 0] + (seen[..., 1:] > seen[..., :-1]).sum(-1)
     is_plain = mask.ndim == 2 or not mask.is_floating_point() or not mask[seen].any()
@@ -88,6 +88,8 @@ class _FixedKeys:
     keys: Tensor
     values: Tensor
     offset: int
+    is_sliding: bool
+    sliding_window: int
     owner: _Position
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -104,7 +106,7 @@ class _FixedKeys:
 
 @cache
 def _with_fixed_keys(base: type) -> type:
-    return type(base)(base.__name__, (_FixedKeys, base), {"_layer_type": None})  # type: ignore[misc, no-any-return]
+    return type(base)(base.__name__, (_FixedKeys, base), {"_layer_type": None})
 
 
 class _Position:
@@ -125,7 +127,7 @@ class _Position:
         return self.places[offset]
 
 
-class FixedCache(theirs.Cache):  # type: ignore[misc]
+class FixedCache(theirs.Cache):
     """While it serves a `DynamicCache`, that one holds views of it and so stays up to date."""
 
     is_compileable = True  # So that transformers always makes a mask.
@@ -142,9 +144,8 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
         self.has_plain_masks = False
 
     def _like(self, given: Any, length: int) -> Any:
-        layer: Any = object.__new__(
-            _with_fixed_keys(type(given)) if _has_keys(given) else type(given)
-        )
+        cls: Any = type(given)
+        layer = object.__new__(_with_fixed_keys(cls) if _has_keys(given) else cls)
         vars(layer).update({n: dict(x) if type(x) is dict else x for n, x in vars(given).items()})
         for place, name in _states(layer):
             place[name] = torch.empty_like(place[name])
@@ -236,5 +237,5 @@ class FixedCache(theirs.Cache):  # type: ignore[misc]
         return found[id(mask), window][1], self.has_plain_masks
 
     def look_at_masks(self) -> None:
-        """After a step. If its masks said no more than their bounds, later steps need only those."""
+        """After a step. If its masks said no more than their bounds, the next can do without."""
         self.has_plain_masks = all(is_one_run(x) for x, _ in self.position.bounds.values())

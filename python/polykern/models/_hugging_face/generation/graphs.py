@@ -103,16 +103,16 @@ class CudaRecorder:
     """Each of its graphs takes over the memory of the one before, which must not run again."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device)
+        self.device, self._stream = device, torch.cuda.current_stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def is_current(self) -> bool:
-        return bool(self._stream == torch.cuda.current_stream(self._stream.device))
+    def serves(self, device: torch.device) -> bool:
+        return bool(self._stream == torch.cuda.current_stream(device))
 
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """Nothing runs until the result is called. That returns the same tensors each time."""
         graph, pool = torch.cuda.CUDAGraph(), self._graph and self._graph.pool()
-        generator = torch.cuda.default_generators[self._stream.device.index]
+        generator = torch.cuda.default_generators[self.device.index]
         main, *others = _capture_streams(self._stream)
         with _one_capture_at_a_time, torch.cuda.stream(main):
             # No other thread could draw from the generator that the capture begins with.
