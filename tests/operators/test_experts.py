@@ -53,6 +53,20 @@ def test_a_frozen_stack_costs_no_gradient(frozen, layer, memory):
     assert not {size for _, _, size, _ in memory.blocks} & {layer[x].nbytes for x in frozen}
 
 
+def test_the_gradient_of_a_large_stack_lends_its_memory(gpu):
+    """The rows' gradients would take 64 MB beside it."""
+    x, gate_up, down = (
+        torch.randn(shape, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+        for shape in ((2048, 2048), (128, 128, 2048), (128, 2048, 64))
+    )
+    weights, experts = pk.moe_route(torch.randn(len(x), 128, device=gpu), 8)
+    out = pk.moe_experts(x, experts, weights, gate_up, down)
+    torch.cuda.reset_peak_memory_stats()
+    grads = torch.autograd.grad(out, (x, gate_up, down), x.detach(), retain_graph=True)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16 << 20
+    assert all(grad.isfinite().all() for grad in grads)
+
+
 def test_the_backward_pass_can_do_without_the_preactivation(layer):
     out, kept = EXPERTS.call(**layer, for_backward=False)
     assert kept is None

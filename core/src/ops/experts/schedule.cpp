@@ -25,6 +25,16 @@ TensorView take(const Device& device, DType dtype, std::initializer_list<int64_t
   return view;
 }
 
+/// Whether a stack's memory could hold so many elements instead, from an aligned start.
+bool has_room(const TensorView& stack, int64_t elements) {
+  const int64_t rows = stack.size(1), size = stack.size(2);
+  const bool is_dense =
+      stack.stride(0) == rows * size && ((stack.stride(1) == size && stack.stride(2) == 1) ||
+                                         (stack.stride(1) == 1 && stack.stride(2) == rows));
+  return is_dense && stack.elements() >= elements &&
+         reinterpret_cast<uintptr_t>(stack.data) % 16 == 0;
+}
+
 int32_t* integers(const TensorView& view) { return static_cast<int32_t*>(view.data); }
 
 /// For the steps that need no workspace.
@@ -149,7 +159,14 @@ void run(const MoeExpertsBackward& op, const Device& device) {
 
   // The narrow rows are used up before the wide ones are written, unless those hold a gather.
   const bool shares = !steps.gather && width <= size;
-  const TensorView wide = layer.take_rows(size), grad_both = layer.take_rows(2 * width);
+  // The gradient of `gate_up` comes last, so until then its memory can hold the wide rows.
+  const bool finds_gate_up = op.grad_gate_up && op.gate_up_needs_grad && !op.gate_up_scale;
+  const bool borrows =
+      finds_gate_up && !steps.gather && has_room(op.grad_gate_up, groups.most_rows * size);
+  const TensorView wide = borrows ? TensorView(op.grad_gate_up.data, op.x.dtype,
+                                               {groups.most_rows, size}, device.context.device)
+                                  : layer.take_rows(size);
+  const TensorView grad_both = layer.take_rows(2 * width);
   const TensorView narrow = shares ? TensorView(wide.data, wide.dtype, {groups.most_rows, width})
                                    : layer.take_rows(width);
   TensorView preactivation = op.preactivation;
@@ -176,14 +193,14 @@ void run(const MoeExpertsBackward& op, const Device& device) {
              {groups, grad_out, op.grad_down_bias, true, layer.sources});
   }
 
-  if (op.grad_gate_up && op.gate_up_needs_grad && !op.gate_up_scale) {
-    find_stack_gradient(device, groups, rows_of(grad_both), layer.sorted(op.x, wide),
-                        op.grad_gate_up);
-  }
   if (op.grad_gate_up_bias)
     run_step(device, steps.find_bias_gradient, {groups, rows_of(grad_both), op.grad_gate_up_bias});
   multiply(device, {groups, rows_of(grad_both), {op.gate_up, op.gate_up_scale}, true, wide});
   layer.combine(wide, {}, op.grad_x);
+  if (finds_gate_up) {
+    find_stack_gradient(device, groups, rows_of(grad_both), layer.sorted(op.x, wide),
+                        op.grad_gate_up);
+  }
 }
 
 }  // namespace polykern::experts

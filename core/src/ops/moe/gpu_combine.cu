@@ -12,6 +12,7 @@ namespace {
 struct Forward : Combination {
   gpu::WideDivisor packs;
   Faults faults;
+  bool starts_early;  // It saves a small grid time, and costs each block of a large one some.
 };
 
 template <class T, int Width>
@@ -19,7 +20,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
   using Pack = gpu::Pack<T, Width>;
   int64_t token = gpu::thread_index();
   const int64_t column = call.packs.split_off(token) * Width;
-  gpu::wait_for_last_kernel();
+  if (call.starts_early) gpu::wait_for_last_kernel();
   if (token >= call.tokens) return;
 
   constexpr int kBatch = 4;
@@ -65,11 +66,13 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const Forward call) {
 void combine(const Combination& call, const Faults& faults, const Context& context) {
   if (!call.out) return;
   const int width = gpu::widest_pack({call.y, call.out}, call.width);
-  const Forward forward{call, gpu::WideDivisor(call.width / width), faults};
+  const int64_t blocks = ceil_div(call.tokens * (call.width / width), kThreads);
+  const Forward forward{call, gpu::WideDivisor(call.width / width), faults,
+                        blocks <= gpu::multiprocessor_count()};
   gpu::with_float_pack(call.y.dtype, width, [&]<class T, class Width>(T, Width) {
-    gpu::launch_dependent(context, combine_kernel<T, Width::value>,
-                          {ceil_div(call.tokens * forward.packs.value, kThreads), kThreads},
-                          forward);
+    (forward.starts_early ? gpu::launch_dependent<Forward>
+                          : gpu::launch<Forward>)(context, combine_kernel<T, Width::value>,
+                                                  {blocks, kThreads}, forward);
   });
 }
 
