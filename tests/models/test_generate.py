@@ -7,7 +7,10 @@ import weakref
 import peft
 import pytest
 import torch
-from transformers import DynamicCache, StoppingCriteria
+from tokenizers import Tokenizer
+from tokenizers.decoders import Fuse
+from tokenizers.models import BPE
+from transformers import DynamicCache, PreTrainedTokenizerFast, StoppingCriteria
 
 from helpers.replaying import replaying
 from helpers.small_models import ALL_ARCHITECTURES, HEADS, batch, error, small_model
@@ -111,6 +114,18 @@ def test_streamers_and_stopping_criteria_see_each_token(model, counts):
     assert streamer.pop() is None and made.shape[1] == 28
     assert torch.equal(torch.stack(streamer[1:], 1), made[:, 21:].cpu())
     assert counts == {"captures": 1, "replays": 5}
+
+
+def test_a_stop_string_ends_the_text(model, counts):
+    vocabulary = {chr(ord(" ") + i): i for i in range(96)}
+    letters = Tokenizer(BPE(vocabulary, []))
+    letters.decoder = Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
+    inputs = {"input_ids": batch()["input_ids"][:1].to(model.device)}
+    expected = generate(model, inputs, disable_compile=True).sequences
+    stop = "".join(chr(ord(" ") + i) for i in expected[0, 24:27].tolist())
+    made = generate(model, inputs, 30, stop_strings=[stop], tokenizer=tokenizer).sequences
+    assert torch.equal(made, expected[:, :27]) and counts == {"captures": 1, "replays": 4}
 
 
 def test_an_end_token_ends_each_row_where_it_should(model, counts):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from transformers import Cache
+from transformers import Cache, PreTrainedTokenizerBase
 
 from polykern._operator import Tensor
 from polykern.models._hugging_face.attention import bounding_keys
@@ -37,7 +37,8 @@ def why_not_inputs(inputs: Inputs, length: int) -> str | None:
     for name, x in inputs.items():
         if name.startswith("output_") and x:
             return f"it is given {name}"
-        if isinstance(x, bool | int | float | str | Cache | None):
+        # The tokenizer that finds stop strings is passed on to the model, which ignores it.
+        if isinstance(x, bool | int | float | str | Cache | PreTrainedTokenizerBase | None):
             continue
         if not torch.is_tensor(x) or x.shape[-1:] != (length + 1 if name == MASK else 1,):
             return f"its steps are given {name}"
