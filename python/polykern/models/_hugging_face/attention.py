@@ -19,6 +19,7 @@ import polykern as pk
 from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face import continuous_batching
+from polykern.models._hugging_face.hooks import any_user_hook
 from polykern.models._hugging_face.masks import pattern_of
 from polykern.models._hugging_face.meaning import Function, Meaning, eager_functions, meaning_of
 from polykern.models._hugging_face.projections import fuse_projections
@@ -133,9 +134,8 @@ def _why_needed(meaning: Meaning, layer: Any, keywords: dict[str, Any]) -> str |
     collected = _active_collector.global_var if compiling else _active_collector.get()
     if keywords.get("output_attentions") or any("attentions" in name for name in collected or ()):
         return _WEIGHTS
-    for hook in layer._forward_hooks.values():
-        if getattr(hook, "__name__", "") != "output_capturing_hook":
-            return "a hook may read its attention weights"
+    if any_user_hook(layer._forward_hooks.values()):
+        return "a hook may read its attention weights"
     return None
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from polykern import _kernel_choice, amp
 from polykern._operator import Tensor
+from polykern.models._hugging_face.hooks import any_user_hook
 from polykern.torch._private import has_global_hooks
 
 # Other code may depend on anything, such as a global variable.
@@ -28,7 +29,7 @@ def why_not_model(model: Any) -> str | None:
         name = name or "the model"
         if "forward" in vars(module):
             return f"{name} is offloaded, or something else has replaced its forward"
-        if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
+        if any_user_hook(hooks):
             return f"{name} has a hook"
         if module.training:
             return f"{name} is in training mode"
