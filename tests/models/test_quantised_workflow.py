@@ -1,7 +1,6 @@
 """From a float checkpoint to a tuned and merged one, on each device."""
 
 import pytest
-import torch
 import transformers
 from transformers import AutoModelForCausalLM
 

@@ -67,7 +67,7 @@ def inputs(
     edits: Sequence[_Edit] = (),
     **options: object,
 ) -> _Build:
-    def build(random: np.random.Generator) -> Arguments:
+    def build(random: np.random.Generator, sizes: tuple[int, int] = sizes) -> Arguments:
         (query_heads, value_heads), (keys, values) = heads, sizes
         gates = (value_heads,) if per_head else (value_heads, keys)
         q, k = random.normal(size=(2, *tokens, query_heads, keys))

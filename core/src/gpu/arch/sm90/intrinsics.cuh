@@ -220,6 +220,20 @@ __device__ __forceinline__ void store_transposed_matrix(void* shared, const Tile
                : "memory");
 }
 
+/// Transposes an 8 x 8 block of 16-bit numbers.
+__device__ __forceinline__ uint32_t move_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+/// `dynamic_shared`, in a register. ptxas would otherwise work it out again at many uses, from a
+/// special register that takes tens of cycles to read.
+template <class T>
+__device__ __forceinline__ T* held_shared() {
+  const uint32_t address = shuffle(shared_address(dynamic_shared<T>()), 0);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 /// Named barriers 1 to 15 each join some of a block's threads. Those that only arrive don't wait.
 __device__ __forceinline__ void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

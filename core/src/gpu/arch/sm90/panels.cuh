@@ -19,6 +19,10 @@ struct alignas(1024) Panels {
   T rows[kPanels][Rows][kPanelColumns];
 
 #if POLYKERN_HOPPER
+  __device__ __forceinline__ T* at(int row, int column) {
+    return &rows[column / kPanelColumns][row][column % kPanelColumns ^ (row & 7) * 8];
+  }
+
   __device__ __forceinline__ T* own_piece(int row, int column) {
     const int lane = tile_lane(), own = column % kPanelColumns + lane / 16 * 8;
     return &rows[column / kPanelColumns][row + lane % 16][own ^ lane % 8 * 8];

@@ -11,6 +11,14 @@ void zero_padding(const Context& context, const Forward& pass) {
 
 bool hands_on_states(const Forward& pass) { return pass.final_state && !pass.in_place; }
 
+void run_on_tensor_cores(const Context& context, const Round& round, const Schedule& schedule,
+                         Workspace& workspace) {
+#if POLYKERN_CUDA
+  if (sm90::takes(context, round)) return sm90::run(context, round, schedule, workspace);
+#endif
+  tensor_cores::run(context, round, schedule, workspace);
+}
+
 }  // namespace
 
 void forward_recurrent(const Forward& pass, const Context& context) {
@@ -29,7 +37,7 @@ void run_chunked(Products products, const Forward& pass, const Context& context,
   const Schedule schedule =
       lists ? Schedule(context, pass, hands_on_states(pass), workspace) : Schedule(pass);
   if (products == Products::tensor_cores) {
-    tensor_cores::run(context, Round(pass), schedule, workspace);
+    run_on_tensor_cores(context, Round(pass), schedule, workspace);
   } else {
     float32::run(context, Round(pass), workspace);
   }
@@ -43,7 +51,7 @@ void run_chunked(Products products, const Backward& pass, const Context& context
   const Gradients& grads = pass.grads;
   if (products == Products::tensor_cores) {
     const Schedule schedule(context, pass, bool(grads.initial_state), workspace);
-    tensor_cores::run(context, Round(pass), schedule, workspace);
+    run_on_tensor_cores(context, Round(pass), schedule, workspace);
   } else {
     float32::run(context, Round(pass), workspace);
   }

@@ -124,6 +124,7 @@ struct Round : Inputs {
 };
 
 /// The chunks of a span, in the order of the turns that take them.
+template <int Chunk = kChunk>
 struct Course {
   int64_t begin;
   int chunks, last_tokens;
@@ -131,18 +132,18 @@ struct Course {
 
   __device__ __forceinline__ Course(const Span& steps, bool ahead)
       : begin(steps.begin),
-        chunks(ceil_div(steps.end - steps.begin, kChunk)),
-        last_tokens((steps.end - steps.begin - 1) % kChunk + 1),
+        chunks(ceil_div(steps.end - steps.begin, Chunk)),
+        last_tokens((steps.end - steps.begin - 1) % Chunk + 1),
         ahead(ahead) {}
 
   __device__ __forceinline__ int chunk_at(int turn) const {
     return ahead ? turn : chunks - 1 - turn;
   }
   __device__ __forceinline__ int64_t step_at(int turn) const {
-    return begin + int64_t{chunk_at(turn)} * kChunk;
+    return begin + int64_t{chunk_at(turn)} * Chunk;
   }
   __device__ __forceinline__ int tokens_at(int turn) const {
-    return chunk_at(turn) + 1 == chunks ? last_tokens : kChunk;
+    return chunk_at(turn) + 1 == chunks ? last_tokens : Chunk;
   }
 };
 

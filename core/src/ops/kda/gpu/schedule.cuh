@@ -71,4 +71,11 @@ void run(const Context& context, const Round& whole, const Schedule& schedule,
          Workspace& workspace);
 }
 
+namespace sm90 {
+/// Of the calls that `tensor_cores` takes.
+bool takes(const Context& context, const Inputs& in);
+void run(const Context& context, const Round& whole, const Schedule& schedule,
+         Workspace& workspace);
+}  // namespace sm90
+
 }  // namespace polykern::kda

@@ -1,118 +1,366 @@
-// gradients_by_channel.cuh for bfloat16 heads of 128, with a whole stretch in shared memory.
-#include "ops/kda/gpu/tensor_cores/gradients_by_channel.cuh"
-#include "ops/kda/sm90/whole_contraction.cuh"
+// The gradients of q, k, g and beta with a gate for each channel, by the method of
+// tensor_cores/gradients_by_channel.cuh. Each warp finishes its own 16 channels. Pairs of different
+// chunks go on tensor cores, by Horner's rule over the chunks' decays. Pairs within a chunk go in
+// float32, with a lane for each chunk and two channels.
+#include "math/reductions.cuh"
+#include "ops/kda/gpu/tensor_cores/within_chunk.cuh"
+#include "ops/kda/sm90/gradient_block.cuh"
 
-namespace polykern::kda::tensor_cores {
+namespace polykern::kda::sm90 {
 namespace {
 
-/// Like `ParkedTokens`, but whole rows move 16 bytes at a time, and the gradients leave the same
-/// way. A team's part of a row changes places by the row's chunk, which spreads them over the
-/// banks.
-class TokenTable {
-  static constexpr int kThreads = WholeContraction::kThreads, kRowWords = kWholeSize / 2;
+class ChannelGate {
+  static constexpr int kLast = kStretchChunks - 1;
+  /// A channel of one chunk passes between the two layouts as a float4 for each lane.
+  static constexpr int kTrade = kTileLanes + 1;
 
  public:
-  static constexpr int kGroups = kReaders + 2;
+  using Order = InOrder<kStretch>;
+  static constexpr int kParameters = kSize;
 
-  __device__ __forceinline__ TokenTable(const Job& job, const Item& item, void* shared)
-      : job_(job), item_(item), words_(static_cast<uint32_t*>(shared)) {}
-
-  __device__ __forceinline__ void fetch() const {
-    const auto copy = [](uint4* own, uint4* global, bool inside) {
-      start_copy(own, global, inside);
+  struct Memory {
+    struct Header : sm90::Header {
+      float biases[kSize], rate;
     };
-    for_each_piece(kKeys, job_.k, copy), for_each_piece(kQueries, job_.q, copy);
-    for_each_gate_piece(job_.g, copy);
-  }
-  /// The contraction has waited.
-  __device__ __forceinline__ static void wait() {}
 
-  __device__ __forceinline__ void get(int group, uint32_t (&words)[kChunk]) const {
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) words[t] = own_words<1>(group)[t * kRowWords];
+    /// In float32, the second has the later channels. The gradients take their place.
+    Matrix<kStretch> gates[2];
+    Padded<BFloat16, kChunk, kReaders * 2 * kTile> between[kPairs - kStretchChunks];
+    WithinChunk within[kStretchChunks];
+    float4 trades[kComputeWarps][3 * kStretchChunks * kTrade];
+  };
+
+#if POLYKERN_HOPPER
+  /// Only value heads that share a query head need this, so it stays out of the registers.
+  using Earlier = volatile float[kReaders * 2 * kChunk];
+
+  __device__ __forceinline__ static void describe(const Job& job, const Item& item,
+                                                  Memory::Header& to) {
+    const int channel = threadIdx.x % kMoverThreads;
+    const GateParameters<1> parameters(job, item.head, channel);
+    to.biases[channel] = parameters.bias(job);
+    if (channel == 0) to.rate = parameters.rate(job);
   }
-  __device__ __forceinline__ void get_wide_gates(int c, float (&to)[kChunk]) const {
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t)
-      to[t] = __uint_as_float(own_words<2>(kGateGroup)[2 * t * kRowWords + c]);
+  __device__ __forceinline__ static void fetch(const Job& job, const Item& item, Memory& to) {
+    move_gates(job.g, item, to, Pieces::fetch<>);
+  }
+  __device__ __forceinline__ static void write(const Job& job, const Header& header, Memory& from) {
+    move_gates(job.grads.g, header.task, from, Pieces::store);
   }
 
-  /// The whole block calls these two.
-  __device__ __forceinline__ void write_gates(const ChannelPair& grads) const {
-    if (job_.g.dtype == DType::float32) {
+  __device__ __forceinline__ ChannelGate(const Job& job, BlockMemory<Memory>& memory,
+                                         Memory::Header& header, Sums& sums, int warp)
+      : job_(job), memory_(memory), header_(header), sums_(sums), warp_(warp) {}
+
+  __device__ __forceinline__ void run(Earlier& earlier) {
+    store_dots();
+    find_decays();
+    scale_sums();
+    Accumulator writes[kLast];
+    build_operands(writes);
+    sync_computers();
+    float by_decay[2];
+    add_later_readers(writes, by_decay);
+    add_earlier_writers(writes);
+    Columns grads[kReaders];
+    add_within_chunks(by_decay, grads);
+
+    float* each = &grads[0][0][0];
+    if (!header_.task.first) {
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t)
-        store_pairs<2>(reinterpret_cast<float*>(own_words<2>(kGateGroup)) + 2 * t * kRowWords,
-                       grads[t]);
-    } else {
-      put(kGateGroup, job_.g.dtype, grads);
+      for (int n = 0; n < kReaders * 2 * kChunk; ++n) each[n] += earlier[n];
     }
-    __syncthreads();
-    for_each_gate_piece(job_.grads.g, store_piece);
-  }
-  __device__ __forceinline__ void write_readers(const ChannelPair (&grads)[kReaders]) const {
-    put(kKeys, DType::bfloat16, grads[kKeys]), put(kQueries, DType::bfloat16, grads[kQueries]);
-    __syncthreads();
-    for_each_piece(kKeys, job_.grads.k, store_piece);
-    for_each_piece(kQueries, job_.grads.q, store_piece);
+    if (header_.task.last)
+      return finish_readers(job_, grads, memory_.tokens, header_.scales, memory_.trades, warp_);
+#pragma unroll
+    for (int n = 0; n < kReaders * 2 * kChunk; ++n) earlier[n] = each[n];
   }
 
  private:
-  __device__ __forceinline__ static void store_piece(uint4* own, uint4* global, bool inside) {
-    if (inside) *global = *own;
-  }
+  using Pieces = RowPieces<StretchOrder, kMoverThreads>;
 
-  /// A pair of channels takes `Width` words.
-  template <int Width>
-  __device__ __forceinline__ uint32_t* own_words(int group) const {
-    const int chunk = tile_lane() % 4;
-    return words_ + group * kStretch * kRowWords +
-           Width * (chunk * kChunk * kRowWords + (tile_team() ^ chunk) * 8 + tile_row(0));
-  }
-
-  __device__ __forceinline__ void put(int group, DType dtype, const ChannelPair& from) const {
-    uint32_t words[kChunk];
-    pack_pairs(dtype == DType::bfloat16, &from[0][0], words);
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) own_words<1>(group)[t * kRowWords] = words[t];
-  }
-
-  /// Calls `body(in shared memory, in the tensor, whether that is inside)` for this thread's.
-  template <int Width = 1, class Body>
-  __device__ __forceinline__ void for_each_piece(int group, const Strided<4>& tensor,
-                                                 const Body& body) const {
-    constexpr int kAcross = 16 * Width, kDown = kThreads / kAcross;
-    const int top = threadIdx.x / kAcross, piece = threadIdx.x % kAcross;
-    const int head = group == kGateGroup ? item_.head : item_.head / job_.group;
-    uint4* const first =
-        piece +
-        reinterpret_cast<uint4*>(static_cast<char*>(tensor.data) +
-                                 tensor.offset(item_.row, item_.step + top, head, 0) * 2 * Width);
-    uint4* const own =
-        reinterpret_cast<uint4*>(words_ + group * kStretch * kRowWords) + top * kAcross;
+  template <class Place, class Move>
+  __device__ __forceinline__ static void move_gates(const Strided<4>& tensor, const Place& place,
+                                                    Memory& memory, const Move& move) {
+    const int bytes = tensor.dtype == DType::float32 ? 4 : 2;
+    char* global = Pieces::in(tensor, place.row, place.step, place.head, bytes);
 #pragma unroll 1
-    for (int row = 0; row < kStretch; row += kDown) {
-      body(own + row * kAcross + (piece ^ row / kChunk * 2 * Width),
-           moved(first, row, pitch_of(tensor, 2 * Width)), top + row < item_.tokens);
+    for (int half = 0; half < bytes / 2; ++half) {
+      move(memory.gates[half].at(Pieces::row(), 8 * Pieces::piece()), global + 256 * half,
+           pitch_of(tensor, bytes), place.tokens);
     }
   }
 
-  template <class Body>
-  __device__ __forceinline__ void for_each_gate_piece(const Strided<4>& tensor,
-                                                      const Body& body) const {
-    job_.g.dtype == DType::float32 ? for_each_piece<2>(kGateGroup, tensor, body)
-                                   : for_each_piece<1>(kGateGroup, tensor, body);
+  __device__ __forceinline__ static int own_chunk() { return tile_lane() % 4; }
+  __device__ __forceinline__ int own_tokens() const {
+    return header_.task.tokens - StretchOrder::first_token();
+  }
+  __device__ __forceinline__ int left(int c) const { return warp_ * kTile + 8 * c; }
+  __device__ __forceinline__ Gates<1> gates(int c) const {
+    return {header_.rate, header_.biases + left(c) + tile_row(0)};
+  }
+  __device__ __forceinline__ float& wide_gate(int c, int t) const {
+    const int channel = left(c) + tile_row(0);
+    return *reinterpret_cast<float*>(
+        memory_.gates[channel / kSlab].at(StretchOrder::own_row(t), channel % kSlab * 2));
+  }
+  __device__ __forceinline__ void read_gates(int c, Column& to) const {
+    if (!job_.has_wide_gates()) return load_column(memory_.gates[0], left(c), to);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) to[t] = wide_gate(c, t);
+  }
+  __device__ __forceinline__ SplitTile between(Read how, int reader, int writer, int which) const {
+    auto& dots = memory_.between[pair_of(reader - 1, writer)];
+    return how == Read::plain ? SplitTile::load<Read::plain, true>(dots, 0, which * 2 * kTile)
+                              : SplitTile::load<Read::transposed, true>(dots, 0, which * 2 * kTile);
+  }
+
+  // In a tile, a lane has four tokens of each chunk, and otherwise one whole chunk. They trade
+  // through the warp's own memory, where a channel's chunks take the places from `first` on.
+
+  __device__ __forceinline__ float4& tile_side(int place) const {
+    return memory_.trades[warp_][place * kTrade + tile_lane()];
+  }
+  __device__ __forceinline__ float4* chunk_side(int first) const {
+    return &memory_.trades[warp_][(first + own_chunk()) * kTrade + (tile_lane() & ~3)];
+  }
+  __device__ __forceinline__ void put_column(int first, const Column& x) const {
+#pragma unroll
+    for (int n = 0; n < 4; ++n)
+      chunk_side(first)[n] = {x[2 * n], x[2 * n + 1], x[2 * n + 8], x[2 * n + 9]};
+  }
+  __device__ __forceinline__ void get_column(int first, Column& x) const {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const float4 four = chunk_side(first)[n];
+      x[2 * n] = four.x, x[2 * n + 1] = four.y, x[2 * n + 8] = four.z, x[2 * n + 9] = four.w;
+    }
+  }
+  /// Its second channel is `kLast` places on.
+  __device__ __forceinline__ Accumulator get_tile(int place) const {
+    const float4 a = tile_side(place), b = tile_side(place + kLast);
+    return {{a.x, a.y, b.x, b.y, a.z, a.w, b.z, b.w}};
+  }
+
+  __device__ __forceinline__ void store_dots() const {
+    const int reader = warp_ % kStretchChunks, which = warp_ / kStretchChunks;
+    const auto& scales = header_.scales.by_reader;
+    const float by_row[2] = {-scales[which][reader * kChunk + tile_row(0)],
+                             -scales[which][reader * kChunk + tile_row(2)]};
+#pragma unroll
+    for (int writer = 0; writer < kStretchChunks; ++writer) {
+      if (writer > reader) break;
+      Accumulator tile = sums_.dots[writer];
+      // Beta's gradient is the diagonal of dA.
+      if (writer == warp_) {
+        for_diagonal(tile,
+                     [&](int row, float sum) { header_.grad_betas[writer * kChunk + row] = sum; });
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        tile.x[i] = tile.x[i] * scales[kKeys][writer * kChunk + tile_column(i)] * by_row[i / 2 % 2];
+      if (writer < kLast && writer < reader) {
+        SplitTile::of(tile).store(memory_.between[pair_of(reader - 1, writer)], 0,
+                                  which * 2 * kTile);
+      } else {
+        memory_.within[writer].store(which, tile);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void find_decays() {
+    read_gates(0, decays_[0]), read_gates(1, decays_[1]);
+    const Gates<1> own[2] = {gates(0), gates(1)};
+    with_gate(job_.gate, [&](auto gate) {
+#pragma unroll
+      for (int n = 0; n < 2 * kChunk; ++n) {
+        float& decay = decays_[n / kChunk][n % kChunk];
+        decay = fast_exp2(own[n / kChunk].log2_decay<gate()>(job_, decay, 0));
+      }
+    });
+    if (header_.task.tokens == kStretch) return;
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      if (t >= own_tokens()) decays_[0][t] = decays_[1][t] = 1;
+    }
+  }
+
+  __device__ __forceinline__ void scale_sums() {
+#pragma unroll
+    for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
+      header_.scales.apply(chunk, sums_.reads[kKeys][chunk], sums_.reads[kQueries][chunk],
+                           sums_.writes[chunk]);
+    }
+  }
+
+  /// Gives W of all chunks but the last, and leaves K and Q of all but the first to be traded.
+  __device__ __forceinline__ void build_operands(Accumulator (&writes)[kLast]) {
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      Column column;
+      load_column(memory_.tokens[kKeys], left(c), column);
+      float to_end = 1;
+#pragma unroll
+      for (int t = kChunk - 1; t >= 0; --t) column[t] *= to_end, to_end *= decays_[c][t];
+      if (own_chunk() < kLast) put_column(c * kLast, column);
+#pragma unroll
+      for (int chunk = 0; chunk < kStretchChunks; ++chunk)
+        wholes_[chunk][c] = team_shuffle(to_end, (tile_lane() & ~3) + chunk);
+    }
+    sync_wave();
+#pragma unroll
+    for (int chunk = 0; chunk < kLast; ++chunk) writes[chunk] = get_tile(chunk);
+    sync_wave();
+#pragma unroll
+    for (int n = 0; n < 2 * kReaders; ++n) {
+      const int c = n / kReaders, which = n % kReaders;
+      Column column;
+      load_column(memory_.tokens[which], left(c), column);
+      float since_start = 1;
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t) column[t] *= since_start *= decays_[c][t];
+      if (own_chunk() > 0) put_column((2 * which + c) * kLast - 1, column);
+    }
+  }
+
+  __device__ __forceinline__ static void add_dots(float (&sums)[2], const Accumulator& a,
+                                                  const Accumulator& b) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i / 2 % 2] += a.x[i] * b.x[i];
+  }
+  __device__ __forceinline__ void decay(Accumulator& tile, int chunk) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tile.x[i] *= wholes_[chunk][i / 2 % 2];
+  }
+
+  /// Carries the gradient of each chunk's W back to that chunk's end. On the way it finds that of
+  /// each chunk's decay: what passes over it from the state or an earlier write.
+  __device__ __forceinline__ void add_later_readers(const Accumulator (&writes)[kLast],
+                                                    float (&by_decay)[2]) {
+    float passing[kStretchChunks][2];
+    float (&from_state)[2] = sums_.through;
+#pragma unroll
+    for (int reader = kLast; reader >= 0; --reader) {
+      float (&own)[2] = passing[reader];
+      own[0] = from_state[0], own[1] = from_state[1];
+      if (reader == 0) break;
+#pragma unroll
+      for (int writer = 0; writer < reader; ++writer) {
+        own[0] *= wholes_[writer][0], own[1] *= wholes_[writer][1];
+        add_dots(own, writes[writer], sums_.writes[writer]);
+        decay(sums_.writes[writer], reader);
+      }
+      from_state[0] *= wholes_[reader][0], from_state[1] *= wholes_[reader][1];
+#pragma unroll
+      for (int which = 0; which < kReaders; ++which) {
+        const Accumulator tile = get_tile(2 * which * kLast + reader - 1);
+        add_dots(from_state, tile, sums_.reads[which][reader]);
+        const SplitTile read = SplitTile::of(tile);
+#pragma unroll
+        for (int writer = 0; writer < reader; ++writer)
+          multiply_add(sums_.writes[writer], read, between(Read::plain, reader, writer, which));
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < 2 * kStretchChunks; ++n) {
+      const float sum = wave_sum(passing[n / 2][n % 2], 4);
+      if (n < 2 || n / 2 == own_chunk()) by_decay[n % 2] = sum;
+    }
+  }
+
+  /// Carries the gradient of each chunk's K and Q up to that chunk's start.
+  __device__ __forceinline__ void add_earlier_writers(const Accumulator (&writes)[kLast]) {
+#pragma unroll
+    for (int writer = 0; writer < kLast; ++writer) {
+      const SplitTile write = SplitTile::of(writes[writer]);
+#pragma unroll
+      for (int n = kReaders * (writer + 1); n < kReaders * kStretchChunks; ++n) {
+        const int reader = n / kReaders, which = n % kReaders;
+        Accumulator& grad = sums_.reads[which][reader];
+        decay(grad, writer);
+        multiply_add(grad, write, between(Read::transposed, reader, writer, which));
+      }
+    }
+  }
+
+  /// One channel's gradients of K, Q and W, as tiles have them.
+  using Held = float4[3 * kStretchChunks];
+
+  __device__ __forceinline__ void take_half(int c, Held& to) const {
+#pragma unroll
+    for (int n = 0; n < 3 * kStretchChunks; ++n) {
+      const float* x = (n / 4 < kReaders ? sums_.reads[n / 4] : sums_.writes)[n % 4].x + 2 * c;
+      to[n] = {x[0], x[1], x[4], x[5]};
+    }
+  }
+  __device__ __forceinline__ void put(const Held& from) const {
+    sync_wave();
+#pragma unroll
+    for (int n = 0; n < 3 * kStretchChunks; ++n) tile_side(n) = from[n];
+  }
+
+  /// The channels take turns in the same registers and instructions. The other one waits in the
+  /// warp's memory: first its sums, and then its results.
+  __device__ __forceinline__ void add_within_chunks(float (&by_decay)[2],
+                                                    Columns (&grads)[kReaders]) {
+    Held held;
+    take_half(0, held), put(held), take_half(1, held);
+#pragma unroll 1
+    for (int c = 0; c < 2; ++c) {
+      DecayGradients chunk;
+      Column by_written;
+      sync_wave();
+      get_column(0, chunk.dk), get_column(4, chunk.dq), get_column(8, by_written);
+      put(held);
+      load_column(memory_.tokens[kKeys], left(c), chunk.k);
+      load_column(memory_.tokens[kQueries], left(c), chunk.q);
+#pragma unroll
+      for (int t = 0; t < kChunk; ++t)
+        chunk.decay[t] = decays_[0][t], decays_[0][t] = decays_[1][t];
+      memory_.within[own_chunk()].follow(chunk, by_decay[0], by_written);
+      by_decay[0] = by_decay[1];
+      write_gates(c, chunk.dg);
+#pragma unroll
+      for (int n = 0; n < 3 * kStretchChunks; ++n) {
+        const float* x = (n / 4 == kKeys ? chunk.dk : chunk.dq) + n % 4 * 4;
+        held[n] = n / 4 < kReaders ? float4{x[0], x[1], x[2], x[3]} : float4{};
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kReaders * kStretchChunks; ++n) {
+      load_pairs<4>(&tile_side(n).x, grads[n / 4][0] + n % 4 * 4);
+      float* x = grads[n / 4][1] + n % 4 * 4;
+      x[0] = held[n].x, x[1] = held[n].y, x[2] = held[n].z, x[3] = held[n].w;
+    }
+  }
+
+  __device__ __forceinline__ void write_gates(int c, Column& grads) const {
+    if (job_.gate != kKdaGateLog) {
+      Column raw;
+      read_gates(c, raw);
+      const float2 terms = pass_gates(job_, gates(c), raw, grads, header_.task.tokens);
+      if (job_.parameter_sums && own_chunk() == 0)
+        header_.task.parameter_sums[left(c) + tile_row(0)] = terms;
+    }
+    if (!job_.has_wide_gates()) return store_column(memory_.gates[0], left(c), grads);
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) wide_gate(c, t) = grads[t];
   }
 
   const Job& job_;
-  const Item item_;
-  uint32_t* const words_;
+  BlockMemory<Memory>& memory_;
+  Memory::Header& header_;
+  Sums& sums_;
+  const int warp_;
+  Columns decays_;
+  float wholes_[kStretchChunks][2];  // Each chunk's decay, in both channels.
+#endif
 };
 
 }  // namespace
 
-void start_whole_gradients_by_channel(const Context& context, const Job& job) {
-  launch_gradients_by_channel<WholeContraction, TokenTable>(context, job);
+void start_gradients_by_channel(const Context& context, const Job& job) {
+  launch_gradients<ChannelGate>(context, job);
 }
 
-}  // namespace polykern::kda::tensor_cores
+}  // namespace polykern::kda::sm90

@@ -165,7 +165,7 @@ class Sweep {
   const Job& job_;
   const Leg leg_;
   const int head_, column_;
-  const Course course_;
+  const Course<> course_;
   const int64_t first_slot_;
   Feed feed_;
   // Where the next of each goes.

@@ -28,7 +28,7 @@ class ScanFeed {
  public:
   using Stage = typename Memory::Stage;
 
-  __device__ __forceinline__ ScanFeed(const Job& job, const Course& course, Record& first,
+  __device__ __forceinline__ ScanFeed(const Job& job, const Course<>& course, Record& first,
                                       const Strided<4>& values, int64_t row, int head, int column)
       : course_(course),
         values_(values),
@@ -92,7 +92,7 @@ class ScanFeed {
     start_token_copy(stage.values, values_, corner_, tokens, columns_);
   }
 
-  const Course course_;
+  const Course<> course_;
   const Strided<4>& values_;
   Memory& memory_;
   const int team_, columns_;

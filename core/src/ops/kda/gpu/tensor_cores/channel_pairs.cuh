@@ -12,6 +12,22 @@ using ChannelPair = float[kChunk][2];
 /// A lane's tokens are one whole chunk, or its four columns of each chunk's tile.
 enum class Holding { chunk, tiles };
 
+/// Sums each term over the eight lanes that hold a tile's column. The lane of row r is left with
+/// the r-th eighth of the sums, at the front.
+template <int Count>
+__device__ __forceinline__ void sum_over_rows(float (&terms)[Count]) {
+#pragma unroll
+  for (int half = Count / 2, bit = 16; bit >= 4; half /= 2, bit /= 2) {
+    const bool upper = tile_lane() & bit;
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) {
+      if (i >= half) continue;
+      const float kept = upper ? terms[i + half] : terms[i];
+      terms[i] = kept + shuffle_xor(upper ? terms[i] : terms[i + half], bit);
+    }
+  }
+}
+
 template <int Keys, Holding How>
 struct ChannelPairs {
   static constexpr int kTeams = Keys / kTile;
@@ -95,16 +111,7 @@ struct ChannelPairs {
   /// Sums two numbers for each of a lane's tokens over the team's channels.
   __device__ __forceinline__ static void sum_over_channels(float (&terms)[2 * kChunk],
                                                            TeamSums& to) {
-#pragma unroll
-    for (int half = kChunk; half >= 4; half /= 2) {
-      const bool upper = tile_lane() & half;
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (i >= half) continue;
-        const float kept = upper ? terms[i + half] : terms[i];
-        terms[i] = kept + shuffle_xor(upper ? terms[i] : terms[i + half], half);
-      }
-    }
+    sum_over_rows(terms);
     store_pairs<4>(&to[tile_team()][tile_lane() % 4 * 2 * kChunk + tile_row(0) * 4], terms);
   }
 

@@ -4,8 +4,8 @@
 //   dQ = S dO^T    dK = S U^T    dW = G E^T    dP = dO E^T    dA = U E^T    through = diag(S G^T)
 //
 // Each team takes 16 key channels of the first three, and one chunk's rows of one of the next
-// two. A lane's two rows of a tile are neighbouring channels. Two classes derive from this one, and
-// bring the operands in.
+// two. A lane's two rows of a tile are neighbouring channels. streamed_contraction.cuh brings the
+// operands in.
 #pragma once
 
 #include "gpu/tile/panel_products.cuh"
@@ -22,15 +22,6 @@ POLYKERN_INLINE constexpr int pair_of(int reader, int writer) {
 
 using Tiles = Accumulator[kStretchChunks];
 
-/// For each token of a stretch.
-struct alignas(16) StretchScales {
-  /// What turns the sums into the gradients of raw k and q, apart from the decays and the norms'
-  /// own. A write's is the negative of its key's.
-  float by_reader[kReaders][kStretch];
-  float betas[kStretch], beta_slopes[kStretch];
-  float squared_norms[kReaders][kStretch];
-};
-
 /// One stretch of one value head.
 struct Item : Stretch {
   int64_t row, token;
@@ -46,6 +37,43 @@ struct Item : Stretch {
   __device__ __forceinline__ const Checkpoint* checkpoint(const Job& job, int direction) const {
     if (direction == kForward ? first : last) return nullptr;
     return job.checkpoint(head, token + direction * kStretch, direction);
+  }
+};
+
+/// For each token of a stretch.
+struct alignas(16) StretchScales {
+  /// What turns the sums into the gradients of raw k and q, apart from the decays and the norms'
+  /// own. A write's is the negative of its key's.
+  float by_reader[kReaders][kStretch];
+  float betas[kStretch], beta_slopes[kStretch];
+  float squared_norms[kReaders][kStretch];
+
+  /// `norms` are the token's factors that normalise q and k, or zeros past the item's end.
+  __device__ __forceinline__ void set(const Inputs& in, const Item& item, int token, float2 norms) {
+    Math::Sigmoid beta = {};
+    if (token < item.tokens) {
+      beta = activate_beta(
+          in, load_any(in.beta, in.beta.offset(item.row, item.step + token, item.head)));
+    }
+    by_reader[kKeys][token] = -beta.value * norms.y;
+    by_reader[kQueries][token] = norms.x * float(in.scale);
+    betas[token] = beta.value, beta_slopes[token] = beta.slope;
+    squared_norms[kQueries][token] = norms.x * norms.x;
+    squared_norms[kKeys][token] = norms.y * norms.y;
+  }
+
+  /// To tiles with a column for each token of a chunk.
+  __device__ __forceinline__ void apply(int chunk, Accumulator& keys, Accumulator& queries,
+                                        Accumulator& writes) const {
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+      float by_key[2], by_query[2];
+      load_pairs<2>(&by_reader[kKeys][chunk * kChunk + tile_column(first)], by_key);
+      load_pairs<2>(&by_reader[kQueries][chunk * kChunk + tile_column(first)], by_query);
+#pragma unroll
+      for (int i = first; i < first + 4; ++i)
+        keys.x[i] *= by_key[i % 2], queries.x[i] *= by_query[i % 2], writes.x[i] *= -by_key[i % 2];
+    }
   }
 };
 
@@ -85,18 +113,9 @@ class Contraction {
 
   /// One thread calls this for each of the 64 tokens, before `run`.
   __device__ __forceinline__ void set_scales(int token, StretchScales& to) const {
-    float2 norms = {};
-    Math::Sigmoid beta = {};
-    if (token < item_.tokens) {
-      norms = job_.norms[job_.entry(item_.head, item_.token + token)];
-      beta = activate_beta(
-          job_, load_any(job_.beta, job_.beta.offset(item_.row, item_.step + token, item_.head)));
-    }
-    to.by_reader[kKeys][token] = -beta.value * norms.y;
-    to.by_reader[kQueries][token] = norms.x * float(job_.scale);
-    to.betas[token] = beta.value, to.beta_slopes[token] = beta.slope;
-    to.squared_norms[kQueries][token] = norms.x * norms.x;
-    to.squared_norms[kKeys][token] = norms.y * norms.y;
+    const bool present = token < item_.tokens;
+    to.set(job_, item_, token,
+           present ? job_.norms[job_.entry(item_.head, item_.token + token)] : float2{});
   }
 
  protected:
@@ -126,19 +145,13 @@ class Contraction {
       // Read before the choice, which would otherwise become an index into local memory.
       const Accumulator own = dots[0][chunk];
       if (chunk == own_chunk()) diagonal = own;
+      scales.apply(chunk, reads[kKeys][chunk], reads[kQueries][chunk], writes[chunk]);
 #pragma unroll
-      for (int first = 0; first < 8; first += 4) {
-        float by_key[2], by_query[2];
-        load_pairs<2>(&scales.by_reader[kKeys][chunk * kChunk + tile_column(first)], by_key);
-        load_pairs<2>(&scales.by_reader[kQueries][chunk * kChunk + tile_column(first)], by_query);
+      for (int i = 0; i < 8; ++i) {
+        const float by_write = -scales.by_reader[kKeys][chunk * kChunk + tile_column(i)];
 #pragma unroll
-        for (int i = first; i < first + 4; ++i) {
-          reads[kKeys][chunk].x[i] *= by_key[i % 2], reads[kQueries][chunk].x[i] *= by_query[i % 2];
-          writes[chunk].x[i] *= -by_key[i % 2];
-#pragma unroll
-          for (int n = 0; n < kOwnDots; ++n)
-            dots[n][chunk].x[i] = dots[n][chunk].x[i] * -by_key[i % 2] * by_row[n][i / 2 % 2];
-        }
+        for (int n = 0; n < kOwnDots; ++n)
+          dots[n][chunk].x[i] = dots[n][chunk].x[i] * by_write * by_row[n][i / 2 % 2];
       }
     }
     // Beta's gradient is the diagonal of dA.

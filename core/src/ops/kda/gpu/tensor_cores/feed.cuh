@@ -4,9 +4,9 @@
 // where the registers allow, two such groups take alternate chunks.
 #pragma once
 
-#include "gpu/arch/handover.cuh"
 #include "gpu/tile/panel_products.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
+#include "ops/kda/gpu/tensor_cores/routes.cuh"
 
 namespace polykern::kda::tensor_cores {
 
@@ -18,13 +18,6 @@ struct Panels {
   static constexpr int kWrite = 4, kWriteLow = 5;
 };
 constexpr int kPanels = 6;
-
-/// What a block scans: some slabs of value columns, over one span of one head.
-struct Route {
-  Leg leg;
-  int head, first_slab;
-  Direction way;
-};
 
 /// The built stages, then a ring of copied chunks, and then the sweeps that wait to be built.
 template <int Keys, bool Raw>
@@ -292,7 +285,7 @@ class Feed {
 
   const Job& job_;
   const Route& route_;
-  const Course course_;
+  const Course<> course_;
   const int first_turn_, whole_turns_;
   SweepSource q_, k_, g_;
   // Where this thread's next copies come from.

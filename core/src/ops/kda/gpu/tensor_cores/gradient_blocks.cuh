@@ -55,15 +55,13 @@ class Parked {
 
 /// Calls `body(item of the first value head, its parameter sums)` for this block's share of the
 /// stretches and query heads.
-template <class Sums, class Body>
+template <class Body>
 __device__ __forceinline__ void for_each_query_head(const Job& job, int width, const Body& body) {
-  if constexpr (Sums::kWhole) Sums::assume_suits(job);
   for_each_stretch(job, job.round_heads / job.group,
                    [&](const Stretch& stretch, int64_t number, int own) {
                      const int head = job.first_head + own * job.group;
                      float2* sums = job.parameter_sums + (number * job.value_heads + head) * width;
                      if (stretch.tokens > 0) {
-                       if constexpr (Sums::kWhole) Sums::look_ahead(job, number, own);
                        body(Item(job, stretch, head), sums);
                        __syncthreads();
                      } else if (job.parameter_sums) {

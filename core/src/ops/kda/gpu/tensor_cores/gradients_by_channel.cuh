@@ -6,36 +6,27 @@
 // with a lane for each chunk and two channels.
 #pragma once
 
-#include "math/reductions.cuh"
-#include "ops/kda/gpu/decay_gradients.cuh"
 #include "ops/kda/gpu/tensor_cores/parked_tokens.cuh"
-#include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
+#include "ops/kda/gpu/tensor_cores/within_chunk.cuh"
 
 namespace polykern::kda::tensor_cores {
 
-/// `Tokens` holds raw k, q and g, and writes their gradients.
-template <class Sums, class Tokens>
+template <int Keys>
 class ChannelGradients {
-  static constexpr int kKeySize = Sums::kTeams * kTile;
-  using Lanes = ChannelPairs<kKeySize, Holding::chunk>;
+  using Sums = StreamedContraction<Keys>;
+  using Tokens = ParkedTokens<Keys>;
+  using Lanes = ChannelPairs<Keys, Holding::chunk>;
   static constexpr int kLast = kStretchChunks - 1;
-
-  /// The gradients of P and A within a chunk, transposed. The padding spreads chunks over the
-  /// banks.
-  struct Within {
-    Column columns[kReaders][kChunk];
-    float4 padding;
-  };
 
   struct Later {
     Padded<BFloat16, kChunk, kReaders * 2 * kTile> between[kPairs - kStretchChunks];
-    Within within[kStretchChunks];
+    WithinChunk within[kStretchChunks];
     float4 trades[Sums::kTeams][4][kTileLanes + 1];
     typename Lanes::TeamSums sums;
   };
 
  public:
-  using Memory = GradientMemory<Sums, Later, StretchScales, Tokens::kGroups, (kKeySize <= 128)>;
+  using Memory = GradientMemory<Sums, Later, StretchScales, Tokens::kGroups, (Keys <= 128)>;
 
   __device__ __forceinline__ ChannelGradients(const Job& job, const Item& item)
       : job_(job), item_(item), sums_(job, item), tokens_(job, item, &Memory::lasting(job) + 1) {}
@@ -55,7 +46,6 @@ class ChannelGradients {
     __syncthreads();
     float by_decay[2];
     add_between_chunks(by_decay);
-    if constexpr (Sums::kWhole) sums_.prefetch_next();
     add_within_chunks(gates, by_decay, grads, parameter_sums);
   }
 
@@ -106,9 +96,7 @@ class ChannelGradients {
       const Accumulator tile = sums_.dots[own][writer];
       if (writer < kLast && writer < reader)
         return SplitTile::of(tile).store(between(reader, writer), 0, which * 2 * kTile);
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        Memory::later().within[writer].columns[which][tile_column(i)][tile_row(i)] = tile.x[i];
+      Memory::later().within[writer].store(which, tile);
     });
   }
 
@@ -321,7 +309,7 @@ class ChannelGradients {
     for (int c = 0; c < 2; ++c) {
       DecayGradients chunk;
       follow_channel(c, channels[0], chunk);
-      pass_gates(gates.of_channel(c), c, chunk.dg, parameter_sums);
+      follow_gates(gates.of_channel(c), c, chunk.dg, parameter_sums);
       channels[0] = channels[1];
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
@@ -351,7 +339,6 @@ class ChannelGradients {
   }
 
   __device__ __forceinline__ void follow_channel(int c, Channel& from, DecayGradients& chunk) {
-    const Within& within = Memory::later().within[tile_lane() % 4];
     Column by_written;
     read_column(kKeys, job_.q.dtype, c, chunk.k);
     read_column(kQueries, job_.q.dtype, c, chunk.q);
@@ -359,41 +346,15 @@ class ChannelGradients {
     to_column(from.grads[kReaders], by_written);
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) chunk.decay[t] = from.decays[t];
-    chunk.follow_state(from.by_decay);
-#pragma unroll
-    for (int j = 0; j < kChunk; ++j) {
-      Column columns[kReaders];
-#pragma unroll
-      for (int n = 0; n < kReaders * kChunk; n += 4) {
-        if (n % kChunk + 3 >= j)
-          load_pairs<4>(&within.columns[n / kChunk][j][n % kChunk],
-                        &columns[n / kChunk][n % kChunk]);
-      }
-      chunk.follow_write(j, 1, by_written[j], columns[kKeys], columns[kQueries]);
-    }
+    Memory::later().within[tile_lane() % 4].follow(chunk, from.by_decay, by_written);
   }
 
-  __device__ __forceinline__ void pass_gates(const Gates<1>& gates, int c, Column& grads,
-                                             float2* parameter_sums) {
+  __device__ __forceinline__ void follow_gates(const Gates<1>& gates, int c, Column& grads,
+                                               float2* parameter_sums) {
     if (job_.gate == kKdaGateLog) return;
-    if (item_.tokens < kStretch) {
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) grads[t] = t < own_tokens() ? grads[t] : 0;
-    }
     Column raw;
     read_gates(c, raw);
-    float2 terms = {};
-    const auto through = [&](auto gate) {
-#pragma unroll
-      for (int t = 0; t < kChunk; ++t) {
-        const Math::Gated at = gates.template with_slopes<gate()>(job_, raw[t], 0);
-        terms.y += grads[t] * at.by_log_rate;
-        terms.x += grads[t] *= at.by_input;
-      }
-    };
-    job_.gate == kKdaGateSigmoid ? through(std::integral_constant<KdaGate, kKdaGateSigmoid>{})
-                                 : through(std::integral_constant<KdaGate, kKdaGateSoftplus>{});
-    terms = {wave_sum(terms.x, 4), wave_sum(terms.y, 4)};
+    const float2 terms = pass_gates(job_, gates, raw, grads, item_.tokens);
     if (job_.parameter_sums && tile_lane() % 4 == 0) parameter_sums[Lanes::channel() + c] = terms;
   }
 
@@ -406,19 +367,18 @@ class ChannelGradients {
   float wholes_[kStretchChunks][2], passing_[kStretchChunks][2];
 };
 
-template <class Sums, class Tokens>
-__global__ void __launch_bounds__(Sums::kThreads,
-                                  (ChannelGradients<Sums, Tokens>::Memory::kResident))
+template <int Keys>
+__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
+                                  ChannelGradients<Keys>::Memory::kResident)
     gradients_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
-  constexpr int kKeySize = Sums::kTeams * kTile;
-  for_each_query_head<Sums>(job, kKeySize, [&](Item item, float2* parameter_sums) {
+  for_each_query_head(job, Keys, [&](Item item, float2* parameter_sums) {
     // Only value heads that share a query head need this, so it stays out of the registers.
     volatile float earlier[kReaders * kChunk * 2];
 #pragma unroll 1
-    for (int member = 0;; ++member, ++item.head, parameter_sums += kKeySize) {
+    for (int member = 0;; ++member, ++item.head, parameter_sums += Keys) {
       const bool last = member + 1 == job.group;
       ChannelPair grads[kReaders];
-      ChannelGradients<Sums, Tokens> head(job, item);
+      ChannelGradients<Keys> head(job, item);
       head.run(grads, parameter_sums);
       float* each = &grads[0][0][0];
       if (member > 0) {
@@ -433,16 +393,12 @@ __global__ void __launch_bounds__(Sums::kThreads,
   });
 }
 
-template <class Sums, class Tokens>
-void launch_gradients_by_channel(const Context& context, const Job& job) {
-  ChannelGradients<Sums, Tokens>::Memory::launch(context, gradients_by_channel<Sums, Tokens>, job,
-                                                 kReaders + size_of(job.g.dtype) / 2);
-}
-
 template <int Keys>
 void start_gradients_by_channel(const Context& context, const Job& job) {
-  if constexpr (Keys <= kMostTensorCoreKeys)
-    launch_gradients_by_channel<StreamedContraction<Keys>, ParkedTokens<Keys>>(context, job);
+  if constexpr (Keys <= kMostTensorCoreKeys) {
+    ChannelGradients<Keys>::Memory::launch(context, gradients_by_channel<Keys>, job,
+                                           kReaders + size_of(job.g.dtype) / 2);
+  }
 }
 
 }  // namespace polykern::kda::tensor_cores

@@ -9,14 +9,14 @@
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/tensor_cores/channel_pairs.cuh"
 #include "ops/kda/gpu/tensor_cores/gradient_blocks.cuh"
-#include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
+#include "ops/kda/gpu/tensor_cores/head_gate.cuh"
 
 namespace polykern::kda::tensor_cores {
 
-template <class Sums>
+template <int Keys>
 class HeadGradients {
-  static constexpr int kKeySize = Sums::kTeams * kTile;
-  using Lanes = ChannelPairs<kKeySize, Holding::tiles>;
+  using Sums = StreamedContraction<Keys>;
+  using Lanes = ChannelPairs<Keys, Holding::tiles>;
 
   struct Decays {
     float steps[kStretch], since_start[kStretch], to_end[kStretch];  // Within each chunk.
@@ -46,7 +46,7 @@ class HeadGradients {
 
  public:
   /// The Gram matrices are parked, and the sums over value heads.
-  using Memory = GradientMemory<Sums, Later, Lasting, 4 + 4 * Sums::kOwnDots, kKeySize == 128>;
+  using Memory = GradientMemory<Sums, Later, Lasting, 4 + 4 * Sums::kOwnDots, Keys == 128>;
 
   __device__ __forceinline__ HeadGradients(const Job& job, const Item& item)
       : job_(job), item_(item), memory_(Memory::lasting(job)), parked_(Memory::parked(job)) {}
@@ -63,7 +63,6 @@ class HeadGradients {
       if (member == 0) find_grams();
       sums.run(memory_.scales);
       Lanes::load(job_, item_, tokens_);
-      if constexpr (Sums::kWhole) sums.prefetch_next();
       add_pairs(sums, member > 0);
       add_ends(sums, member > 0);
       __syncthreads();
@@ -107,12 +106,8 @@ class HeadGradients {
     Decays& to = memory_.decays;
     const int token = threadIdx.x, chunk = token / kChunk, own = token % kChunk;
     Math::Gated gated = {};
-    if (token < item.tokens) {
-      const Gates<1> gates(job_, GateParameters<1>(job_, item.head, 0));
-      const float raw = load_any(job_.g, job_.g.offset(item.row, item.step + token, item.head, 0));
-      with_gate(job_.gate,
-                [&](auto gate) { gated = gates.template with_slopes<gate()>(job_, raw, 0); });
-    }
+    if (token < item.tokens)
+      gated = HeadGate(job_, item.row, item.step + token, item.head).with_slopes(job_);
     to.gates[token] = gated;
     to.steps[token] = ScalarMath::exp(gated.log_decay);
     sync_wave();
@@ -334,23 +329,19 @@ class HeadGradients {
   typename Memory::Parked parked_;
 };
 
-template <class Sums>
-__global__ void __launch_bounds__(Sums::kThreads, HeadGradients<Sums>::Memory::kResident)
+template <int Keys>
+__global__ void __launch_bounds__(Contraction<Keys>::kThreads,
+                                  HeadGradients<Keys>::Memory::kResident)
     gradients_by_head(const POLYKERN_GRID_CONSTANT Job job) {
-  for_each_query_head<Sums>(job, kStretch, [&](const Item& item, float2* sums) {
-    HeadGradients<Sums>(job, item).run(sums);
+  for_each_query_head(job, kStretch, [&](const Item& item, float2* sums) {
+    HeadGradients<Keys>(job, item).run(sums);
   });
-}
-
-template <class Sums>
-void launch_gradients_by_head(const Context& context, const Job& job) {
-  HeadGradients<Sums>::Memory::launch(context, gradients_by_head<Sums>, job);
 }
 
 template <int Keys>
 void start_gradients_by_head(const Context& context, const Job& job) {
   if constexpr (Keys <= kMostTensorCoreKeys)
-    launch_gradients_by_head<StreamedContraction<Keys>>(context, job);
+    HeadGradients<Keys>::Memory::launch(context, gradients_by_head<Keys>, job);
 }
 
 }  // namespace polykern::kda::tensor_cores

@@ -26,6 +26,7 @@ class TokenRows {
           channels(in.key_size - tile_lane() % 4 * 8) {}
   };
 
+  TokenRows() = default;
   /// Zeros stand past the tokens, and past the last key.
   __device__ __forceinline__ TokenRows(const Source& from, int token, int channel) {
 #pragma unroll

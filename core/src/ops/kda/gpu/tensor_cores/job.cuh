@@ -168,9 +168,4 @@ void start_gradients_by_channel(const Context& context, const Job& job);
 template <int Keys>
 void start_gradients_by_head(const Context& context, const Job& job);
 
-/// In sm90/. They stand in for the last two where heads are bfloat16 and have this size.
-constexpr int kWholeSize = 128;
-void start_whole_gradients_by_channel(const Context& context, const Job& job);
-void start_whole_gradients_by_head(const Context& context, const Job& job);
-
 }  // namespace polykern::kda::tensor_cores

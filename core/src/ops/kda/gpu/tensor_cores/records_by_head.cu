@@ -3,6 +3,7 @@
 // and then decays the 16 x 16 results for each value head in turn.
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/tensor_cores/grams.cuh"
+#include "ops/kda/gpu/tensor_cores/head_gate.cuh"
 #include "ops/kda/gpu/tensor_cores/records.cuh"
 
 namespace polykern::kda::tensor_cores {
@@ -16,11 +17,6 @@ struct TeamMemory {
 };
 
 class ChunkGrams {
-  struct RawGate {
-    AnyFloat g, beta;
-    GateParameters<1> parameters;
-  };
-
  public:
   __device__ __forceinline__ ChunkGrams(const Job& job, int64_t sequence, int64_t step, int tokens,
                                         TeamMemory& memory)
@@ -34,7 +30,8 @@ class ChunkGrams {
   __device__ __forceinline__ void run(int key_head) const {
     const int token = tile_lane() % kChunk, reader = tile_lane() / kChunk;
     const int first = key_head * job_.group, end = first + job_.group;
-    RawGate next = fetch(first);
+    const int64_t step = step_ + lesser(token, tokens_ - 1);
+    HeadGate next(job_, row_, step, first);
     multiply(key_head);
     float column[kChunk];
 #pragma unroll
@@ -43,12 +40,12 @@ class ChunkGrams {
 
 #pragma unroll 1
     for (int head = first; head < end; ++head) {
-      const RawGate raw = next;
-      next = fetch(lesser(head + 1, end - 1));
-      const float log_decay = token < tokens_ ? log_decay_of(raw) : 0;
+      const HeadGate gate = next;
+      next = HeadGate(job_, row_, step, lesser(head + 1, end - 1));
+      const float log_decay = token < tokens_ ? gate.with_slopes(job_).log_decay : 0;
       check_log_decay(job_, log_decay);
       if (reader == 0) memory_.decays[token] = ScalarMath::exp(log_decay);
-      terms.raw_beta = raw.beta.value(job_.beta.dtype);
+      terms.raw_beta = gate.raw_beta(job_);
       terms.whole = Math::lasting_decay(wave_sum(log_decay, kChunk), number_);
       terms.since_start = terms.to_end = 1;
       sync_wave();
@@ -63,21 +60,6 @@ class ChunkGrams {
   }
 
  private:
-  __device__ __forceinline__ RawGate fetch(int head) const {
-    const int64_t step = step_ + lesser(tile_lane() % kChunk, tokens_ - 1);
-    return {AnyFloat(job_.g, job_.g.offset(row_, step, head, 0)),
-            AnyFloat(job_.beta, job_.beta.offset(row_, step, head)),
-            GateParameters<1>(job_, head, 0)};
-  }
-
-  __device__ __forceinline__ float log_decay_of(const RawGate& raw) const {
-    float z = raw.g.value(job_.g.dtype) + raw.parameters.bias(job_);
-    with_gate(job_.gate, [&](auto gate) {
-      z = Math::gate<gate()>(z, raw.parameters.rate(job_), job_.lower_bound).log_decay;
-    });
-    return z;
-  }
-
   __device__ __forceinline__ void multiply(int key_head) const {
     Accumulator dots[kReaders] = {}, squares = {};
     const TokenRows::Source queries(job_, job_.q, row_, step_, tokens_, key_head);

@@ -30,7 +30,6 @@ class StreamedContraction : public Contraction<Keys> {
  public:
   using Base::dots, Base::kOwnDots, Base::kThreads, Base::own_chunk, Base::own_reader, Base::reads,
       Base::through, Base::writes;
-  static constexpr bool kWhole = false;
   static constexpr int kMostStages = 3;
 
   POLYKERN_INLINE static int bytes(const Job& job) { return job.stages * Stage::bytes(job); }

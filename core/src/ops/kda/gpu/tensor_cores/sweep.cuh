@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/kda/gpu/tensor_cores/feed.cuh"
+#include "ops/kda/gpu/tensor_cores/span_ends.cuh"
 
 namespace polykern::kda::tensor_cores {
 
@@ -42,7 +43,7 @@ class Sweep {
 
   __device__ __forceinline__ void run() {
     handover_.consumer_start();
-    start();
+    ends().start(state_);
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
     const int64_t step = course_.step_at(0) + token(0);
@@ -61,7 +62,7 @@ class Sweep {
       handover_.consumer_release(turn);
       slot = next_place(slot, Memory::ring_size(job_));
     }
-    stop();
+    ends().stop(state_);
   }
 
  private:
@@ -72,57 +73,11 @@ class Sweep {
   __device__ __forceinline__ static int token(int n) { return tile_column(element(n, 0)); }
   __device__ __forceinline__ static int after_first_token(int n) { return n % 2 + n / 2 * 8; }
   __device__ __forceinline__ int own_value() const { return column_ + 2 * tile_row(0); }
+  __device__ __forceinline__ SpanEnds<Keys, Outputs, 1> ends() const {
+    return {job_, route_, own_value()};
+  }
   __device__ __forceinline__ bool keeps() const {
     return !Outputs && !job_.summarising && column_ < job_.padded_values;
-  }
-
-  /// Calls `body(element, address, whether that is inside)` for this lane's part of a state.
-  template <class Body>
-  __device__ __forceinline__ void for_each_element(const StateView& whole, const Body& body) {
-    const StateView own = whole.from(tile_column(0), own_value());
-    // Keys and values come in eights, so a lane has all of a block of four or none.
-    const int keys = own.values > 0 ? own.keys : 0;
-    float* corner = own.data;
-#pragma unroll
-    for (int block = 0; block < 2 * kTiles; ++block, corner += 8 * own.key_pitch) {
-      float* elements = state_[block / 2].x + block % 2 * 4;
-      body(elements[0], corner, 8 * block < keys);
-      body(elements[1], corner + own.key_pitch, 8 * block < keys);
-      body(elements[2], corner + own.value_pitch, 8 * block < keys);
-      body(elements[3], corner + own.key_pitch + own.value_pitch, 8 * block < keys);
-    }
-  }
-
-  __device__ __forceinline__ void start() {
-    const StateView entry = job_.entry_of(route_.leg, route_.head, way(), job_.summarising);
-    if (entry.data && column_ < job_.padded_values) {
-      return for_each_element(entry, [](float& element, const float* from, bool inside) {
-        element = inside ? *from : 0;
-      });
-    }
-    const int diagonal = own_value() - job_.padded_values - tile_column(0);
-#pragma unroll
-    for (int i = 0; i < kTiles * 8; ++i)
-      state_[i / 8].x[i % 8] = ahead() && !Outputs && diagonal == i / 4 * 8 + i % 2 - i / 2 % 2;
-  }
-
-  /// The linear part of a span's map in reverse is the transpose of the forward one.
-  __device__ __forceinline__ void stop() {
-    const Leg& leg = route_.leg;
-    const bool linear = column_ >= job_.padded_values;
-    const bool mirrors = ahead() && !Outputs && job_.backward && leg.has_boundary(0);
-    const int copies = !linear ? 1 : ahead() && !Outputs && job_.summarising ? 1 + mirrors : 0;
-    StateView to = job_.exit_of(leg, route_.head, way(), job_.summarising);
-#pragma unroll 1
-    for (int copy = 0; copy < copies && to.data; ++copy) {
-      if (copy > 0) {
-        to = job_.summary(leg.boundary(0), route_.head, kReverse).from(0, job_.padded_values);
-        to = {to.data - job_.padded_values, Keys, 1, Keys, job_.padded_values + Keys};
-      }
-      for_each_element(to, [](float element, float* address, bool inside) {
-        if (inside) *address = element;
-      });
-    }
   }
 
   /// Finds the first turn that starts between two of the sequence's stretches.
@@ -314,7 +269,7 @@ class Sweep {
 
   const Job& job_;
   const Route& route_;
-  const Course course_;
+  const Course<> course_;
   const Handover handover_;
   const int column_;
   // Where this lane's next results go.

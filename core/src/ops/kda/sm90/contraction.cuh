@@ -1,0 +1,123 @@
+// The backward pass's sums over values, for one stretch of one value head. They are those of
+// tensor_cores/contraction.cuh, in back-to-back wgmmas. The residuals and dO fill shared memory,
+// and the checkpoints go straight to registers.
+#pragma once
+
+#include "ops/kda/gpu/tensor_cores/contraction.cuh"
+#include "ops/kda/sm90/token_rows.cuh"
+
+namespace polykern::kda::sm90 {
+
+/// Each of the 64 tokens' dO, and the two parts of its E and of its U.
+struct Operands {
+  Matrix<kStretch> grad_out, residuals[kDirections][2];
+};
+
+/// One stretch of one value head.
+struct alignas(16) Task {
+  int64_t row, step;
+  const Checkpoint* checkpoints[kDirections];  // Null at the sequence's ends.
+  float2* parameter_sums;
+  uint32_t sequence;
+  int head, tokens;  // There are no tokens after the block's last task.
+  bool first, last;  // Among the value heads of its query head.
+};
+
+#if POLYKERN_HOPPER
+/// Each of eight warps has 16 key channels of the first three, and 16 rows of the dots. Those are
+/// dA in the first warpgroup and dP in the second.
+struct Sums {
+  Tiles reads[kReaders], writes, dots;
+  /// This lane's terms of diag(S G^T), for its two channels.
+  float through[2] = {};
+
+  __device__ __forceinline__ Sums(const Job& job, const Task& task, Operands& operands, int warp) {
+    using Products = PanelProducts;
+    Part states[kDirections][kSizeTiles];
+#pragma unroll
+    for (int direction = 0; direction < kDirections; ++direction)
+      load_states(job, task, direction, warp, states[direction]);
+
+    const auto add = [&](Tiles& acc, const auto& left, Matrix<kStretch>& right, int step,
+                         bool adds = true) {
+      hopper::wgmma<BFloat16, kStretchChunks>(acc, left,
+                                              right.k_major() + right.k_major_offset(step), adds);
+    };
+    auto &residuals = operands.residuals[kForward], &grads = operands.residuals[kReverse];
+    const bool keys = warp < kStretchChunks;
+    const auto readers = (keys ? grads[0] : operands.grad_out).k_major();
+    Products::begin();
+#pragma unroll
+    for (int n = 0; n < 2 * kSizeTiles; ++n)
+      add(dots, readers + grads[0].k_major_offset(n / 2), residuals[n % 2], n / 2, n > 0);
+    Products::group();
+    if (keys) {
+      Products::begin();
+#pragma unroll
+      for (int step = 0; step < kSizeTiles; ++step)
+        add(dots, grads[1].k_major() + grads[1].k_major_offset(step), residuals[0], step);
+      Products::group();
+    }
+    Products::wait();
+    Products::pin(dots);
+
+    find_through(states);
+    Products::pin(states[kForward]), Products::pin(states[kReverse]);
+    Products::begin();
+#pragma unroll
+    for (int step = 0; step < kSizeTiles; ++step) {
+      add(reads[kQueries], states[kForward][step].words, operands.grad_out, step, step > 0);
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        add(reads[kKeys], states[kForward][step].words, grads[part], step, step + part > 0);
+        add(writes, states[kReverse][step].words, residuals[part], step, step + part > 0);
+      }
+    }
+    Products::group(), Products::wait();
+    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
+  }
+
+ private:
+  __device__ __forceinline__ static void load_states(const Job& job, const Task& task,
+                                                     int direction, int warp,
+                                                     Part (&to)[kSizeTiles]) {
+    if (const Checkpoint* from = task.checkpoints[direction]) {
+#pragma unroll
+      for (int step = 0; step < kSizeTiles; ++step) {
+        const uint4 four = load_streaming(from[step * kSizeTiles + warp].lanes + tile_lane());
+        to[step] = {{four.x, four.y, four.z, four.w}};
+      }
+      return;
+    }
+    const StateView given = job.given(task.sequence, task.head, direction);
+    const StateView state = given.from(warp * kTile + tile_row(0), tile_column(0));
+#pragma unroll
+    for (int step = 0; step < kSizeTiles; ++step) to[step] = {};
+    // Each turn moves the parts down by one, so that the loop need not be unrolled.
+#pragma unroll 1
+    for (int step = 0; step < (given.data ? kSizeTiles : 0); ++step) {
+#pragma unroll
+      for (int i = 1; i < kSizeTiles; ++i) to[i - 1] = to[i];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = state.data + i % 2 * 8 * state.key_pitch +
+                            (step * kTile + i / 2 * 8) * state.value_pitch;
+        to[kSizeTiles - 1].words[i] = pack_pair<BFloat16>(pair[0], pair[state.value_pitch]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void find_through(const Part (&states)[kDirections][kSizeTiles]) {
+    Accumulator products = {};
+#pragma unroll
+    for (int step = 0; step < kSizeTiles; ++step) {
+      const TileWords& w = states[kReverse][step].words;
+      multiply_add(products, states[kForward][step], Part{{w[0], w[2], w[1], w[3]}});
+    }
+    int c = 0;
+    for_diagonal(products, [&](int, float sum) { through[c++] = sum; });
+  }
+};
+#endif
+
+}  // namespace polykern::kda::sm90

@@ -1,0 +1,67 @@
+// The chunked kernels for bfloat16 heads of 128 on Hopper. They have the stages of
+// tensor_cores/job.cuh, but a scan's turn takes 32 tokens, so that it splits the state half as
+// often. With X = A T and Z = P T, where T = (I + beta A)^-1, a turn does
+//
+//   forward:  Y = V + read (K S)    E = Y - X (beta Y)    O = query (Q S) + Z (beta Y)
+//             S <- D S + W^T (write E)
+//   reverse:  Y = read (W G)        U = Y - X^T (beta Y) + Z^T dO
+//             G <- D G + Q^T (query dO) + K^T (write U)
+#pragma once
+
+#include "gpu/arch/sm90/panels.cuh"
+#include "ops/kda/gpu/tensor_cores/job.cuh"
+
+namespace polykern::kda::sm90 {
+
+using namespace tensor_cores;
+
+constexpr int kSize = 128, kSizeTiles = kSize / kTile;
+constexpr int kTurn = 32, kTurnTiles = kTurn / kTile;
+
+/// Of each token. `read` and `write` come once for each direction.
+enum Factor {
+  kQueryFactor,
+  kBetaFactor,
+  kReadFactor,
+  kWriteFactor,
+  kReverseReadFactor,
+  kReverseWriteFactor,
+  kDecayFactor,  // Of the whole turn, where a head has one gate.
+  kQueryNorm,
+  kKeyNorm,
+  kFactors
+};
+
+/// A token's columns of -X and Z, as their high parts and then their low ones, interleaved.
+constexpr int kColumnPieces = 2 * 2 * kTurn / 8;
+
+/// A checkpoint's tile is the left side of a product, with a row for each key.
+struct Job : tensor_cores::Job {
+  uint4* columns = nullptr;   // [head, piece, token]
+  float* factors = nullptr;   // [head, factor, token]
+  BFloat16* parts = nullptr;  // [head, direction, token, part, value], of E and U.
+
+  using tensor_cores::Job::Job;
+
+  __device__ __forceinline__ bool has_wide_gates() const { return g.dtype == DType::float32; }
+  __device__ __forceinline__ uint4* column(int head, int piece, int64_t token) const {
+    return columns + ((head - first_head) * kColumnPieces + piece) * tokens() + token;
+  }
+  __device__ __forceinline__ float* factor(int head, int which, int64_t token) const {
+    return factors + ((head - first_head) * kFactors + which) * tokens() + token;
+  }
+  __device__ __forceinline__ BFloat16* part(int head, int direction, int64_t token) const {
+    return parts + (((head - first_head) * kDirections + direction) * tokens() + token) * 2 * kSize;
+  }
+};
+constexpr int kPartsPitch = 2 * kSize * sizeof(BFloat16);
+
+// The stages, in the order in which they run.
+
+void records_by_channel(const Context& context, const Job& job);
+void records_by_head(const Context& context, const Job& job);
+void start_scan(const Context& context, const Job& job);
+void start_gradients_by_channel(const Context& context, const Job& job);
+void start_gradients_by_head(const Context& context, const Job& job);
+
+}  // namespace polykern::kda::sm90

@@ -1,0 +1,32 @@
+// Queues the stages of job.cuh.
+#include "ops/kda/gpu/tensor_cores/rounds.cuh"
+#include "ops/kda/sm90/job.cuh"
+
+namespace polykern::kda::sm90 {
+
+static void take_memory(Job& job, Workspace& workspace) {
+  const int64_t entries = job.round_heads * job.tokens();
+  take_states(job, workspace);
+  job.columns = workspace.take<uint4>(entries * kColumnPieces);
+  job.factors = workspace.take<float>(entries * kFactors);
+  if (job.backward) job.parts = workspace.take<BFloat16>(entries * kDirections * 2 * kSize);
+}
+
+static void run_stages(const Context& context, const Job& job) {
+  (job.gate_per_head ? records_by_head : records_by_channel)(context, job);
+  scan_in_spans(context, job, start_scan);
+  if (job.backward)
+    (job.gate_per_head ? start_gradients_by_head : start_gradients_by_channel)(context, job);
+}
+
+bool takes(const Context& context, const Inputs& in) {
+  return in.q.dtype == DType::bfloat16 && in.g.dtype != DType::float16 && in.key_size == kSize &&
+         in.value_size == kSize && runs_hopper_code(context);
+}
+
+void run(const Context& context, const Round& round, const Schedule& schedule,
+         Workspace& workspace) {
+  run_in_rounds(context, Job(round, schedule), workspace);
+}
+
+}  // namespace polykern::kda::sm90

@@ -1,0 +1,289 @@
+// The consumers of scan.cu. They carry the state through the turns of a span, or its gradient back
+// through them, by the formulas of job.cuh. Each warp keeps 16 value columns, transposed, in
+// float32 registers.
+#pragma once
+
+#include "gpu/tile/panel_products.cuh"
+#include "ops/kda/gpu/tensor_cores/span_ends.cuh"
+#include "ops/kda/sm90/feed.cuh"
+
+namespace polykern::kda::sm90 {
+
+#if POLYKERN_HOPPER
+/// Both directions run the same instructions, since neighbouring SMs share an instruction cache.
+template <bool Raw, bool Outputs>
+class Sweep {
+  using Memory = ScanMemory<Raw, Outputs>;
+  using Stage = typename Memory::Stage;
+  using Products = PanelProducts;
+  static constexpr int kRun = TurnOrder::kRun, kRowBytes = hopper::kPanelRowBytes;
+  /// With K and Q, or with the two parts of a built K or W.
+  static constexpr int kReadTiles = (Outputs || !Raw ? 2 : 1) * kTurnTiles;
+  using Reads = Accumulator[kReadTiles];
+  using Run = float[kRun];
+
+ public:
+  __device__ __forceinline__ Sweep(const Job& job, const Route& route, Memory& memory)
+      : job_(job),
+        route_(route),
+        memory_(memory),
+        course_(job.spans.steps_of(route.leg), ahead()),
+        warp_(uniform_team()),
+        column_(route.first_slab * kSlab + warp_ * kTile) {}
+
+  /// `fill` counts the block's turns.
+  __device__ __forceinline__ void run(uint32_t& fill) {
+    const SpanEnds<kSize, Outputs, 8> ends{job_, route_, column_ + tile_row(0)};
+    ends.start(state_);
+    // Without this wait, ptxas adds two to every turn.
+    Products::pin(state_), Products::wait();
+    aim();
+#pragma unroll 1
+    for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
+      if (!Outputs && turn == checkpoint_turn_) keep_checkpoint();
+      memory_.pipeline.consumer_wait(fill);
+      advance(memory_.stages[fill % Memory::kStages], course_.tokens_at(turn));
+      memory_.pipeline.consumer_release_alone(fill);
+    }
+    ends.stop(state_);
+  }
+
+ private:
+  __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
+  __device__ __forceinline__ bool ahead() const { return way() == kForward; }
+  __device__ __forceinline__ bool keeps() const { return !Outputs && !job_.summarising; }
+  __device__ __forceinline__ const Strided<4>& result() const {
+    return Outputs ? job_.out : job_.grads.v;
+  }
+  /// Of the first of the two rows of results that this lane writes half of.
+  __device__ __forceinline__ static int written_token() {
+    return TurnOrder::token(tile_lane() / 2);
+  }
+
+  /// Finds where the first results go, and the first turn that starts between two stretches.
+  __device__ __forceinline__ void aim() {
+    const Leg& leg = route_.leg;
+    const int64_t step = course_.step_at(0) + written_token();
+    const int column = column_ + tile_lane() % 2 * 8;
+    result_ = result().template at<BFloat16>(leg.row, step, route_.head, column);
+    if constexpr (Outputs) return;
+    part_ = job_.part(route_.head, way(), job_.token_at(leg.row, step)) + column;
+    const int turn = leg.has_boundary(way()) ? 0 : ahead() ? 2 : (course_.chunks - 1) % 2 + 1;
+    const int64_t boundary = course_.step_at(turn) + (ahead() ? 0 : kTurn);
+    checkpoint_turn_ = keeps() ? turn : -1;
+    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, boundary), way()) +
+                  column_ / kTile * kSizeTiles;
+  }
+
+  __device__ __forceinline__ void keep_checkpoint() {
+#pragma unroll
+    for (int tile = 0; tile < kSizeTiles; ++tile) {
+      const Part rounded = Part::of(state_[tile]);
+      const auto block = [&](int i) { return hopper::move_matrix(rounded.words[i]); };
+      store_streaming(checkpoint_[tile].lanes + tile_lane(),
+                      uint4{block(0), block(2), block(1), block(3)});
+    }
+    checkpoint_turn_ += kStretch / kTurn;
+    checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
+  }
+
+  __device__ __forceinline__ static void load_factors(const Stage& stage, Factor which, Run& to) {
+#pragma unroll
+    for (int t = 0; t < kRun; t += 4)
+      load_pairs<4>(stage.factors[which] + TurnOrder::first_token() + t, to + t);
+  }
+
+  /// Each token's column of one of the turn's two tiles, times its factor.
+  __device__ __forceinline__ static Accumulator scaled(const Accumulator& tile, int which,
+                                                       const Run& factors) {
+    Accumulator result;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      result.x[element(i / 2, i % 2)] = tile.x[element(i / 2, i % 2)] * factors[4 * which + i / 2];
+    return result;
+  }
+
+  /// Starts reads = the state times the transposed operands, two tiles of keys at a time, and
+  /// decays each pair while its products run.
+  __device__ __forceinline__ void start_reads(Reads& reads, Stage& stage) {
+    const auto operands = stage.operands.k_major(ahead() ? Memory::kKey : Memory::kWrite);
+    const float decay = Raw ? stage.decays[0] : 0;
+#pragma unroll
+    for (int first = 0; first < kSizeTiles; first += 2) {
+      float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
+#pragma unroll
+      for (int i = 0; i < 2 && !Raw; ++i)
+        load_pairs<4>(stage.decays + (first + i) * kTile + decay_place(tile_column(0)), each[i]);
+      // This frees the registers of the pair before the last.
+      if (first >= 4) Products::wait<1>();
+      SplitTile own[2] = {SplitTile::of(state_[first]), SplitTile::of(state_[first + 1])};
+      Products::pin(own[0]), Products::pin(own[1]);
+      Products::begin();
+#pragma unroll
+      for (int tile = first; tile < first + 2; ++tile) {
+        const auto add = [&](const Part& left, int row, bool adds = true) {
+          const int offset = row * kRowBytes + stage.operands.k_major_offset(tile);
+          hopper::wgmma<BFloat16, kReadTiles>(reads, left.words, operands + offset, adds);
+        };
+        add(own[tile % 2].high, 0, tile > 0), add(own[tile % 2].low, 0);
+        if constexpr (Outputs && !Raw) add(own[tile % 2].high, Memory::kLow);
+      }
+      Products::group();
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
+    }
+  }
+
+  /// Starts to turn Y into E or U, and to complete the outputs.
+  __device__ __forceinline__ void start_solve(Reads& reads, SplitTile (&weighted)[kTurnTiles],
+                                              Part (&values)[kTurnTiles], Stage& stage) {
+    Products::pin(reads), Products::pin(values);
+    Products::pin(weighted[0]), Products::pin(weighted[1]);
+    if (ahead()) {
+      Products::begin();
+#pragma unroll
+      for (int n = 0; n < 3 * kTurnTiles; ++n) {
+        const SplitTile& left = weighted[n / 3];
+        hopper::wgmma<BFloat16, Outputs ? kReadTiles : kTurnTiles>(
+            reads, (n % 3 == 1 ? left.low : left.high).words,
+            stage.record.mn_major(n % 3 / 2) + stage.record.mn_major_offset(n / 3));
+      }
+      Products::group();
+    } else {
+      const auto add = [&](const Part& left, int step) {
+        hopper::wgmma<BFloat16, kTurnTiles>(
+            reads, left.words, stage.record.k_major() + stage.record.k_major_offset(step));
+      };
+      Products::begin();
+#pragma unroll
+      for (int tile = 0; tile < kTurnTiles; ++tile) {
+        add(weighted[tile].high, tile), add(weighted[tile].low, tile);
+        add(weighted[tile].high, kSlabTiles + tile);
+        add(values[tile], kTurnTiles + tile), add(values[tile], kSlabTiles + kTurnTiles + tile);
+      }
+      Products::group();
+    }
+  }
+
+  /// Starts the state += one tile of tokens times their rows of an operand.
+  __device__ __forceinline__ void add_to_state(const Part& left, Stage& stage, int row, int tile) {
+    hopper::wgmma<BFloat16, kSizeTiles>(
+        state_, left.words, stage.operands.mn_major() + (row + tile * kTile) * kRowBytes);
+  }
+
+  __device__ __forceinline__ void advance(Stage& stage, int tokens) {
+    Reads reads;
+    start_reads(reads, stage);
+    Products::pin(state_);
+    Part values[kTurnTiles];
+    Run reading, betas, factors;
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile)
+      values[tile] = Part::load<Read::transposed>(stage.values, tile * kTile, warp_ * kTile);
+    load_factors(stage, kReadFactor, reading), load_factors(stage, kBetaFactor, betas);
+    if constexpr (Outputs) load_factors(stage, kQueryFactor, factors);
+    Products::wait();
+    Products::pin(reads);
+
+    SplitTile operand[kTurnTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile) {
+      if constexpr (!Outputs && !Raw) reads[tile] += reads[kTurnTiles + tile];
+      reads[tile] = scaled(reads[tile], tile, reading);
+      reads[tile] += (ahead() ? values[tile] : Part{}).as_accumulator();
+      operand[tile] = SplitTile::of(scaled(reads[tile], tile, betas));
+      if constexpr (Outputs)
+        reads[kTurnTiles + tile] = scaled(reads[kTurnTiles + tile], tile, factors);
+    }
+    load_factors(stage, kWriteFactor, factors);
+    start_solve(reads, operand, values, stage);
+    Products::wait();
+    Products::pin(reads);
+
+    const int high = ahead() ? Memory::kWrite : Memory::kKey;
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile) {
+      operand[tile] = SplitTile::of(scaled(reads[tile], tile, factors));
+      Products::pin(operand[tile]);
+      Products::begin();
+      add_to_state(operand[tile].high, stage, high, tile);
+      add_to_state(operand[tile].low, stage, high, tile);
+      if constexpr (!Raw) add_to_state(operand[tile].high, stage, high + kTurn, tile);
+    }
+    Products::group();
+    if (!ahead()) start_query_update(values, stage);
+    if (Outputs || keeps()) write_results(reads, betas, tokens);
+    Products::wait();
+    Products::pin(state_);
+  }
+
+  __device__ __forceinline__ void start_query_update(Part (&values)[kTurnTiles], Stage& stage) {
+    Run factors;
+    if constexpr (Raw) load_factors(stage, kQueryFactor, factors);
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile) {
+      SplitTile left = {values[tile], values[tile]};
+      if constexpr (Raw) {
+        left = SplitTile::of(scaled(values[tile].as_accumulator(), tile, factors));
+        Products::pin(left);
+      }
+      Products::begin();
+      add_to_state(left.high, stage, Memory::kQuery, tile);
+      add_to_state(left.low, stage, Memory::kQuery + (Raw ? 0 : Memory::kLow), tile);
+    }
+    Products::group();
+  }
+
+  /// The outputs, or the two parts of the residuals and the gradient of v, which is beta U.
+  __device__ __forceinline__ void write_results(const Reads& reads, const Run& betas, int tokens) {
+    auto& staged = memory_.results[warp_];
+    const int lane = tile_lane(), move = ahead() ? kTurn : -kTurn;
+    const auto put = [&](const Part& part, int tile, int place) {
+      const TileWords& w = part.words;
+      hopper::store_transposed_matrix(
+          staged.at(tile * kTile + lane % 16, place * kTile + lane / 16 * 8),
+          {w[0], w[2], w[1], w[3]});
+    };
+    const auto write = [&](int place, BFloat16* to, int pitch) {
+#pragma unroll
+      for (int tile = 0; tile < kTurnTiles; ++tile) {
+        const int later = TurnOrder::token(tile * kTile);
+        const auto piece = Pack<BFloat16, 8>::load(
+            staged.at(tile * kTile + lane / 2, place * kTile + lane % 2 * 8));
+        if (written_token() + later < tokens) piece.store(tile ? moved(to, later, pitch) : to);
+      }
+    };
+    sync_wave();
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile) {
+      if constexpr (Outputs) {
+        put(Part::of(reads[kTurnTiles + tile]), tile, 0);
+      } else {
+        const SplitTile parts = SplitTile::of(reads[tile]);
+        put(parts.high, tile, 1), put(parts.low, tile, 2);
+        if (!ahead()) put(Part::of(scaled(reads[tile], tile, betas)), tile, 0);
+      }
+    }
+    sync_wave();
+    if (Outputs || !ahead()) write(0, result_, pitch_of(result()));
+    result_ = moved(result_, move, pitch_of(result()));
+    if constexpr (Outputs) return;
+    write(1, part_, kPartsPitch), write(2, part_ + kSize, kPartsPitch);
+    part_ = moved(part_, move, kPartsPitch);
+  }
+
+  const Job& job_;
+  const Route& route_;
+  Memory& memory_;
+  const Course<kTurn> course_;
+  const int warp_, column_;
+  // Where this lane's next results go.
+  BFloat16 *result_, *part_;
+  Checkpoint* checkpoint_;
+  int checkpoint_turn_;
+  Accumulator state_[kSizeTiles];
+};
+#endif
+
+}  // namespace polykern::kda::sm90

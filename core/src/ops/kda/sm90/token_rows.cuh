@@ -1,0 +1,104 @@
+// How tokens lie in shared memory. Where their rows are interleaved, each of the four lanes that
+// share a row of a tile gets a run of consecutive tokens as its columns, and can follow a channel
+// through them on its own.
+#pragma once
+
+#include "ops/kda/sm90/job.cuh"
+
+namespace polykern::kda::sm90 {
+
+template <int Rows>
+struct Interleaved {
+  static constexpr int kRows = Rows, kRun = Rows / 4;
+
+  POLYKERN_INLINE static constexpr int token(int row) {
+    return row / 2 % 4 * kRun + row / 8 * 2 + row % 2;
+  }
+  /// Of token `t` of this lane's run.
+  __device__ __forceinline__ static int own_row(int t) {
+    return tile_lane() % 4 * 2 + t / 2 * 8 + t % 2;
+  }
+  __device__ __forceinline__ static int first_token() { return tile_lane() % 4 * kRun; }
+};
+
+template <int Rows>
+struct InOrder {
+  static constexpr int kRows = Rows;
+
+  POLYKERN_INLINE static constexpr int token(int row) { return row; }
+};
+
+template <int Rows>
+using Matrix = hopper::Panels<BFloat16, Rows, kSize>;
+
+#if POLYKERN_HOPPER
+
+/// A thread's share of a matrix whose rows have `Across` pieces of 16 bytes: one piece in rows that
+/// are a multiple of 8 apart, and so have the same swizzle.
+template <class Order, int Threads, int Across = 16>
+struct RowPieces {
+  static constexpr int kDown = Threads / Across;
+  static_assert(kDown % 8 == 0);
+
+  __device__ __forceinline__ static int row() { return threadIdx.x % Threads / Across; }
+  __device__ __forceinline__ static int piece() { return threadIdx.x % Across; }
+  __device__ __forceinline__ static int token() { return Order::token(row()); }
+
+  /// This thread's first piece, of a head's tokens from `step` on.
+  __device__ __forceinline__ static char* in(const Strided<4>& tensor, int64_t batch_row,
+                                             int64_t step, int head, int bytes = 2) {
+    return static_cast<char*>(tensor.data) + 16 * piece() +
+           tensor.offset(batch_row, step + token(), head, 0) * bytes;
+  }
+
+  /// Both addresses are of this thread's first piece. Zeros stand past `tokens`.
+  template <int RowBytes = hopper::kPanelRowBytes>
+  __device__ __forceinline__ static void fetch(void* shared, const char* global, int pitch,
+                                               int tokens) {
+#pragma unroll
+    for (int down = 0; down < Order::kRows; down += kDown) {
+      const int later = Order::token(down);
+      hopper::start_row_copy(static_cast<char*>(shared) + down * RowBytes,
+                             later ? moved(global, later, pitch) : global,
+                             token() + later < tokens);
+    }
+  }
+
+  __device__ __forceinline__ static void store(const void* shared, char* global, int pitch,
+                                               int tokens) {
+#pragma unroll 4
+    for (int down = 0; down < Order::kRows; down += kDown) {
+      const int later = Order::token(down);
+      const uint4 piece = static_cast<const uint4*>(shared)[down * hopper::kPanelRowBytes / 16];
+      if (token() + later < tokens) *reinterpret_cast<uint4*>(moved(global, later, pitch)) = piece;
+    }
+  }
+};
+
+/// Eight tokens of this lane's run, from the 32 rows at `top`, in one of the 8 channels at `left`.
+template <class Rows>
+__device__ __forceinline__ void load_run(Rows& rows, int top, int left, float* values) {
+  TileWords words;
+  load_matrix<true>(words, [&](int lane) { return rows.at(top + lane, left); });
+#pragma unroll
+  for (int i = 0; i < 4; ++i) unpack_pair<BFloat16>(words[i], values + 2 * i);
+}
+
+template <class Rows>
+__device__ __forceinline__ void store_run(Rows& rows, int top, int left, const float* values) {
+  hopper::store_transposed_matrix(rows.at(top + tile_lane(), left),
+                                  Part::of({{values[0], values[1], values[2], values[3], values[4],
+                                             values[5], values[6], values[7]}})
+                                      .words);
+}
+
+/// In two parts, at this lane's rows of two matrices.
+__device__ __forceinline__ void store_split_run(void* high, void* low, const Accumulator& run) {
+  const SplitTile parts = SplitTile::of(run);
+  hopper::store_transposed_matrix(high, parts.high.words);
+  hopper::store_transposed_matrix(low, parts.low.words);
+}
+
+#endif
+
+}  // namespace polykern::kda::sm90
