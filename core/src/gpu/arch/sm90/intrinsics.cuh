@@ -13,6 +13,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* shared) {
   return __cvta_generic_to_shared(shared);
 }
 
+__device__ __forceinline__ void* shared_pointer(uint32_t address) {
+  return __cvta_shared_to_generic(address);
+}
+
 /// Lets TMA and wgmma see what this thread has written to shared memory.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -226,12 +230,17 @@ __device__ __forceinline__ uint32_t move_matrix(uint32_t word) {
   return word;
 }
 
-/// `dynamic_shared`, in a register. ptxas would otherwise work it out again at many uses, from a
-/// special register that takes tens of cycles to read.
+/// The same address in shared memory, kept in a register. ptxas would otherwise work it out again at
+/// many uses, from special registers that take tens of cycles to read. The whole warp calls this.
+template <class T>
+__device__ __forceinline__ T* hold(T* shared, int lane = threadIdx.x % 32) {
+  return static_cast<T*>(shared_pointer(shuffle(shared_address(shared), lane)));
+}
+
+/// Likewise for `dynamic_shared`.
 template <class T>
 __device__ __forceinline__ T* held_shared() {
-  const uint32_t address = shuffle(shared_address(dynamic_shared<T>()), 0);
-  return static_cast<T*>(__cvta_shared_to_generic(address));
+  return hold(dynamic_shared<T>(), 0);
 }
 
 /// Named barriers 1 to 15 each join some of a block's threads. Those that only arrive don't wait.

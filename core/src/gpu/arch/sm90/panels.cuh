@@ -19,7 +19,7 @@ struct alignas(1024) Panels {
   T rows[kPanels][Rows][kPanelColumns];
 
 #if POLYKERN_HOPPER
-  __device__ __forceinline__ T* at(int row, int column) {
+  __device__ __forceinline__ T* at(uint32_t row, uint32_t column) {
     return &rows[column / kPanelColumns][row][column % kPanelColumns ^ (row & 7) * 8];
   }
 

@@ -35,6 +35,12 @@ struct ScanMemory {
   Padded<BFloat16, kTurn, 3 * kTile> results[kMostSlabs * kSlabTiles];
   hopper::Pipeline<kStages> pipeline;
   uint32_t drawn;
+
+  /// What lies at `first` in the first stage.
+  template <class T>
+  __device__ __forceinline__ static T* in_stage(int stage, T* first) {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + stage * sizeof(Stage));
+  }
 };
 
 #if POLYKERN_HOPPER
@@ -61,6 +67,12 @@ class Feed {
     const int which = warp_ % 4 >= kReadFactor && !ahead() ? warp_ % 4 + 2 : warp_ % 4;
     column_ = job.column(route.head, warp_, token + TurnOrder::token(tile_lane()));
     factor_ = job.factor(route.head, which, token + tile_lane());
+
+    Stage& first = memory.stages[0];
+    operand_piece_ = hopper::hold(first.operands.at(Pieces::row(), 8 * Pieces::piece()));
+    value_piece_ = hopper::hold(first.values.at(Pieces::row(), 8 * Pieces::piece()));
+    record_piece_ = hopper::hold(first.record.at(tile_lane(), 8 * warp_));
+    own_row_ = hopper::hold(first.operands.at(tile_lane(), warp_ * kTile));
   }
 
   /// `fill` counts the block's turns.
@@ -73,14 +85,14 @@ class Feed {
         wait_for_copies<kAhead - 1>();
         if constexpr (!Raw) {
           hopper::named_barrier_sync(1, kThreads);
-          build(turn, memory_.stages[(fill + turn) % Memory::kStages]);
+          build(turn, (fill + turn) % Memory::kStages);
         }
         hopper::fence_async_proxy();
         hopper::arrive(memory_.pipeline.full_barrier(fill + turn));
       }
       if (const int next = turn + kAhead; next < course_.chunks) {
         memory_.pipeline.producer_acquire(fill + next);
-        fetch(memory_.stages[(fill + next) % Memory::kStages], course_.tokens_at(next));
+        fetch((fill + next) % Memory::kStages, course_.tokens_at(next));
       }
       group_copies();
     }
@@ -99,32 +111,40 @@ class Feed {
     return Pieces::in(tensor, route_.leg.row, course_.step_at(0), head, bytes);
   }
 
+  /// Of the operands, in the first or the second 8 of this warp's channels.
+  __device__ __forceinline__ BFloat16* own_row(int stage, int c) const {
+    return beside(Memory::in_stage(stage, own_row_), c);
+  }
+
   /// The turns come in order.
-  __device__ __forceinline__ void fetch(Stage& to, int tokens) {
+  __device__ __forceinline__ void fetch(int stage, int tokens) {
+    Stage& to = memory_.stages[stage];
     const int move = ahead() ? kTurn : -kTurn, row = Pieces::row(), piece = Pieces::piece();
     const auto copy = [&](void* own, const char*& from, int pitch, int present) {
       Pieces::fetch(own, from, pitch, present);
       from = moved(from, move, pitch);
     };
-    BFloat16* const operands = to.operands.at(row, 8 * piece);
+    BFloat16* const operands = Memory::in_stage(stage, operand_piece_);
     copy(operands + Memory::kKey * kSlab, k_, pitch_of(job_.k), tokens);
     if (reads_query()) copy(operands + Memory::kQuery * kSlab, q_, pitch_of(job_.q), tokens);
     if (!Raw && job_.has_wide_gates()) {
       // A warp's gates lie where it will write the two parts of W.
       const int top = Memory::kWrite + piece / 2 % 2 * kTurn + row;
       const int left = piece / 4 * kTile + piece % 2 * 8;
-      Pieces::fetch(to.operands.at(top, kSlab + left), g_ + 256, pitch_of(job_.g, 4), tokens);
-      copy(to.operands.at(top, left), g_, pitch_of(job_.g, 4), tokens);
+      BFloat16* const gates = to.operands.at(top, left);
+      Pieces::fetch(gates + to.operands.kPanelBytes / 2, g_ + 256, pitch_of(job_.g, 4), tokens);
+      copy(gates, g_, pitch_of(job_.g, 4), tokens);
     } else if (!Raw) {
       copy(operands + Memory::kWrite * kSlab, g_, pitch_of(job_.g), tokens);
     }
     if (piece < 8 * job_.slabs) {
-      copy(to.values.at(row, 8 * piece), values_, pitch_of(values()),
+      copy(Memory::in_stage(stage, value_piece_), values_, pitch_of(values()),
            route_.first_slab < kMostSlabs ? tokens : 0);
     }
 #pragma unroll
     for (int first = 0; first < kColumnPieces; first += kWarps) {
-      start_copy(to.record.at(tile_lane(), 8 * (first + warp_)), column_ + first * job_.tokens(),
+      BFloat16* const own = Memory::in_stage(stage, record_piece_) + first / 8 * kTurn * kSlab;
+      start_copy(beside(own, first % 8), column_ + first * job_.tokens(),
                  TurnOrder::token(tile_lane()) < tokens);
     }
     if (warp_ <= kWriteFactor)
@@ -134,20 +154,19 @@ class Feed {
     column_ += move, factor_ += move;
   }
 
-  __device__ __forceinline__ void read_log2_decays(Stage& stage, int tokens,
+  __device__ __forceinline__ void read_log2_decays(int stage, int tokens,
                                                    float (&to)[2][kRun]) const {
     if (job_.has_wide_gates()) {
+      auto* first = reinterpret_cast<float*>(memory_.stages[stage].operands.at(
+          Memory::kWrite + TurnOrder::own_row(0), warp_ * kTile + 2 * tile_row(0)));
 #pragma unroll
-      for (int n = 0; n < 2 * kRun; ++n) {
-        const int row = Memory::kWrite + n / kRun * kTurn + TurnOrder::own_row(n % kRun);
-        to[n / kRun][n % kRun] =
-            *reinterpret_cast<float*>(stage.operands.at(row, warp_ * kTile + 2 * tile_row(0)));
-      }
+      for (int c = 0; c < 2; ++c)
+        for_each_float<kRun>(first + c * kTurn * kSlab / 2, [&](int t, float x) { to[c][t] = x; });
       sync_wave();
     } else {
 #pragma unroll
       for (int c = 0; c < 2; ++c)
-        load_run(stage.operands, Memory::kWrite, warp_ * kTile + 8 * c, to[c]);
+        load_run(own_row(stage, c) + Memory::kWrite * kSlab, to[c]);
     }
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll
@@ -164,12 +183,12 @@ class Feed {
   }
 
   /// In reverse Q takes its factor, so that dO can meet it unsplit.
-  __device__ __forceinline__ void build(int turn, Stage& stage) const {
+  __device__ __forceinline__ void build(int turn, int stage) const {
+    Stage& own_stage = memory_.stages[stage];
     float logs[2][kRun], wholes[2];
     read_log2_decays(stage, course_.tokens_at(turn), logs);
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const int column = warp_ * kTile + 8 * c;
       const float* own = logs[c];
       const float sum =
           ((own[0] + own[1]) + (own[2] + own[3])) + ((own[4] + own[5]) + (own[6] + own[7]));
@@ -185,24 +204,24 @@ class Feed {
         since_start.x[t] = before *= fast_exp2(own[t]);
         to_end.x[kRun - 1 - t] = after, after *= fast_exp2(own[kRun - 1 - t]);
       }
-      BFloat16* const to = stage.operands.at(tile_lane(), column);
+      BFloat16* const to = own_row(stage, c);
       const auto store = [&](const Accumulator& decays, int high, int low) {
         Accumulator product;
 #pragma unroll
         for (int t = 0; t < kRun; ++t) product.x[t] = tokens.x[t] * decays.x[t];
         store_split_run(to + high * kSlab, to + low * kSlab, product);
       };
-      load_run(stage.operands, Memory::kKey, column, tokens.x);
+      load_run(to + Memory::kKey * kSlab, tokens.x);
       store(to_end, Memory::kWrite, Memory::kWriteLow);
       store(since_start, Memory::kKey, Memory::kKey + Memory::kLow);
       if (!reads_query()) continue;
-      load_run(stage.operands, Memory::kQuery, column, tokens.x);
+      load_run(to + Memory::kQuery * kSlab, tokens.x);
       if constexpr (!Outputs) {
         float factors[kRun];
 #pragma unroll
         for (int t = 0; t < kRun; ++t) {
           if (t % 4 == 0)
-            load_pairs<4>(stage.factors[kQueryFactor] + TurnOrder::first_token() + t, factors + t);
+            load_pairs<4>(own_stage.factors[kQueryFactor] + TurnOrder::first_token() + t, factors + t);
           tokens.x[t] *= factors[t];
         }
       }
@@ -212,7 +231,7 @@ class Feed {
     const int c = tile_lane() % 2;
     const float decay = Math::lasting_decay(
         (c ? wholes[1] : wholes[0]) * std::numbers::ln2_v<float>, number + course_.chunk_at(turn));
-    if (tile_lane() % 4 < 2) stage.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
+    if (tile_lane() % 4 < 2) own_stage.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
   }
 
   const Job& job_;
@@ -224,6 +243,8 @@ class Feed {
   const char *q_, *k_, *g_, *values_;
   const uint4* column_;
   const float* factor_;
+  // In the first stage.
+  BFloat16 *operand_piece_, *value_piece_, *record_piece_, *own_row_;
   Gates<2> gates_;
 };
 #endif

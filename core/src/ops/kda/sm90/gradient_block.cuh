@@ -39,11 +39,13 @@ __device__ __forceinline__ void sync_computers() { hopper::named_barrier_sync(1,
 __device__ __forceinline__ void sync_movers() { hopper::named_barrier_sync(2, kMoverThreads); }
 
 __device__ __forceinline__ void load_column(Matrix<kStretch>& rows, int left, float (&to)[kChunk]) {
-  load_run(rows, 0, left, to), load_run(rows, kTurn, left, to + 8);
+  const BFloat16* own = rows.at(tile_lane(), left);
+  load_run(own, to), load_run(own + kTurn * kSlab, to + 8);
 }
 __device__ __forceinline__ void store_column(Matrix<kStretch>& rows, int left,
                                              const float (&from)[kChunk]) {
-  store_run(rows, 0, left, from), store_run(rows, kTurn, left, from + 8);
+  BFloat16* own = rows.at(tile_lane(), left);
+  store_run(own, from), store_run(own + kTurn * kSlab, from + 8);
 }
 
 /// Puts the gradients of k and q in the place of the tokens. Those that are given treat the L2

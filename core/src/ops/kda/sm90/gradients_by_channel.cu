@@ -99,15 +99,14 @@ class ChannelGate {
   __device__ __forceinline__ Gates<1> gates(int c) const {
     return {header_.rate, header_.biases + left(c) + tile_row(0)};
   }
-  __device__ __forceinline__ float& wide_gate(int c, int t) const {
-    const int channel = left(c) + tile_row(0);
-    return *reinterpret_cast<float*>(
-        memory_.gates[channel / kSlab].at(StretchOrder::own_row(t), channel % kSlab * 2));
+  __device__ __forceinline__ float* wide_gates(int c) const {
+    const uint32_t column = warp_ % 4 * 2 * kTile + 2 * tile_row(0);
+    BFloat16* first = memory_.gates[warp_ / 4].at(StretchOrder::own_row(0), column);
+    return beside(reinterpret_cast<float*>(first), 2 * c);
   }
   __device__ __forceinline__ void read_gates(int c, Column& to) const {
     if (!job_.has_wide_gates()) return load_column(memory_.gates[0], left(c), to);
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) to[t] = wide_gate(c, t);
+    for_each_float<kChunk>(wide_gates(c), [&](int t, float gate) { to[t] = gate; });
   }
   __device__ __forceinline__ SplitTile between(Read how, int reader, int writer, int which) const {
     auto& dots = memory_.between[pair_of(reader - 1, writer)];
@@ -343,8 +342,7 @@ class ChannelGate {
         header_.task.parameter_sums[left(c) + tile_row(0)] = terms;
     }
     if (!job_.has_wide_gates()) return store_column(memory_.gates[0], left(c), grads);
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t) wide_gate(c, t) = grads[t];
+    for_each_float<kChunk>(wide_gates(c), [&](int t, float& gate) { gate = grads[t]; });
   }
 
   const Job& job_;

@@ -135,11 +135,11 @@ class TurnGrams {
             *slice.gates.at(Order::own_row(n % kRun), left + n / kRun * 8 + tile_row(0));
     } else {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) load_run(slice.gates, 0, left / 2 + 4 * c, gates[c]);
+      for (int c = 0; c < 2; ++c) load_run(slice.gates.at(tile_lane(), left / 2 + 4 * c), gates[c]);
     }
 #pragma unroll
     for (int n = 0; n < 2 * kReaders; ++n)
-      load_run(slice.readers, 0, n % 2 * kSweep + left + n / 2 * 8, tokens[n / 2][n % 2]);
+      load_run(slice.readers.at(tile_lane(), n % 2 * kSweep + left + n / 2 * 8), tokens[n / 2][n % 2]);
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const Gates<1> own(rate, memory_.biases + first + 8 * c + tile_row(0));

@@ -29,7 +29,11 @@ class Sweep {
         memory_(memory),
         course_(job.spans.steps_of(route.leg), ahead()),
         warp_(uniform_team()),
-        column_(route.first_slab * kSlab + warp_ * kTile) {}
+        column_(route.first_slab * kSlab + warp_ * kTile),
+        own_values_(hopper::hold(memory.stages[0].values.at(tile_lane() % 8 + tile_lane() / 16 * 8,
+                                                            warp_ * kTile + (tile_lane() & 8)))),
+        own_factors_(hopper::hold(memory.stages[0].factors[0] + TurnOrder::first_token())),
+        own_decays_(hopper::hold(memory.stages[0].decays + decay_place(tile_column(0)))) {}
 
   /// `fill` counts the block's turns.
   __device__ __forceinline__ void run(uint32_t& fill) {
@@ -42,7 +46,8 @@ class Sweep {
     for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
       if (!Outputs && turn == checkpoint_turn_) keep_checkpoint();
       memory_.pipeline.consumer_wait(fill);
-      advance(memory_.stages[fill % Memory::kStages], course_.tokens_at(turn));
+      stage_ = fill % Memory::kStages;
+      advance(memory_.stages[stage_], course_.tokens_at(turn));
       memory_.pipeline.consumer_release_alone(fill);
     }
     ends.stop(state_);
@@ -87,10 +92,10 @@ class Sweep {
     checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
   }
 
-  __device__ __forceinline__ static void load_factors(const Stage& stage, Factor which, Run& to) {
+  __device__ __forceinline__ void load_factors(Factor which, Run& to) const {
 #pragma unroll
     for (int t = 0; t < kRun; t += 4)
-      load_pairs<4>(stage.factors[which] + TurnOrder::first_token() + t, to + t);
+      load_pairs<4>(Memory::in_stage(stage_, own_factors_) + which * kTurn + t, to + t);
   }
 
   /// Each token's column of one of the turn's two tiles, times its factor.
@@ -113,7 +118,7 @@ class Sweep {
       float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
 #pragma unroll
       for (int i = 0; i < 2 && !Raw; ++i)
-        load_pairs<4>(stage.decays + (first + i) * kTile + decay_place(tile_column(0)), each[i]);
+        load_pairs<4>(Memory::in_stage(stage_, own_decays_) + (first + i) * kTile, each[i]);
       // This frees the registers of the pair before the last.
       if (first >= 4) Products::wait<1>();
       SplitTile own[2] = {SplitTile::of(state_[first]), SplitTile::of(state_[first + 1])};
@@ -180,9 +185,11 @@ class Sweep {
     Run reading, betas, factors;
 #pragma unroll
     for (int tile = 0; tile < kTurnTiles; ++tile)
-      values[tile] = Part::load<Read::transposed>(stage.values, tile * kTile, warp_ * kTile);
-    load_factors(stage, kReadFactor, reading), load_factors(stage, kBetaFactor, betas);
-    if constexpr (Outputs) load_factors(stage, kQueryFactor, factors);
+      load_matrix<true>(values[tile].words, [&](int) {
+        return Memory::in_stage(stage_, own_values_) + tile * kTile * kSlab;
+      });
+    load_factors(kReadFactor, reading), load_factors(kBetaFactor, betas);
+    if constexpr (Outputs) load_factors(kQueryFactor, factors);
     Products::wait();
     Products::pin(reads);
 
@@ -196,7 +203,7 @@ class Sweep {
       if constexpr (Outputs)
         reads[kTurnTiles + tile] = scaled(reads[kTurnTiles + tile], tile, factors);
     }
-    load_factors(stage, kWriteFactor, factors);
+    load_factors(kWriteFactor, factors);
     start_solve(reads, operand, values, stage);
     Products::wait();
     Products::pin(reads);
@@ -220,7 +227,7 @@ class Sweep {
 
   __device__ __forceinline__ void start_query_update(Part (&values)[kTurnTiles], Stage& stage) {
     Run factors;
-    if constexpr (Raw) load_factors(stage, kQueryFactor, factors);
+    if constexpr (Raw) load_factors(kQueryFactor, factors);
 #pragma unroll
     for (int tile = 0; tile < kTurnTiles; ++tile) {
       SplitTile left = {values[tile], values[tile]};
@@ -251,7 +258,7 @@ class Sweep {
         const int later = TurnOrder::token(tile * kTile);
         const auto piece = Pack<BFloat16, 8>::load(
             staged.at(tile * kTile + lane / 2, place * kTile + lane % 2 * 8));
-        if (written_token() + later < tokens) piece.store(tile ? moved(to, later, pitch) : to);
+        if (written_token() + later < tokens) piece.store(moved(to, later, pitch));
       }
     };
     sync_wave();
@@ -278,6 +285,10 @@ class Sweep {
   Memory& memory_;
   const Course<kTurn> course_;
   const int warp_, column_;
+  // In the first stage.
+  BFloat16* const own_values_;
+  float *const own_factors_, *const own_decays_;
+  int stage_;
   // Where this lane's next results go.
   BFloat16 *result_, *part_;
   Checkpoint* checkpoint_;

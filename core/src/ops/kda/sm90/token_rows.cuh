@@ -33,6 +33,20 @@ using Matrix = hopper::Panels<BFloat16, Rows, kSize>;
 
 #if POLYKERN_HOPPER
 
+/// The piece of a panel's row whose number differs from this one's in these bits.
+template <class T>
+__device__ __forceinline__ T* beside(T* piece, int bits) {
+  return static_cast<T*>(hopper::shared_pointer(hopper::shared_address(piece) ^ bits * 16));
+}
+
+/// This lane's run in one channel of floats, which it starts at `first` in a panel.
+template <int Count, class Body>
+__device__ __forceinline__ void for_each_float(float* first, const Body& body) {
+  float* const second = beside(first, 1) + hopper::kPanelRowBytes / sizeof(float);
+#pragma unroll
+  for (int t = 0; t < Count; ++t) body(t, (t % 2 ? second : first)[t / 2 * 2 * hopper::kPanelRowBytes]);
+}
+
 /// A thread's share of a matrix whose rows have `Across` pieces of 16 bytes: one piece in rows that
 /// are a multiple of 8 apart, and so have the same swizzle.
 template <class Order, int Threads, int Across = 16>
@@ -59,7 +73,7 @@ struct RowPieces {
     for (int down = 0; down < Order::kRows; down += kDown) {
       const int later = Order::token(down);
       hopper::start_row_copy(static_cast<char*>(shared) + down * RowBytes,
-                             later ? moved(global, later, pitch) : global,
+                             moved(global, later, pitch),
                              token() + later < tokens);
     }
   }
@@ -75,24 +89,22 @@ struct RowPieces {
   }
 };
 
-/// Eight tokens of this lane's run, from the 32 rows at `top`, in one of the 8 channels at `left`.
-template <class Rows>
-__device__ __forceinline__ void load_run(Rows& rows, int top, int left, float* values) {
+// A tile with a row for each of 8 channels has eight tokens of each lane's run. Lane i passes those
+// channels' address in row i of the 32.
+
+__device__ __forceinline__ void load_run(const void* own_row, float* values) {
   TileWords words;
-  load_matrix<true>(words, [&](int lane) { return rows.at(top + lane, left); });
+  load_matrix<true>(words, [&](int) { return own_row; });
 #pragma unroll
   for (int i = 0; i < 4; ++i) unpack_pair<BFloat16>(words[i], values + 2 * i);
 }
 
-template <class Rows>
-__device__ __forceinline__ void store_run(Rows& rows, int top, int left, const float* values) {
-  hopper::store_transposed_matrix(rows.at(top + tile_lane(), left),
-                                  Part::of({{values[0], values[1], values[2], values[3], values[4],
-                                             values[5], values[6], values[7]}})
-                                      .words);
+__device__ __forceinline__ void store_run(void* own_row, const float* values) {
+  TileWords words;
+  pack_pairs(true, values, words);
+  hopper::store_transposed_matrix(own_row, words);
 }
 
-/// In two parts, at this lane's rows of two matrices.
 __device__ __forceinline__ void store_split_run(void* high, void* low, const Accumulator& run) {
   const SplitTile parts = SplitTile::of(run);
   hopper::store_transposed_matrix(high, parts.high.words);
