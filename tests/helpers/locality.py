@@ -44,13 +44,14 @@ def check_each_output_is_right_for_its_own_size(case, driver):
     assert errors.max() <= 5e-2
 
 
-def check_later_tokens_leave_earlier_outputs_alone(per_head, dtype, driver):
-    case = Case(kda.KDA, "causal", kda.inputs(1, 70, per_head=per_head, gate="softplus"))
+def check_later_tokens_leave_earlier_outputs_alone(per_head, dtype, driver, size=32, kept=21):
+    build = kda.inputs(1, 70, sizes=(size, size), per_head=per_head, gate="softplus")
+    case = Case(kda.KDA, "causal", build)
     arguments = arguments_of(case, driver, dtype)
-    expected = pk.kda(**arguments).out[:, :21]
+    expected = pk.kda(**arguments).out[:, :kept]
     large = 1e4 if dtype == "float16" else 1e15
     for change in (lambda x: x * large, lambda x: x / large, lambda x: x[:, :1]):
         changed = {name: arguments[name].clone() for name in ("q", "k", "v", "g", "beta")}
         for x in changed.values():
-            x[:, 21:] = change(x[:, 21:])
-        assert torch.equal(pk.kda(**arguments | changed).out[:, :21], expected)
+            x[:, kept:] = change(x[:, kept:])
+        assert torch.equal(pk.kda(**arguments | changed).out[:, :kept], expected)

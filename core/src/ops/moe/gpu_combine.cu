@@ -12,7 +12,7 @@ namespace {
 struct Forward : Combination {
   gpu::WideDivisor packs;
   Faults faults;
-  bool starts_early;  // It saves a small grid time, and costs each block of a large one some.
+  bool starts_early;  // Only a grid of one wave has a launch worth hiding.
 };
 
 template <class T, int Width>

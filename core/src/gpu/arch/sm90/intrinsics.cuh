@@ -230,8 +230,9 @@ __device__ __forceinline__ uint32_t move_matrix(uint32_t word) {
   return word;
 }
 
-/// The same address in shared memory, kept in a register. ptxas would otherwise work it out again at
-/// many uses, from special registers that take tens of cycles to read. The whole warp calls this.
+/// The same address in shared memory, kept in a register. ptxas would otherwise work it out again
+/// at many uses, from special registers that take tens of cycles to read. The whole warp calls
+/// this.
 template <class T>
 __device__ __forceinline__ T* hold(T* shared, int lane = threadIdx.x % 32) {
   return static_cast<T*>(shared_pointer(shuffle(shared_address(shared), lane)));

@@ -3,16 +3,12 @@
 #pragma once
 
 #include "math/reductions.cuh"
+#include "ops/experts/gpu/blocks.cuh"
 #include "ops/experts/gpu/pieces.cuh"
 
 namespace polykern::experts {
 
 constexpr int kThreads = 128;
-
-/// Rows of one expert.
-struct Block {
-  int expert, first, count;
-};
 
 /// With the layouts of its rows. Where gates come before ups, a layout is that of either half.
 struct LaidOutProduct : Product {

@@ -6,6 +6,7 @@
 #include "gemm/gpu/tile_order.cuh"
 #include "gpu/runtime/launch.cuh"
 #include "gpu/tile/gemm.cuh"
+#include "ops/experts/gpu/blocks.cuh"
 #include "ops/experts/gpu/stack_loaders.cuh"
 
 namespace polykern::experts {
@@ -48,28 +49,6 @@ struct Tiling {
     Padded<float, kTeamRows, kColumns> results;
   };
 };
-
-/// The tile of this number, counting through the groups. It has no rows if there are fewer.
-__device__ __forceinline__ Block find_block(const Groups& groups, int height, int number) {
-  __shared__ Block found;
-  if (threadIdx.x == 0) found = {};
-  const int each = ceil_div(groups.count, kThreads), first = threadIdx.x * each;
-  const int end = lesser(first + each, groups.count);
-  const auto tiles_of = [&](int expert) {
-    return (groups.offsets[expert + 1] - groups.offsets[expert] + height - 1) / height;
-  };
-  int own = 0;
-  for (int expert = first; expert < end; ++expert) own += tiles_of(expert);
-  number -= sum_before(own);
-  if (number >= 0 && number < own) {
-    int expert = first;
-    while (number >= tiles_of(expert)) number -= tiles_of(expert++);
-    const int top = groups.offsets[expert] + number * height;
-    found = {expert, top, lesser(height, groups.offsets[expert + 1] - top)};
-  }
-  __syncthreads();
-  return found;
-}
 
 template <class Tiles>
 __global__ void __launch_bounds__(kThreads, 2)

@@ -4,6 +4,7 @@
 #include "gpu/tile/rows.cuh"
 #include "math/scalar_math.cuh"
 #include "ops/experts/gating.h"
+#include "ops/experts/gpu/blocks.cuh"
 #include "ops/linear/gpu/strip.cuh"
 
 namespace polykern::experts {
@@ -18,38 +19,6 @@ struct Work : Product {
   int strips;
 };
 
-struct Block {
-  int expert, first, count;
-};
-
-/// The block of this number, counting through the groups. Each team finds it for itself.
-__device__ __forceinline__ Block find_block(const Groups& groups, int number) {
-  const int each = (groups.count + kTileLanes - 1) / kTileLanes;
-  const int first = tile_lane() * each, end = lesser(first + each, groups.count);
-  const auto blocks_of = [&](int expert) {
-    return (groups.offsets[expert + 1] - groups.offsets[expert] + kTokens - 1) / kTokens;
-  };
-  int own = 0;
-#pragma unroll 4
-  for (int expert = first; expert < end; ++expert) own += blocks_of(expert);
-#pragma unroll
-  for (int bit = 1, sum = own; bit < kTileLanes; bit *= 2) {
-    const int other = team_shuffle(sum, tile_lane() ^ bit);
-    number -= tile_lane() & bit ? other : 0;
-    sum += other;
-  }
-  const bool holds = number >= 0 && number < own;
-  Block block{first};
-  if (holds) {
-    while (number >= blocks_of(block.expert)) number -= blocks_of(block.expert++);
-    block.first = groups.offsets[block.expert] + number * kTokens;
-    block.count = lesser(+kTokens, groups.offsets[block.expert + 1] - block.first);
-  }
-  const int holder = greater(lowest_lane(team_ballot(holds)), 0);
-  return {team_shuffle(block.expert, holder), team_shuffle(block.first, holder),
-          team_shuffle(block.count, holder)};
-}
-
 template <class T, int Bits, bool SmallGroups>
 __global__ void __launch_bounds__(linear::kMostTeams* kTileLanes, 1)
     multiply_strip(const POLYKERN_GRID_CONSTANT Work work) {
@@ -63,7 +32,7 @@ __global__ void __launch_bounds__(linear::kMostTeams* kTileLanes, 1)
     return work.gate.interleaved ? 2 * gate + half : half * work.width() + gate;
   };
   wait_for_last_kernel();
-  const Block block = find_block(work.groups, blockIdx.x / work.strips);
+  const Block block = find_block(work.groups, kTokens, blockIdx.x / work.strips);
   if (block.count == 0) return;
 
   const Stack& stack = work.stack;

@@ -71,7 +71,7 @@ __device__ __forceinline__ void finish_plain(const Product& pass, const Job& job
   T* to = pass.out.at<T>(job.first + top, column);
 #pragma unroll 8
   for (int row = top; row < job.count; row += kEpilogueWarps) {
-    words_at(to) = words_at(piece_of(results, row, own));
+    words_at(to) = words_at(results.at(row, own));
     to += kEpilogueWarps * pass.out.strides[0];
   }
 }
@@ -92,8 +92,8 @@ __device__ __forceinline__ void finish_gate(const Product& pass, const Job& job,
   with_gating(pass.gate, [&](const ScalarGating& gating, bool interleaved, auto) {
 #pragma unroll 1
     for (int row = top; row < job.count; row += 2 * kEpilogueWarps) {
-      const uint4 first = words_at(piece_of(results, row, from.first));
-      const uint4 second = words_at(piece_of(results, row, from.second));
+      const uint4 first = words_at(results.at(row, from.first));
+      const uint4 second = words_at(results.at(row, from.second));
       if (pass.preactivation) {
         T* const kept = static_cast<T*>(facts[row].preactivation);
         store_streaming(&words_at(kept + to.first), first);
@@ -146,7 +146,7 @@ __device__ __forceinline__ void finish_gate_backward(const Product& pass, const 
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         const int next = first + i * kEpilogueWarps, row = next < job.count ? next : top;
-        Piece<T> gates, ups, values = Piece<T>::of(words_at(piece_of(results, row, own)));
+        Piece<T> gates, ups, values = Piece<T>::of(words_at(results.at(row, own)));
         GatesAndUps<T>{Piece<T>::of(loaded[i][0]), Piece<T>::of(loaded[i][1])}.split(gates, ups,
                                                                                      interleaved);
         load(i, next + kAhead);

@@ -75,11 +75,6 @@ __device__ __forceinline__ int consumer_warp() { return uniform_warp() - 4; }
 /// Which 64 rows of the tile a consumer has.
 __device__ __forceinline__ int consumer_half() { return consumer_warp() / 4; }
 
-template <class Panel>
-__device__ __forceinline__ auto* piece_of(Panel& panels, int row, int column) {
-  return &panels.rows[column / kPanelColumns][row][column % kPanelColumns ^ row % 8 * 8];
-}
-
 /// The rows of a tensor that a producer warp gathers into a stage's panels.
 template <int Rows, int Columns, int Warps>
 class Gather {
@@ -102,8 +97,7 @@ class Gather {
     const T* const corner = static_cast<const T*>(from.elements.data) + left + column;
 #pragma unroll
     for (int i = 0; i < kOwn / kDown; ++i) {
-      start_row_copy(piece_of(to, row(i), column), moved(corner, picks_[i], pitch),
-                     picks_[i] >= least);
+      start_row_copy(to.at(row(i), column), moved(corner, picks_[i], pitch), picks_[i] >= least);
     }
   }
 

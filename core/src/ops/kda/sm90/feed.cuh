@@ -165,8 +165,7 @@ class Feed {
       sync_wave();
     } else {
 #pragma unroll
-      for (int c = 0; c < 2; ++c)
-        load_run(own_row(stage, c) + Memory::kWrite * kSlab, to[c]);
+      for (int c = 0; c < 2; ++c) load_run(own_row(stage, c) + Memory::kWrite * kSlab, to[c]);
     }
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll
@@ -221,7 +220,8 @@ class Feed {
 #pragma unroll
         for (int t = 0; t < kRun; ++t) {
           if (t % 4 == 0)
-            load_pairs<4>(own_stage.factors[kQueryFactor] + TurnOrder::first_token() + t, factors + t);
+            load_pairs<4>(own_stage.factors[kQueryFactor] + TurnOrder::first_token() + t,
+                          factors + t);
           tokens.x[t] *= factors[t];
         }
       }
@@ -231,7 +231,8 @@ class Feed {
     const int c = tile_lane() % 2;
     const float decay = Math::lasting_decay(
         (c ? wholes[1] : wholes[0]) * std::numbers::ln2_v<float>, number + course_.chunk_at(turn));
-    if (tile_lane() % 4 < 2) own_stage.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
+    if (tile_lane() % 4 < 2)
+      own_stage.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
   }
 
   const Job& job_;

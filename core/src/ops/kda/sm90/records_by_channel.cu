@@ -139,7 +139,8 @@ class TurnGrams {
     }
 #pragma unroll
     for (int n = 0; n < 2 * kReaders; ++n)
-      load_run(slice.readers.at(tile_lane(), n % 2 * kSweep + left + n / 2 * 8), tokens[n / 2][n % 2]);
+      load_run(slice.readers.at(tile_lane(), n % 2 * kSweep + left + n / 2 * 8),
+               tokens[n / 2][n % 2]);
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const Gates<1> own(rate, memory_.biases + first + 8 * c + tile_row(0));

@@ -44,7 +44,8 @@ template <int Count, class Body>
 __device__ __forceinline__ void for_each_float(float* first, const Body& body) {
   float* const second = beside(first, 1) + hopper::kPanelRowBytes / sizeof(float);
 #pragma unroll
-  for (int t = 0; t < Count; ++t) body(t, (t % 2 ? second : first)[t / 2 * 2 * hopper::kPanelRowBytes]);
+  for (int t = 0; t < Count; ++t)
+    body(t, (t % 2 ? second : first)[t / 2 * 2 * hopper::kPanelRowBytes]);
 }
 
 /// A thread's share of a matrix whose rows have `Across` pieces of 16 bytes: one piece in rows that
@@ -73,8 +74,7 @@ struct RowPieces {
     for (int down = 0; down < Order::kRows; down += kDown) {
       const int later = Order::token(down);
       hopper::start_row_copy(static_cast<char*>(shared) + down * RowBytes,
-                             moved(global, later, pitch),
-                             token() + later < tokens);
+                             moved(global, later, pitch), token() + later < tokens);
     }
   }
 
