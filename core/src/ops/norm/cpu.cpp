@@ -101,13 +101,24 @@ template <class R>
 void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* grad, R* other,
                   R* grad_weight, R* grad_bias) {
   const int size = pass.x.size;
-  read_row(pass.x, row, 0, size, x), read_row(pass.grad_y, row, 0, size, grad);
-  const Moments<R> moments(pass, x);
+  const auto source = [&](const auto& rows, R* scratch) -> const R* {
+    if (const R* direct = whole_vectors<R>(rows, row)) return direct;
+    return read_row(rows, row, 0, size, scratch), scratch;
+  };
+  const auto upcoming = [&](const auto& rows) -> const R* {
+    const R* next = whole_vectors<R>(rows, lesser(row + 1, rows.count - 1));
+    return next ? next : x;
+  };
+  const R *const given_x = source(pass.x, x), *const given_grad = source(pass.grad_y, grad);
+  // The next rows are fetched while this one is worked on.
+  const R *const next_x = upcoming(pass.x), *const next_grad = upcoming(pass.grad_y);
+  const Moments<R> moments(pass, given_x);
   const bool gated = bool(pass.gate), centered = pass.centered, added = bool(pass.grad_total);
   if (gated) read_row(pass.gate, row, 0, size, other);
   for (int i = 0; i < size; i += kLanes<R>) {
-    const Vec<R> normal = moments.normal(x + i);
-    Vec<R> g = load(grad + i);
+    __builtin_prefetch(next_x + i, 0, 2);
+    const Vec<R> normal = moments.normal(given_x + i);
+    Vec<R> g = load(given_grad + i);
     if (gated) {
       const auto [value, slope] = activated(pass, other + i);
       store(other + i, g * normal * load(scale + i) * slope);
@@ -120,12 +131,15 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   if (pass.grad_gate) write_row(pass.grad_gate, row, 0, size, other);
   const R along = dot(grad, x, size) / size, mean = centered ? sum(grad, size) / size : 0;
   if (added) read_row(pass.grad_total, row, 0, size, other);
+  R* const direct = whole_vectors<R>(pass.grad_x, row);
+  R* const to = direct ? direct : grad;
   for (int i = 0; i < size; i += kLanes<R>) {
+    __builtin_prefetch(next_grad + i, 0, 2);
     const Vec<R> result = (load(grad + i) - mean - load(x + i) * along) * moments.factor;
-    store(grad + i, added ? result + load(other + i) : result);
+    store(to + i, added ? result + load(other + i) : result);
   }
-  write_row(pass.grad_x, row, 0, size, grad);
-  if (pass.grad_residual) write_row(pass.grad_residual, row, 0, size, grad);
+  if (!direct) write_row(pass.grad_x, row, 0, size, grad);
+  if (pass.grad_residual) write_row(pass.grad_residual, row, 0, size, to);
 }
 
 }  // namespace

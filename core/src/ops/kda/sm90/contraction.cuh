@@ -8,9 +8,10 @@
 
 namespace polykern::kda::sm90 {
 
-/// Each of the 64 tokens' dO, and the two parts of its E and of its U.
+/// Each of the 64 tokens' dO, E and U. Those two have each tile's high part and then its low one.
 struct Operands {
-  Matrix<kStretch> grad_out, residuals[kDirections][2];
+  Matrix<kStretch> grad_out;
+  hopper::Panels<BFloat16, kStretch, 2 * kSize> residuals[kDirections];
 };
 
 /// One stretch of one value head.
@@ -27,7 +28,7 @@ struct alignas(16) Task {
 /// Each of eight warps has 16 key channels of the first three, and 16 rows of the dots. Those are
 /// dA in the first warpgroup and dP in the second.
 struct Sums {
-  Tiles reads[kReaders], writes, dots;
+  Tiles reads[kReaders], writes, dots = {};
   /// This lane's terms of diag(S G^T), for its two channels.
   float through[2] = {};
 
@@ -38,26 +39,33 @@ struct Sums {
     for (int direction = 0; direction < kDirections; ++direction)
       load_states(job, task, direction, warp, states[direction]);
 
-    const auto add = [&](Tiles& acc, const auto& left, Matrix<kStretch>& right, int step,
-                         bool adds = true) {
-      hopper::wgmma<BFloat16, kStretchChunks>(acc, left,
-                                              right.k_major() + right.k_major_offset(step), adds);
+    const auto at = [](const auto& rows, int step) {
+      return rows.k_major() + rows.k_major_offset(step);
     };
-    auto &residuals = operands.residuals[kForward], &grads = operands.residuals[kReverse];
+    const auto &residuals = operands.residuals[kForward], &grads = operands.residuals[kReverse];
+    const auto add = [](Tiles& acc, const auto& left, hopper::Operand<false> right, bool adds) {
+      hopper::wgmma<BFloat16, kStretchChunks>(acc, left, right, adds);
+    };
+    // This loop stays rolled, since the kernels only just fit the instruction cache.
     const bool keys = warp < kStretchChunks;
-    const auto readers = (keys ? grads[0] : operands.grad_out).k_major();
-    Products::begin();
-#pragma unroll
-    for (int n = 0; n < 2 * kSizeTiles; ++n)
-      add(dots, readers + grads[0].k_major_offset(n / 2), residuals[n % 2], n / 2, n > 0);
-    Products::group();
-    if (keys) {
+    Products::pin(dots);
+#pragma unroll 1
+    for (int step = 0; step < kSizeTiles; ++step) {
+      const auto high = keys ? at(grads, 2 * step) : at(operands.grad_out, step);
+      const auto right = at(residuals, 2 * step);
       Products::begin();
-#pragma unroll
-      for (int step = 0; step < kSizeTiles; ++step)
-        add(dots, grads[1].k_major() + grads[1].k_major_offset(step), residuals[0], step);
+      add(dots, high, right, true), add(dots, high, right + kTile * sizeof(BFloat16), true);
       Products::group();
     }
+#pragma unroll 1
+    for (int step = 0; step < (keys ? kSizeTiles : 0); ++step) {
+      Products::begin();
+      add(dots, at(grads, 2 * step + 1), at(residuals, 2 * step), true);
+      Products::group();
+    }
+#pragma unroll
+    for (int n = 0; n < kDirections * kSizeTiles; ++n)
+      transpose(states[n / kSizeTiles][n % kSizeTiles]);
     Products::wait();
     Products::pin(dots);
 
@@ -66,11 +74,12 @@ struct Sums {
     Products::begin();
 #pragma unroll
     for (int step = 0; step < kSizeTiles; ++step) {
-      add(reads[kQueries], states[kForward][step].words, operands.grad_out, step, step > 0);
+      const TileWords &state = states[kForward][step].words, &grad = states[kReverse][step].words;
+      add(reads[kQueries], state, at(operands.grad_out, step), step > 0);
 #pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        add(reads[kKeys], states[kForward][step].words, grads[part], step, step + part > 0);
-        add(writes, states[kReverse][step].words, residuals[part], step, step + part > 0);
+      for (int part = 2 * step; part < 2 * step + 2; ++part) {
+        add(reads[kKeys], state, at(grads, part), part > 0);
+        add(writes, grad, at(residuals, part), part > 0);
       }
     }
     Products::group(), Products::wait();
@@ -78,6 +87,12 @@ struct Sums {
   }
 
  private:
+  __device__ __forceinline__ static void transpose(Part& tile) {
+    const auto block = [&](int i) { return hopper::move_matrix(tile.words[i]); };
+    tile = {{block(0), block(2), block(1), block(3)}};
+  }
+
+  /// With a row for each value.
   __device__ __forceinline__ static void load_states(const Job& job, const Task& task,
                                                      int direction, int warp,
                                                      Part (&to)[kSizeTiles]) {
@@ -90,7 +105,7 @@ struct Sums {
       return;
     }
     const StateView given = job.given(task.sequence, task.head, direction);
-    const StateView state = given.from(warp * kTile + tile_row(0), tile_column(0));
+    const StateView state = given.from(warp * kTile + tile_column(0), tile_row(0));
 #pragma unroll
     for (int step = 0; step < kSizeTiles; ++step) to[step] = {};
     // Each turn moves the parts down by one, so that the loop need not be unrolled.
@@ -100,9 +115,9 @@ struct Sums {
       for (int i = 1; i < kSizeTiles; ++i) to[i - 1] = to[i];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float* pair = state.data + i % 2 * 8 * state.key_pitch +
-                            (step * kTile + i / 2 * 8) * state.value_pitch;
-        to[kSizeTiles - 1].words[i] = pack_pair<BFloat16>(pair[0], pair[state.value_pitch]);
+        const float* pair = state.data + i / 2 * 8 * state.key_pitch +
+                            (step * kTile + i % 2 * 8) * state.value_pitch;
+        to[kSizeTiles - 1].words[i] = pack_pair<BFloat16>(pair[0], pair[state.key_pitch]);
       }
     }
   }

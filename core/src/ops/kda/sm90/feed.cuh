@@ -2,6 +2,7 @@
 // gate for each channel they then build Q, K and W in place, each warp for 16 channels.
 #pragma once
 
+#include "ops/kda/gpu/tensor_cores/head_gate.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 #include "ops/kda/gpu/tensor_cores/routes.cuh"
 #include "ops/kda/sm90/token_rows.cuh"
@@ -31,8 +32,12 @@ struct ScanMemory {
   };
 
   Stage stages[kStages];
-  /// Each consumer warp's results pass through here, to leave 16 bytes at a time.
-  Padded<BFloat16, kTurn, 3 * kTile> results[kMostSlabs * kSlabTiles];
+  /// Each consumer warp's results pass through here, which turns them into rows of tokens.
+  union alignas(128) {
+    Padded<BFloat16, kTurn, kTile> out;
+    Residual residuals[kTurn];
+  } results[kMostSlabs * kSlabTiles];
+  uint64_t copied[kStages];  // mbarriers, for the producers that build.
   hopper::Pipeline<kStages> pipeline;
   uint32_t drawn;
 
@@ -44,13 +49,20 @@ struct ScanMemory {
 };
 
 #if POLYKERN_HOPPER
-template <bool Raw, bool Outputs>
+/// `Wide` gates are float32.
+template <bool Raw, bool Outputs, KdaGate Gate = kKdaGateLog, bool Wide = false>
 class Feed {
   using Memory = ScanMemory<Raw, Outputs>;
   using Stage = typename Memory::Stage;
   static constexpr int kThreads = Memory::kProducerThreads, kWarps = kThreads / kTileLanes;
   static constexpr int kAhead = Memory::kStages - 1, kRun = TurnOrder::kRun;
   using Pieces = RowPieces<TurnOrder, kThreads>;
+
+  /// Where this thread's next copies of one tensor come from.
+  struct Source {
+    const char* next;
+    int pitch;
+  };
 
  public:
   __device__ __forceinline__ Feed(const Job& job, const Route& route, Memory& memory)
@@ -61,8 +73,9 @@ class Feed {
         warp_(uniform_team() % kWarps),
         q_(source(job.q, route.head / job.group)),
         k_(source(job.k, route.head / job.group)),
-        g_(source(job.g, route.head, gate_bytes())),
-        values_(source(values(), route.head) + route.first_slab * kSlab * sizeof(BFloat16)) {
+        g_(source(job.g, route.head, Wide ? 4 : 2)),
+        values_(source(ahead() ? job.v : job.grads.out, route.head)) {
+    values_.next += route.first_slab * kSlab * sizeof(BFloat16);
     const int64_t token = job.token_at(route.leg.row, course_.step_at(0));
     const int which = warp_ % 4 >= kReadFactor && !ahead() ? warp_ % 4 + 2 : warp_ % 4;
     column_ = job.column(route.head, warp_, token + TurnOrder::token(tile_lane()));
@@ -79,22 +92,27 @@ class Feed {
   __device__ __forceinline__ void run(uint32_t& fill) {
     if constexpr (!Raw)
       gates_ = {job_, GateParameters<2>(job_, route_.head, warp_ * kTile + tile_row(0), 8)};
+    const int short_turn = course_.last_tokens == kTurn ? -1 : course_.chunk_at(course_.chunks - 1);
 #pragma unroll 1
     for (int turn = -kAhead; turn < course_.chunks; ++turn) {
       if (turn >= 0) {
-        wait_for_copies<kAhead - 1>();
-        if constexpr (!Raw) {
-          hopper::named_barrier_sync(1, kThreads);
-          build(turn, (fill + turn) % Memory::kStages);
+        const uint32_t own = fill + turn, stage = own % Memory::kStages;
+        if constexpr (Raw) {
+          wait_for_copies<kAhead - 1>();
+        } else {
+          hopper::mbarrier_wait(memory_.copied[stage], own / Memory::kStages % 2);
+          turn == short_turn ? build<false>(turn, stage) : build<true>(turn, stage);
         }
         hopper::fence_async_proxy();
-        hopper::arrive(memory_.pipeline.full_barrier(fill + turn));
+        hopper::arrive(memory_.pipeline.full_barrier(own));
       }
       if (const int next = turn + kAhead; next < course_.chunks) {
+        const int stage = (fill + next) % Memory::kStages;
         memory_.pipeline.producer_acquire(fill + next);
-        fetch((fill + next) % Memory::kStages, course_.tokens_at(next));
+        next == short_turn ? fetch<false>(stage) : fetch<true>(stage);
+        if constexpr (!Raw) hopper::arrive_after_copies(memory_.copied[stage]);
       }
-      group_copies();
+      if constexpr (Raw) group_copies();
     }
     fill += course_.chunks;
   }
@@ -102,13 +120,10 @@ class Feed {
  private:
   __device__ __forceinline__ bool ahead() const { return Outputs || route_.way == kForward; }
   __device__ __forceinline__ bool reads_query() const { return Outputs || !ahead(); }
-  __device__ __forceinline__ int gate_bytes() const { return job_.has_wide_gates() ? 4 : 2; }
-  __device__ __forceinline__ const Strided<4>& values() const {
-    return ahead() ? job_.v : job_.grads.out;
-  }
-  __device__ __forceinline__ const char* source(const Strided<4>& tensor, int head,
-                                                int bytes = 2) const {
-    return Pieces::in(tensor, route_.leg.row, course_.step_at(0), head, bytes);
+  __device__ __forceinline__ Source source(const Strided<4>& tensor, int head,
+                                           int bytes = 2) const {
+    return {Pieces::in(tensor, route_.leg.row, course_.step_at(0), head, bytes),
+            pitch_of(tensor, bytes)};
   }
 
   /// Of the operands, in the first or the second 8 of this warp's channels.
@@ -116,30 +131,31 @@ class Feed {
     return beside(Memory::in_stage(stage, own_row_), c);
   }
 
-  /// The turns come in order.
-  __device__ __forceinline__ void fetch(int stage, int tokens) {
+  /// The turns come in order. Only a sequence's last may not be `Whole`.
+  template <bool Whole>
+  __device__ __forceinline__ void fetch(int stage) {
     Stage& to = memory_.stages[stage];
-    const int move = ahead() ? kTurn : -kTurn, row = Pieces::row(), piece = Pieces::piece();
-    const auto copy = [&](void* own, const char*& from, int pitch, int present) {
-      Pieces::fetch(own, from, pitch, present);
-      from = moved(from, move, pitch);
+    const int move = ahead() ? kTurn : -kTurn, tokens = Whole ? INT32_MAX : course_.last_tokens;
+    const auto copy = [&](void* own, Source& from, int present) {
+      Pieces::fetch(own, from.next, from.pitch, present);
+      from.next = moved(from.next, move, from.pitch);
     };
     BFloat16* const operands = Memory::in_stage(stage, operand_piece_);
-    copy(operands + Memory::kKey * kSlab, k_, pitch_of(job_.k), tokens);
-    if (reads_query()) copy(operands + Memory::kQuery * kSlab, q_, pitch_of(job_.q), tokens);
-    if (!Raw && job_.has_wide_gates()) {
+    copy(operands + Memory::kKey * kSlab, k_, tokens);
+    if (reads_query()) copy(operands + Memory::kQuery * kSlab, q_, tokens);
+    if constexpr (Wide) {
       // A warp's gates lie where it will write the two parts of W.
-      const int top = Memory::kWrite + piece / 2 % 2 * kTurn + row;
-      const int left = piece / 4 * kTile + piece % 2 * 8;
-      BFloat16* const gates = to.operands.at(top, left);
-      Pieces::fetch(gates + to.operands.kPanelBytes / 2, g_ + 256, pitch_of(job_.g, 4), tokens);
-      copy(gates, g_, pitch_of(job_.g, 4), tokens);
-    } else if (!Raw) {
-      copy(operands + Memory::kWrite * kSlab, g_, pitch_of(job_.g), tokens);
+      const int piece = Pieces::piece(), top = Memory::kWrite + piece / 2 % 2 * kTurn;
+      BFloat16* const gates =
+          to.operands.at(top + Pieces::row(), piece / 4 * kTile + piece % 2 * 8);
+      Pieces::fetch(gates + to.operands.kPanelBytes / 2, g_.next + 256, g_.pitch, tokens);
+      copy(gates, g_, tokens);
+    } else if constexpr (!Raw) {
+      copy(operands + Memory::kWrite * kSlab, g_, tokens);
     }
-    if (piece < 8 * job_.slabs) {
-      copy(Memory::in_stage(stage, value_piece_), values_, pitch_of(values()),
-           route_.first_slab < kMostSlabs ? tokens : 0);
+    if (job_.slabs == kMostSlabs || Pieces::piece() < 8) {
+      copy(Memory::in_stage(stage, value_piece_), values_,
+           Outputs || route_.first_slab < kMostSlabs ? tokens : 0);
     }
 #pragma unroll
     for (int first = 0; first < kColumnPieces; first += kWarps) {
@@ -154,85 +170,88 @@ class Feed {
     column_ += move, factor_ += move;
   }
 
-  __device__ __forceinline__ void read_log2_decays(int stage, int tokens,
-                                                   float (&to)[2][kRun]) const {
-    if (job_.has_wide_gates()) {
-      auto* first = reinterpret_cast<float*>(memory_.stages[stage].operands.at(
-          Memory::kWrite + TurnOrder::own_row(0), warp_ * kTile + 2 * tile_row(0)));
-#pragma unroll
-      for (int c = 0; c < 2; ++c)
-        for_each_float<kRun>(first + c * kTurn * kSlab / 2, [&](int t, float x) { to[c][t] = x; });
-      sync_wave();
-    } else {
-#pragma unroll
-      for (int c = 0; c < 2; ++c) load_run(own_row(stage, c) + Memory::kWrite * kSlab, to[c]);
-    }
-    with_gate(job_.gate, [&](auto gate) {
-#pragma unroll
-      for (int n = 0; n < 2 * kRun; ++n) {
-        float& own = to[n / kRun][n % kRun];
-        own = gates_.template log2_decay<gate()>(job_, own, n / kRun);
-      }
-    });
-    if (tokens == kTurn) return;
-#pragma unroll
-    for (int n = 0; n < 2 * kRun; ++n) {
-      if (TurnOrder::first_token() + n % kRun >= tokens) to[n / kRun][n % kRun] = 0;
-    }
-  }
-
-  /// In reverse Q takes its factor, so that dO can meet it unsplit.
-  __device__ __forceinline__ void build(int turn, int stage) const {
-    Stage& own_stage = memory_.stages[stage];
-    float logs[2][kRun], wholes[2];
-    read_log2_decays(stage, course_.tokens_at(turn), logs);
+  __device__ __forceinline__ void read_gates(int stage, float (&to)[2][kRun]) const {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const float* own = logs[c];
-      const float sum =
-          ((own[0] + own[1]) + (own[2] + own[3])) + ((own[4] + own[5]) + (own[6] + own[7]));
-      const float beside = shuffle_xor(sum, 1), across = shuffle_xor(sum + beside, 2);
-      const bool odd = tile_lane() & 1, late = tile_lane() & 2;
-      float before = fast_exp2((odd ? beside : 0) + (late ? across : 0));
-      float after = fast_exp2((odd ? 0 : beside) + (late ? 0 : across));
-      wholes[c] = (sum + beside) + across;
-
-      Accumulator since_start, to_end, tokens;
-#pragma unroll
-      for (int t = 0; t < kRun; ++t) {
-        since_start.x[t] = before *= fast_exp2(own[t]);
-        to_end.x[kRun - 1 - t] = after, after *= fast_exp2(own[kRun - 1 - t]);
+      if constexpr (Wide) {
+        BFloat16* const first = memory_.stages[stage].operands.at(
+            Memory::kWrite + TurnOrder::own_row(0), warp_ * kTile + 2 * tile_row(0));
+        for_each_float<kRun>(reinterpret_cast<float*>(first + c * kTurn * kSlab),
+                             [&](int t, float gate) { to[c][t] = gate; });
+      } else {
+        load_run(own_row(stage, c) + Memory::kWrite * kSlab, to[c]);
       }
-      BFloat16* const to = own_row(stage, c);
-      const auto store = [&](const Accumulator& decays, int high, int low) {
-        Accumulator product;
-#pragma unroll
-        for (int t = 0; t < kRun; ++t) product.x[t] = tokens.x[t] * decays.x[t];
-        store_split_run(to + high * kSlab, to + low * kSlab, product);
-      };
-      load_run(to + Memory::kKey * kSlab, tokens.x);
-      store(to_end, Memory::kWrite, Memory::kWriteLow);
-      store(since_start, Memory::kKey, Memory::kKey + Memory::kLow);
-      if (!reads_query()) continue;
-      load_run(to + Memory::kQuery * kSlab, tokens.x);
-      if constexpr (!Outputs) {
-        float factors[kRun];
-#pragma unroll
-        for (int t = 0; t < kRun; ++t) {
-          if (t % 4 == 0)
-            load_pairs<4>(own_stage.factors[kQueryFactor] + TurnOrder::first_token() + t,
-                          factors + t);
-          tokens.x[t] *= factors[t];
-        }
-      }
-      store(since_start, Memory::kQuery, Memory::kQuery + Memory::kLow);
     }
+    if constexpr (Wide) sync_wave();
+  }
+
+  /// One channel's decays in this lane's run, from the turn's start and to its end. Returns the
+  /// base-2 logarithm of the turn's.
+  template <bool Whole>
+  __device__ __forceinline__ float find_decays(float (&gates)[kRun], int c,
+                                               Accumulator& since_start,
+                                               Accumulator& to_end) const {
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      gates[t] = gates_.template log2_decay<Gate>(job_, gates[t], c);
+      if (!Whole && TurnOrder::first_token() + t >= course_.last_tokens) gates[t] = 0;
+    }
+    const float sum = ((gates[0] + gates[1]) + (gates[2] + gates[3])) +
+                      ((gates[4] + gates[5]) + (gates[6] + gates[7]));
+    const RunningLogs runs = sum_logs<kTurn / kRun>(sum);
+    float before = fast_exp2(runs.before), after = fast_exp2(runs.after);
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      since_start.x[t] = before *= fast_exp2(gates[t]);
+      to_end.x[kRun - 1 - t] = after, after *= fast_exp2(gates[kRun - 1 - t]);
+    }
+    return runs.whole;
+  }
+
+  /// It has no branch before Q, so that one channel's gates overlap the other's products. In
+  /// reverse Q takes its factor, so that dO can meet it unsplit.
+  template <bool Whole>
+  __device__ __forceinline__ void build(int turn, int stage) const {
+    float gates[2][kRun], wholes[2];
+    Accumulator since_start[2], to_end, tokens;
+    const auto store = [&](int c, const Accumulator& decays, int high, int low) {
+      Accumulator product;
+#pragma unroll
+      for (int t = 0; t < kRun; ++t) product.x[t] = tokens.x[t] * decays.x[t];
+      store_split_run(own_row(stage, c) + high * kSlab, own_row(stage, c) + low * kSlab, product);
+    };
+    // Loads can't pass stores, so each comes before those that would hold it up.
+    Part raw[2];
+    read_gates(stage, gates);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) raw[c] = load_run(own_row(stage, c) + Memory::kKey * kSlab);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      tokens = raw[c].as_accumulator();
+      raw[c] = load_run(own_row(stage, c) + Memory::kQuery * kSlab);
+      wholes[c] = find_decays<Whole>(gates[c], c, since_start[c], to_end);
+      store(c, to_end, Memory::kWrite, Memory::kWriteLow);
+      store(c, since_start[c], Memory::kKey, Memory::kKey + Memory::kLow);
+    }
+    Stage& own = memory_.stages[stage];
     const uint32_t number = (course_.begin - route_.leg.steps.begin) / kTurn;
     const int c = tile_lane() % 2;
     const float decay = Math::lasting_decay(
         (c ? wholes[1] : wholes[0]) * std::numbers::ln2_v<float>, number + course_.chunk_at(turn));
-    if (tile_lane() % 4 < 2)
-      own_stage.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
+    if (tile_lane() % 4 < 2) own.decays[decay_place(warp_ * kTile + 8 * c + tile_row(0))] = decay;
+    if (!reads_query()) return;
+
+    float factors[kRun];
+#pragma unroll
+    for (int t = 0; t < kRun && !Outputs; t += 4)
+      load_pairs<4>(own.factors[kQueryFactor] + TurnOrder::first_token() + t, factors + t);
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      tokens = raw[c].as_accumulator();
+#pragma unroll
+      for (int t = 0; t < kRun && !Outputs; ++t) tokens.x[t] *= factors[t];
+      store(c, since_start[c], Memory::kQuery, Memory::kQuery + Memory::kLow);
+    }
   }
 
   const Job& job_;
@@ -240,8 +259,7 @@ class Feed {
   Memory& memory_;
   const Course<kTurn> course_;
   const int warp_;
-  // Where this thread's next copies come from.
-  const char *q_, *k_, *g_, *values_;
+  Source q_, k_, g_, values_;
   const uint4* column_;
   const float* factor_;
   // In the first stage.

@@ -165,6 +165,8 @@ class Mover {
     if (member == 0) prefetch_rows(job_.k, item, true), prefetch_rows(job_.q, item, true);
     if (!job_.gate_per_head) prefetch_rows(job_.g, item, false);
     publish(memory_.operands_pipeline);
+    sync_movers();
+    write_grad_v(item, own.scales.betas);
 
     write_last_task();
     if (member == 0) {
@@ -186,12 +188,41 @@ class Mover {
     OperandPieces::fetch(own_piece<OperandPieces>(memory_.operands.grad_out),
                          OperandPieces::in(grad_out, item.row, item.step, item.head),
                          pitch_of(grad_out), item.tokens);
+    // A panel's row has two tiles.
+    const int piece = thread() % 8, row = thread() / 8;
+    const int64_t pitch = 2 * job_.tokens() * sizeof(Residual);
+    const auto* from =
+        reinterpret_cast<const char*>(job_.part(item.head, kForward, piece / 4, item.token));
+    BFloat16* to = memory_.operands.residuals[kForward].at(row, 8 * piece);
 #pragma unroll 1
-    for (int n = 0; n < 2 * kDirections; ++n) {
-      const BFloat16* from = job_.part(item.head, n / 2, item.token + OperandPieces::token()) +
-                             n % 2 * kSize + 8 * OperandPieces::piece();
-      OperandPieces::fetch(own_piece<OperandPieces>(memory_.operands.residuals[n / 2][n % 2]),
-                           reinterpret_cast<const char*>(from), kPartsPitch, item.tokens);
+    for (int panel = 0; panel < kDirections * kSizeTiles / 2;
+         ++panel, from += pitch, to += kStretch * kSlab) {
+#pragma unroll
+      for (int down = 0; down < kStretch; down += kMoverThreads / 8) {
+        const uint32_t token = Gate::Order::token(row) + Gate::Order::token(down);
+        start_copy(to + down * kSlab, from + 16 * (4 * token + (piece ^ token / 8) % 4),
+                   int(token) < item.tokens);
+      }
+    }
+  }
+
+  /// The gradient of v is beta U.
+  __device__ __forceinline__ void write_grad_v(const Item& item, const float* betas) const {
+    const int piece = OperandPieces::piece();
+    const BFloat16* high = memory_.operands.residuals[kReverse].at(
+        OperandPieces::row(), piece / 2 * 2 * kTile + piece % 2 * 8);
+    char* const first = OperandPieces::in(job_.grads.v, item.row, item.step, item.head);
+#pragma unroll 1
+    for (int down = 0; down < kStretch; down += OperandPieces::kDown) {
+      const int later = Gate::Order::token(down), token = OperandPieces::token() + later;
+      float parts[2][8];
+      load_pairs<8>(high + down * kSlab, parts[0]);
+      load_pairs<8>(beside(high, 2) + down * kSlab, parts[1]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) parts[0][i] = (parts[0][i] + parts[1][i]) * betas[token];
+      if (token < item.tokens)
+        store_pairs<8>(reinterpret_cast<BFloat16*>(moved(first, later, pitch_of(job_.grads.v))),
+                       parts[0]);
     }
   }
 

@@ -47,7 +47,7 @@ class HeadGates {
     const RunningLogs logs = sum_logs<kChunk>(gated.log_decay);
     if (token % kChunk == 0) to.chunk_logs[chunk] = logs.whole;
     hopper::named_barrier_sync(3, kStretch);
-    float before = logs.since_start, after = logs.to_end;
+    float before = logs.before + gated.log_decay, after = logs.after;
 #pragma unroll
     for (int other = kStretchChunks - 1; other >= 0; --other) {
       to.entering[token][other] = other < chunk ? ScalarMath::exp(before) : 0;

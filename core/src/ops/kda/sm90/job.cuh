@@ -35,11 +35,17 @@ enum Factor {
 /// A token's columns of -X and Z, as their high parts and then their low ones, interleaved.
 constexpr int kColumnPieces = 2 * 2 * kTurn / 8;
 
-/// A checkpoint's tile is the left side of a product, with a row for each key.
+/// A token's E or U in 16 values, as its high part and then its low one. The pieces change places
+/// by the token's run of 8 in its turn.
+struct alignas(16) Residual {
+  uint4 pieces[4];
+};
+
+/// A checkpoint's tile is as the scan holds it, with a row for each value.
 struct Job : tensor_cores::Job {
   uint4* columns = nullptr;   // [head, piece, token]
   float* factors = nullptr;   // [head, factor, token]
-  BFloat16* parts = nullptr;  // [head, direction, token, part, value], of E and U.
+  Residual* parts = nullptr;  // [head, direction, value tile, token]
 
   using tensor_cores::Job::Job;
 
@@ -50,11 +56,12 @@ struct Job : tensor_cores::Job {
   __device__ __forceinline__ float* factor(int head, int which, int64_t token) const {
     return factors + ((head - first_head) * kFactors + which) * tokens() + token;
   }
-  __device__ __forceinline__ BFloat16* part(int head, int direction, int64_t token) const {
-    return parts + (((head - first_head) * kDirections + direction) * tokens() + token) * 2 * kSize;
+  __device__ __forceinline__ Residual* part(int head, int direction, int tile,
+                                            int64_t token) const {
+    return parts +
+           (((head - first_head) * kDirections + direction) * kSizeTiles + tile) * tokens() + token;
   }
 };
-constexpr int kPartsPitch = 2 * kSize * sizeof(BFloat16);
 
 // The stages, in the order in which they run.
 

@@ -41,8 +41,8 @@ class TurnGrams {
       memory_.decays[token] = ScalarMath::exp(log_decay);
       const RunningLogs logs = sum_logs<kTurn>(log_decay);
       terms.raw_beta = gate.raw_beta(job_);
-      terms.since_start = ScalarMath::exp(logs.since_start);
-      terms.to_end = ScalarMath::exp(logs.to_end);
+      terms.since_start = ScalarMath::exp(logs.before + log_decay);
+      terms.to_end = ScalarMath::exp(logs.after);
       terms.whole = Math::lasting_decay(logs.whole, number_);
       sync_wave();
       decay_row();

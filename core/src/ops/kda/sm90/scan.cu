@@ -8,6 +8,21 @@ namespace {
 template <bool Raw, bool Outputs>
 constexpr int kMostThreads = kMostSlabs * kSlabThreads + ScanMemory<Raw, Outputs>::kProducerThreads;
 
+#if POLYKERN_HOPPER
+template <bool Raw, bool Outputs>
+__device__ __forceinline__ void feed(const Job& job, const Route& route,
+                                     ScanMemory<Raw, Outputs>& memory, uint32_t& fill) {
+  if constexpr (Raw) {
+    Feed<Raw, Outputs>(job, route, memory).run(fill);
+  } else {
+    with_gate(job.gate, [&](auto gate) {
+      job.has_wide_gates() ? Feed<Raw, Outputs, gate(), true>(job, route, memory).run(fill)
+                           : Feed<Raw, Outputs, gate(), false>(job, route, memory).run(fill);
+    });
+  }
+}
+#endif
+
 template <bool Raw, bool Outputs>
 __global__ void __launch_bounds__((kMostThreads<Raw, Outputs>), 1)
     scan_turns(const POLYKERN_GRID_CONSTANT Job job) {
@@ -15,7 +30,10 @@ __global__ void __launch_bounds__((kMostThreads<Raw, Outputs>), 1)
   using Memory = ScanMemory<Raw, Outputs>;
   constexpr int kProducerRegisters = Raw ? 56 : 80, kConsumerRegisters = Raw ? 224 : 176;
   Memory& memory = *hopper::held_shared<Memory>();
-  if (threadIdx.x == 0) memory.pipeline.prepare(Memory::kProducerThreads, job.slabs * kSlabThreads);
+  if (threadIdx.x == 0) {
+    memory.pipeline.prepare(Memory::kProducerThreads, job.slabs * kSlabThreads);
+    for (uint64_t& copied : memory.copied) hopper::mbarrier_init(copied, Memory::kProducerThreads);
+  }
   __syncthreads();
   uint32_t fill = 0;
   const auto take_routes = [&](const auto& body) {
@@ -23,7 +41,7 @@ __global__ void __launch_bounds__((kMostThreads<Raw, Outputs>), 1)
   };
   if (uniform_team() >= job.slabs * kSlabTiles) {
     hopper::deallocate_registers<kProducerRegisters>();
-    take_routes([&](const Route& route) { Feed<Raw, Outputs>(job, route, memory).run(fill); });
+    take_routes([&](const Route& route) { feed(job, route, memory, fill); });
   } else {
     hopper::allocate_registers<kConsumerRegisters>();
     take_routes([&](const Route& route) { Sweep<Raw, Outputs>(job, route, memory).run(fill); });

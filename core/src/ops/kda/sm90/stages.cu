@@ -9,7 +9,7 @@ static void take_memory(Job& job, Workspace& workspace) {
   take_states(job, workspace);
   job.columns = workspace.take<uint4>(entries * kColumnPieces);
   job.factors = workspace.take<float>(entries * kFactors);
-  if (job.backward) job.parts = workspace.take<BFloat16>(entries * kDirections * 2 * kSize);
+  if (job.backward) job.parts = workspace.take<Residual>(entries * kDirections * kSizeTiles);
 }
 
 static void run_stages(const Context& context, const Job& job) {

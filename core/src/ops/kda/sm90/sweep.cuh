@@ -44,22 +44,19 @@ class Sweep {
     aim();
 #pragma unroll 1
     for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
-      if (!Outputs && turn == checkpoint_turn_) keep_checkpoint();
       memory_.pipeline.consumer_wait(fill);
       stage_ = fill % Memory::kStages;
-      advance(memory_.stages[stage_], course_.tokens_at(turn));
+      advance(memory_.stages[stage_], turn);
       memory_.pipeline.consumer_release_alone(fill);
     }
     ends.stop(state_);
+    if constexpr (!Outputs) hopper::wait_for_bulk_reads();
   }
 
  private:
   __device__ __forceinline__ Direction way() const { return Outputs ? kForward : route_.way; }
   __device__ __forceinline__ bool ahead() const { return way() == kForward; }
   __device__ __forceinline__ bool keeps() const { return !Outputs && !job_.summarising; }
-  __device__ __forceinline__ const Strided<4>& result() const {
-    return Outputs ? job_.out : job_.grads.v;
-  }
   /// Of the first of the two rows of results that this lane writes half of.
   __device__ __forceinline__ static int written_token() {
     return TurnOrder::token(tile_lane() / 2);
@@ -68,28 +65,25 @@ class Sweep {
   /// Finds where the first results go, and the first turn that starts between two stretches.
   __device__ __forceinline__ void aim() {
     const Leg& leg = route_.leg;
-    const int64_t step = course_.step_at(0) + written_token();
-    const int column = column_ + tile_lane() % 2 * 8;
-    result_ = result().template at<BFloat16>(leg.row, step, route_.head, column);
-    if constexpr (Outputs) return;
-    part_ = job_.part(route_.head, way(), job_.token_at(leg.row, step)) + column;
+    const int lane = tile_lane();
+    if constexpr (Outputs) {
+      out_ = job_.out.at<BFloat16>(leg.row, course_.step_at(0) + written_token(), route_.head,
+                                   column_ + lane % 2 * 8);
+      staged_row_ = hopper::hold(memory_.results[warp_].out.at(lane % 16, lane / 16 * 8));
+      return;
+    }
+    const int token = TurnOrder::token(lane % 16);
+    staged_row_ =
+        hopper::hold(memory_.results[warp_].residuals[token].pieces + (lane / 16 ^ token / 8));
+    part_ =
+        job_.part(route_.head, way(), column_ / kTile, job_.token_at(leg.row, course_.step_at(0)));
     const int turn = leg.has_boundary(way()) ? 0 : ahead() ? 2 : (course_.chunks - 1) % 2 + 1;
     const int64_t boundary = course_.step_at(turn) + (ahead() ? 0 : kTurn);
     checkpoint_turn_ = keeps() ? turn : -1;
-    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, boundary), way()) +
-                  column_ / kTile * kSizeTiles;
-  }
-
-  __device__ __forceinline__ void keep_checkpoint() {
-#pragma unroll
-    for (int tile = 0; tile < kSizeTiles; ++tile) {
-      const Part rounded = Part::of(state_[tile]);
-      const auto block = [&](int i) { return hopper::move_matrix(rounded.words[i]); };
-      store_streaming(checkpoint_[tile].lanes + tile_lane(),
-                      uint4{block(0), block(2), block(1), block(3)});
-    }
-    checkpoint_turn_ += kStretch / kTurn;
-    checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
+    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, boundary),
+                                  way())[column_ / kTile * kSizeTiles]
+                      .lanes +
+                  lane;
   }
 
   __device__ __forceinline__ void load_factors(Factor which, Run& to) const {
@@ -109,8 +103,8 @@ class Sweep {
   }
 
   /// Starts reads = the state times the transposed operands, two tiles of keys at a time, and
-  /// decays each pair while its products run.
-  __device__ __forceinline__ void start_reads(Reads& reads, Stage& stage) {
+  /// decays each pair while its products run. The high parts are what a checkpoint keeps.
+  __device__ __forceinline__ void start_reads(Reads& reads, Stage& stage, bool keep) {
     const auto operands = stage.operands.k_major(ahead() ? Memory::kKey : Memory::kWrite);
     const float decay = Raw ? stage.decays[0] : 0;
 #pragma unroll
@@ -134,6 +128,12 @@ class Sweep {
         if constexpr (Outputs && !Raw) add(own[tile % 2].high, Memory::kLow);
       }
       Products::group();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const TileWords& w = own[i].high.words;
+        if (keep)
+          store_streaming(checkpoint_ + (first + i) * kTileLanes, uint4{w[0], w[1], w[2], w[3]});
+      }
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
@@ -177,9 +177,10 @@ class Sweep {
         state_, left.words, stage.operands.mn_major() + (row + tile * kTile) * kRowBytes);
   }
 
-  __device__ __forceinline__ void advance(Stage& stage, int tokens) {
+  __device__ __forceinline__ void advance(Stage& stage, int turn) {
     Reads reads;
-    start_reads(reads, stage);
+    const bool keep = !Outputs && turn == checkpoint_turn_;
+    start_reads(reads, stage, keep);
     Products::pin(state_);
     Part values[kTurnTiles];
     Run reading, betas, factors;
@@ -220,7 +221,12 @@ class Sweep {
     }
     Products::group();
     if (!ahead()) start_query_update(values, stage);
-    if (Outputs || keeps()) write_results(reads, betas, tokens);
+    if constexpr (Outputs) write_out(reads + kTurnTiles, course_.tokens_at(turn));
+    if (keeps()) keep_residuals(reads, course_.tokens_at(turn));
+    if (keep) {
+      checkpoint_turn_ += kStretch / kTurn;
+      checkpoint_ += (ahead() ? kTileLanes : -kTileLanes) * job_.checkpoint_pitch();
+    }
     Products::wait();
     Products::pin(state_);
   }
@@ -242,42 +248,46 @@ class Sweep {
     Products::group();
   }
 
-  /// The outputs, or the two parts of the residuals and the gradient of v, which is beta U.
-  __device__ __forceinline__ void write_results(const Reads& reads, const Run& betas, int tokens) {
-    auto& staged = memory_.results[warp_];
-    const int lane = tile_lane(), move = ahead() ? kTurn : -kTurn;
-    const auto put = [&](const Part& part, int tile, int place) {
-      const TileWords& w = part.words;
-      hopper::store_transposed_matrix(
-          staged.at(tile * kTile + lane % 16, place * kTile + lane / 16 * 8),
-          {w[0], w[2], w[1], w[3]});
-    };
-    const auto write = [&](int place, BFloat16* to, int pitch) {
+  __device__ __forceinline__ static void stage_tile(void* own_row, const Part& part) {
+    const TileWords& w = part.words;
+    hopper::store_transposed_matrix(own_row, {w[0], w[2], w[1], w[3]});
+  }
+
+  __device__ __forceinline__ void write_out(const Accumulator* tiles, int tokens) {
+    auto& staged = memory_.results[warp_].out;
+    sync_wave();
 #pragma unroll
-      for (int tile = 0; tile < kTurnTiles; ++tile) {
-        const int later = TurnOrder::token(tile * kTile);
-        const auto piece = Pack<BFloat16, 8>::load(
-            staged.at(tile * kTile + lane / 2, place * kTile + lane % 2 * 8));
-        if (written_token() + later < tokens) piece.store(moved(to, later, pitch));
-      }
-    };
+    for (int tile = 0; tile < kTurnTiles; ++tile)
+      stage_tile(static_cast<char*>(staged_row_) + tile * kTile * sizeof staged.rows[0],
+                 Part::of(tiles[tile]));
     sync_wave();
 #pragma unroll
     for (int tile = 0; tile < kTurnTiles; ++tile) {
-      if constexpr (Outputs) {
-        put(Part::of(reads[kTurnTiles + tile]), tile, 0);
-      } else {
-        const SplitTile parts = SplitTile::of(reads[tile]);
-        put(parts.high, tile, 1), put(parts.low, tile, 2);
-        if (!ahead()) put(Part::of(scaled(reads[tile], tile, betas)), tile, 0);
-      }
+      const int later = TurnOrder::token(tile * kTile);
+      const auto piece =
+          Pack<BFloat16, 8>::load(staged.at(tile * kTile + tile_lane() / 2, tile_lane() % 2 * 8));
+      if (written_token() + later < tokens) piece.store(moved(out_, later, pitch_of(job_.out)));
     }
+    out_ = moved(out_, kTurn, pitch_of(job_.out));
+  }
+
+  /// They leave in one bulk copy.
+  __device__ __forceinline__ void keep_residuals(const Accumulator* tiles, int tokens) {
+    hopper::wait_for_bulk_reads();
     sync_wave();
-    if (Outputs || !ahead()) write(0, result_, pitch_of(result()));
-    result_ = moved(result_, move, pitch_of(result()));
-    if constexpr (Outputs) return;
-    write(1, part_, kPartsPitch), write(2, part_ + kSize, kPartsPitch);
-    part_ = moved(part_, move, kPartsPitch);
+#pragma unroll
+    for (int tile = 0; tile < kTurnTiles; ++tile) {
+      const SplitTile parts = SplitTile::of(tiles[tile]);
+      Residual* const own = static_cast<Residual*>(staged_row_) + TurnOrder::token(tile * kTile);
+      stage_tile(own, parts.high), stage_tile(beside(own, 2), parts.low);
+    }
+    hopper::fence_async_proxy();
+    sync_wave();
+    if (tile_lane() == 0) {
+      hopper::start_bulk_store(reinterpret_cast<float*>(part_), memory_.results[warp_].residuals,
+                               tokens * sizeof(Residual));
+    }
+    part_ += ahead() ? kTurn : -kTurn;
   }
 
   const Job& job_;
@@ -290,8 +300,10 @@ class Sweep {
   float *const own_factors_, *const own_decays_;
   int stage_;
   // Where this lane's next results go.
-  BFloat16 *result_, *part_;
-  Checkpoint* checkpoint_;
+  void* staged_row_;
+  BFloat16* out_;
+  Residual* part_;
+  uint4* checkpoint_;
   int checkpoint_turn_;
   Accumulator state_[kSizeTiles];
 };

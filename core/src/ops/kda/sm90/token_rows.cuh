@@ -92,11 +92,14 @@ struct RowPieces {
 // A tile with a row for each of 8 channels has eight tokens of each lane's run. Lane i passes those
 // channels' address in row i of the 32.
 
+__device__ __forceinline__ Part load_run(const void* own_row) {
+  Part run;
+  load_matrix<true>(run.words, [&](int) { return own_row; });
+  return run;
+}
+
 __device__ __forceinline__ void load_run(const void* own_row, float* values) {
-  TileWords words;
-  load_matrix<true>(words, [&](int) { return own_row; });
-#pragma unroll
-  for (int i = 0; i < 4; ++i) unpack_pair<BFloat16>(words[i], values + 2 * i);
+  unpack_pairs(true, load_run(own_row).words, values);
 }
 
 __device__ __forceinline__ void store_run(void* own_row, const float* values) {

@@ -31,20 +31,20 @@ class HeadGate {
   GateParameters<1> parameters_;
 };
 
-/// Up to and including a lane's own, after it, and both.
+/// Before a lane's own, after it, and all.
 struct RunningLogs {
-  float since_start, to_end, whole;
+  float before, after, whole;
 };
 
 /// Over aligned groups of `Lanes`. Nothing is subtracted, so a gate of -inf is like any other.
 template <int Lanes>
 __device__ __forceinline__ RunningLogs sum_logs(float own) {
-  RunningLogs logs = {own, 0, own};
+  RunningLogs logs = {0, 0, own};
 #pragma unroll
   for (int bit = 1; bit < Lanes; bit *= 2) {
     const float other = shuffle_xor(logs.whole, bit);
-    if (tile_lane() & bit) logs.since_start += other;
-    if (~tile_lane() & bit) logs.to_end += other;
+    if (tile_lane() & bit) logs.before += other;
+    if (~tile_lane() & bit) logs.after += other;
     logs.whole += other;
   }
   return logs;
