@@ -19,20 +19,45 @@ struct alignas(16) Task {
   int64_t row, step;
   const Checkpoint* checkpoints[kDirections];  // Null at the sequence's ends.
   float2* parameter_sums;
+  BFloat16* grad_v;
   uint32_t sequence;
   int head, tokens;  // There are no tokens after the block's last task.
   bool first, last;  // Among the value heads of its query head.
 };
 
 #if POLYKERN_HOPPER
+/// The gradient of v is beta U. Eight warps write it.
+template <class Order>
+__device__ __forceinline__ void write_grad_v(const Job& job, const Task& task, Operands& operands,
+                                             const float* betas) {
+  using Pieces = RowPieces<Order, kSizeTiles * kTileLanes>;
+  const int piece = Pieces::piece();
+  const BFloat16* high =
+      operands.residuals[kReverse].at(Pieces::row(), piece / 2 * 2 * kTile + piece % 2 * 8);
+#pragma unroll 1
+  for (int down = 0; down < kStretch; down += Pieces::kDown) {
+    const int token = Pieces::token() + Order::token(down);
+    float parts[2][8];
+    load_pairs<8>(high + down * kSlab, parts[0]);
+    load_pairs<8>(beside(high, 2) + down * kSlab, parts[1]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) parts[0][i] = (parts[0][i] + parts[1][i]) * betas[token];
+    if (token < task.tokens)
+      store_pairs<8>(moved(task.grad_v + 8 * piece, token, pitch_of(job.grads.v)), parts[0]);
+  }
+}
+
 /// Each of eight warps has 16 key channels of the first three, and 16 rows of the dots. Those are
 /// dA in the first warpgroup and dP in the second.
 struct Sums {
-  Tiles reads[kReaders], writes, dots = {};
+  Tiles reads[kReaders], writes, dots;
   /// This lane's terms of diag(S G^T), for its two channels.
   float through[2] = {};
 
-  __device__ __forceinline__ Sums(const Job& job, const Task& task, Operands& operands, int warp) {
+  /// It calls `meanwhile` while the last products run.
+  template <class Meanwhile>
+  __device__ __forceinline__ Sums(const Job& job, const Task& task, Operands& operands, int warp,
+                                  const Meanwhile& meanwhile) {
     using Products = PanelProducts;
     Part states[kDirections][kSizeTiles];
 #pragma unroll
@@ -46,50 +71,51 @@ struct Sums {
     const auto add = [](Tiles& acc, const auto& left, hopper::Operand<false> right, bool adds) {
       hopper::wgmma<BFloat16, kStretchChunks>(acc, left, right, adds);
     };
-    // This loop stays rolled, since the kernels only just fit the instruction cache.
-    const bool keys = warp < kStretchChunks;
-    Products::pin(dots);
-#pragma unroll 1
-    for (int step = 0; step < kSizeTiles; ++step) {
-      const auto high = keys ? at(grads, 2 * step) : at(operands.grad_out, step);
-      const auto right = at(residuals, 2 * step);
+    if (warp < kStretchChunks) {
       Products::begin();
-      add(dots, high, right, true), add(dots, high, right + kTile * sizeof(BFloat16), true);
-      Products::group();
-    }
-#pragma unroll 1
-    for (int step = 0; step < (keys ? kSizeTiles : 0); ++step) {
-      Products::begin();
-      add(dots, at(grads, 2 * step + 1), at(residuals, 2 * step), true);
-      Products::group();
-    }
 #pragma unroll
-    for (int n = 0; n < kDirections * kSizeTiles; ++n)
-      transpose(states[n / kSizeTiles][n % kSizeTiles]);
-    Products::wait();
-    Products::pin(dots);
+      for (int n = 0; n < 3 * kSizeTiles; ++n)
+        add(dots, at(grads, n / 3 * 2 + n % 3 / 2), at(residuals, n / 3 * 2 + n % 3 % 2), n > 0);
+      Products::group();
+    } else {
+      Products::begin();
+#pragma unroll
+      for (int n = 0; n < 2 * kSizeTiles; ++n)
+        add(dots, at(operands.grad_out, n / 2), at(residuals, n), n > 0);
+      Products::group();
+    }
 
-    find_through(states);
-    Products::pin(states[kForward]), Products::pin(states[kReverse]);
+    transpose(states[kForward]);
     Products::begin();
 #pragma unroll
-    for (int step = 0; step < kSizeTiles; ++step) {
-      const TileWords &state = states[kForward][step].words, &grad = states[kReverse][step].words;
-      add(reads[kQueries], state, at(operands.grad_out, step), step > 0);
-#pragma unroll
-      for (int part = 2 * step; part < 2 * step + 2; ++part) {
-        add(reads[kKeys], state, at(grads, part), part > 0);
-        add(writes, grad, at(residuals, part), part > 0);
-      }
+    for (int n = 0; n < 2 * kSizeTiles; ++n) {
+      const TileWords& state = states[kForward][n / 2].words;
+      if (n % 2 == 0) add(reads[kQueries], state, at(operands.grad_out, n / 2), n > 0);
+      add(reads[kKeys], state, at(grads, n), n > 0);
     }
-    Products::group(), Products::wait();
-    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
+    Products::group();
+    transpose(states[kReverse]);
+    Products::begin();
+#pragma unroll
+    for (int n = 0; n < 2 * kSizeTiles; ++n)
+      add(writes, states[kReverse][n / 2].words, at(residuals, n), n > 0);
+    Products::group();
+    meanwhile();
+    Products::wait();
+    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes),
+        Products::pin(dots);
+    Products::pin(states[kForward]), Products::pin(states[kReverse]);
+    find_through(states);
   }
 
  private:
-  __device__ __forceinline__ static void transpose(Part& tile) {
-    const auto block = [&](int i) { return hopper::move_matrix(tile.words[i]); };
-    tile = {{block(0), block(2), block(1), block(3)}};
+  __device__ __forceinline__ static void transpose(Part (&tiles)[kSizeTiles]) {
+#pragma unroll
+    for (Part& tile : tiles) {
+      const auto block = [&](int i) { return hopper::move_matrix(tile.words[i]); };
+      tile = {{block(0), block(2), block(1), block(3)}};
+    }
+    PanelProducts::pin(tiles);
   }
 
   /// With a row for each value.
@@ -99,7 +125,8 @@ struct Sums {
     if (const Checkpoint* from = task.checkpoints[direction]) {
 #pragma unroll
       for (int step = 0; step < kSizeTiles; ++step) {
-        const uint4 four = load_streaming(from[step * kSizeTiles + warp].lanes + tile_lane());
+        // Past the L1 cache, whose little room is left to spills.
+        const uint4 four = __ldcg(from[step * kSizeTiles + warp].lanes + tile_lane());
         to[step] = {{four.x, four.y, four.z, four.w}};
       }
       return;

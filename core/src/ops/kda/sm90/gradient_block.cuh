@@ -115,10 +115,11 @@ class Mover {
                        for (int member = 0; member < job_.group; ++member)
                          take(Item(job_, stretch, first + member), number, member);
                      });
-    acquire_header();
+    sync_movers();
+    memory_.operands_pipeline.producer_acquire(fill_);
     if (thread() == 0) header(fill_).task.tokens = 0;
     hopper::arrive(memory_.operands_pipeline.full_barrier(fill_));
-    write_last_task();
+    store_last_task(), finish_last_task();
   }
 
  private:
@@ -129,11 +130,6 @@ class Mover {
     return rows.at(Pieces::row(), 8 * Pieces::piece());
   }
 
-  /// And the operands.
-  __device__ __forceinline__ void acquire_header() const {
-    memory_.operands_pipeline.producer_acquire(fill_);
-    sync_movers();
-  }
   __device__ __forceinline__ void publish(hopper::Pipeline<1>& pipeline) const {
     group_copies(), wait_for_copies<0>();
     hopper::fence_async_proxy();
@@ -150,25 +146,26 @@ class Mover {
     const Checkpoint* checkpoint = item.checkpoint(job_, thread() % kDirections);
     if (thread() < kDirections && checkpoint)
       hopper::prefetch_bulk(checkpoint, job_.checkpoints_each() * sizeof(Checkpoint));
-    acquire_header();
-    fetch_operands(item);
+    // All are done with the header of two tasks ago.
+    sync_movers();
     auto& own = header(fill_);
     if (thread() < kDirections) own.task.checkpoints[thread()] = checkpoint;
     if (thread() == 0) {
       Task& task = own.task;
       task.row = item.row, task.step = item.step, task.parameter_sums = sums;
+      task.grad_v = job_.grads.v.at<BFloat16>(item.row, item.step, item.head, 0);
       task.sequence = item.sequence, task.head = item.head, task.tokens = item.tokens;
       task.first = member == 0, task.last = member + 1 == job_.group;
     }
     if (thread() < kStretch) set_scales(item, own.scales);
     Gate::describe(job_, item, own);
+    memory_.operands_pipeline.producer_acquire(fill_);
+    fetch_operands(item);
     if (member == 0) prefetch_rows(job_.k, item, true), prefetch_rows(job_.q, item, true);
     if (!job_.gate_per_head) prefetch_rows(job_.g, item, false);
     publish(memory_.operands_pipeline);
-    sync_movers();
-    write_grad_v(item, own.scales.betas);
 
-    write_last_task();
+    store_last_task();
     if (member == 0) {
 #pragma unroll 1
       for (int which = 0; which < kReaders; ++which) {
@@ -179,6 +176,7 @@ class Mover {
       }
     }
     Gate::fetch(job_, item, memory_);
+    finish_last_task();
     publish(memory_.tokens_pipeline);
     ++fill_;
   }
@@ -206,26 +204,6 @@ class Mover {
     }
   }
 
-  /// The gradient of v is beta U.
-  __device__ __forceinline__ void write_grad_v(const Item& item, const float* betas) const {
-    const int piece = OperandPieces::piece();
-    const BFloat16* high = memory_.operands.residuals[kReverse].at(
-        OperandPieces::row(), piece / 2 * 2 * kTile + piece % 2 * 8);
-    char* const first = OperandPieces::in(job_.grads.v, item.row, item.step, item.head);
-#pragma unroll 1
-    for (int down = 0; down < kStretch; down += OperandPieces::kDown) {
-      const int later = Gate::Order::token(down), token = OperandPieces::token() + later;
-      float parts[2][8];
-      load_pairs<8>(high + down * kSlab, parts[0]);
-      load_pairs<8>(beside(high, 2) + down * kSlab, parts[1]);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) parts[0][i] = (parts[0][i] + parts[1][i]) * betas[token];
-      if (token < item.tokens)
-        store_pairs<8>(reinterpret_cast<BFloat16*>(moved(first, later, pitch_of(job_.grads.v))),
-                       parts[0]);
-    }
-  }
-
   __device__ __forceinline__ void prefetch_rows(const Strided<4>& tensor, const Item& item,
                                                 bool by_query_head) const {
     const int token = thread() / 2, bytes = tensor.dtype == DType::float32 ? 4 : 2;
@@ -246,11 +224,10 @@ class Mover {
   }
 
   /// It waits for the results, and leaves the tokens' place free.
-  __device__ __forceinline__ void write_last_task() const {
+  __device__ __forceinline__ void store_last_task() const {
     memory_.tokens_pipeline.producer_acquire(fill_);
     if (fill_ == 0) return;
-    const auto& own = header(fill_ - 1);
-    const Task& task = own.task;
+    const Task& task = header(fill_ - 1).task;
 #pragma unroll 1
     for (int which = 0; which < (task.last ? kReaders : 0); ++which) {
       const Strided<4>& to = which == kKeys ? job_.grads.k : job_.grads.q;
@@ -258,7 +235,15 @@ class Mover {
                          TokenPieces::in(to, task.row, task.step, task.head / job_.group),
                          pitch_of(to), task.tokens);
     }
-    Gate::write(job_, own, memory_);
+    Gate::store(job_, task, memory_);
+  }
+
+  /// Writes the gradients that have one number a token.
+  __device__ __forceinline__ void finish_last_task() const {
+    if (fill_ == 0) return;
+    const auto& own = header(fill_ - 1);
+    const Task& task = own.task;
+    Gate::finish(job_, own, memory_);
     if (const int token = thread() - kStretch; token >= 0 && token < task.tokens) {
       const Strided<4>& to = job_.grads.beta;
       store_any(to, to.offset(task.row, task.step + token, task.head, 0),
@@ -294,7 +279,9 @@ __global__ void __launch_bounds__(hopper::kHopperThreads, 1)
     memory.operands_pipeline.consumer_wait(fill);
     auto& header = memory.headers[fill % 2];
     if (header.task.tokens == 0) return;
-    Sums sums(job, header.task, memory.operands, warp);
+    Sums sums(job, header.task, memory.operands, warp, [&] {
+      write_grad_v<typename Gate::Order>(job, header.task, memory.operands, header.scales.betas);
+    });
     memory.operands_pipeline.consumer_release_alone(fill);
     memory.tokens_pipeline.consumer_wait(fill);
     Gate(job, memory, header, sums, warp).run(earlier);

@@ -44,9 +44,10 @@ class ChannelGate {
   __device__ __forceinline__ static void fetch(const Job& job, const Item& item, Memory& to) {
     move_gates(job.g, item, to, Pieces::fetch<>);
   }
-  __device__ __forceinline__ static void write(const Job& job, const Header& header, Memory& from) {
-    move_gates(job.grads.g, header.task, from, Pieces::store);
+  __device__ __forceinline__ static void store(const Job& job, const Task& task, Memory& from) {
+    move_gates(job.grads.g, task, from, Pieces::store);
   }
+  __device__ __forceinline__ static void finish(const Job&, const Header&, Memory&) {}
 
   __device__ __forceinline__ ChannelGate(const Job& job, BlockMemory<Memory>& memory,
                                          Memory::Header& header, Sums& sums, int warp)

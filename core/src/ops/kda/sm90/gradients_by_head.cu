@@ -60,10 +60,11 @@ class HeadGates {
   }
 
   __device__ __forceinline__ static void fetch(const Job&, const Item&, Memory&) {}
+  __device__ __forceinline__ static void store(const Job&, const Task&, Memory&) {}
 
   /// Two threads share a step. One adds the reads from it on, and the other the writes before it.
-  __device__ __forceinline__ static void write(const Job& job, const Memory::Header& header,
-                                               Memory& from) {
+  __device__ __forceinline__ static void finish(const Job& job, const Memory::Header& header,
+                                                Memory& from) {
     const int step = threadIdx.x % kMoverThreads / 2, side = threadIdx.x % 2;
     float total = 0, sum = 0;
 #pragma unroll

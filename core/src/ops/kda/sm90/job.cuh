@@ -50,6 +50,7 @@ struct Job : tensor_cores::Job {
   using tensor_cores::Job::Job;
 
   __device__ __forceinline__ bool has_wide_gates() const { return g.dtype == DType::float32; }
+  __device__ __forceinline__ int gate_bytes() const { return has_wide_gates() ? 4 : 2; }
   __device__ __forceinline__ uint4* column(int head, int piece, int64_t token) const {
     return columns + ((head - first_head) * kColumnPieces + piece) * tokens() + token;
   }

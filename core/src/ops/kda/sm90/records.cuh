@@ -112,16 +112,26 @@ __device__ __forceinline__ void write_record(const Job& job, int head, int64_t f
   for (int which = 0; which < kFactors; ++which, factor += pitch) *factor = factors[which];
 }
 
-/// Calls `body(stretch, step, tokens, head)` for each of this warp's turns. A block has a warp for
-/// each turn of a stretch.
-template <class Body>
-__device__ __forceinline__ void for_each_turn(const Job& job, int heads, const Body& body) {
-  for_each_stretch(job, heads, [&](const Stretch& stretch, uint32_t, int head) {
+/// One turn of one head, of which there are `heads` in the round.
+struct Turn {
+  int64_t sequence, row, step;
+  int head, tokens = 0;
+
+  /// This warp's first that has tokens, from `item` on. A block has a warp for each turn of a
+  /// stretch, and strides through the stretches' heads. Leaves `item` at the next one to look at.
+  __device__ __forceinline__ Turn(const Job& job, int heads, uint32_t& item) {
+    const uint32_t items = job.schedule.count(Schedule::kStretches) * heads;
     const int before = uniform_team() * kTurn;
-    if (before < stretch.tokens)
-      body(stretch, stretch.step + before, lesser(stretch.tokens - before, kTurn), head);
-  });
-}
+#pragma unroll 1
+    for (; item < items && tokens == 0; item += gridDim.x) {
+      uint32_t number = item;
+      head = split_off(number, heads);
+      const Stretch stretch = job.schedule.stretch(job, number);
+      sequence = stretch.sequence, row = job.sequences.row_of(sequence);
+      step = stretch.step + before, tokens = clamped<int>(stretch.tokens - before, 0, kTurn);
+    }
+  }
+};
 constexpr int kRecordWarps = kStretch / kTurn, kRecordThreads = kRecordWarps * kTileLanes;
 
 }  // namespace polykern::kda::sm90

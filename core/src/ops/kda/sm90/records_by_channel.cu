@@ -40,6 +40,7 @@ struct WarpMemory {
     float biases[kSize];
     float4 by_row[kTurn];
   };
+  float raw_betas[kTurn];
 };
 
 #if POLYKERN_HOPPER
@@ -60,31 +61,64 @@ struct WriterRows {
   }
 };
 
-class TurnGrams {
+/// Starts a turn's first loads when it is made, and goes on to fetch its slices.
+class TurnSource {
   using Pieces = RowPieces<Order, kTileLanes, 4>;
 
  public:
-  __device__ __forceinline__ TurnGrams(const Job& job, int64_t row, int64_t step, int tokens,
-                                       int head)
-      : job_(job),
-        row_(row),
-        step_(step),
-        tokens_(tokens),
-        head_(head),
-        k_(Pieces::in(job.k, row, step, head / job.group)),
-        q_(Pieces::in(job.q, row, step, head / job.group)),
-        g_(Pieces::in(job.g, row, step, head, gate_bytes())),
-        memory_(hopper::held_shared<WarpMemory>()[uniform_team()]) {}
+  __device__ __forceinline__ TurnSource(const Job& job, const Turn& turn, WarpMemory& memory)
+      : tokens_(turn.tokens),
+        beta_(job.beta, job.beta.offset(turn.row, turn.step + lesser(tile_lane(), tokens_ - 1),
+                                        job.first_head + turn.head)),
+        parameters_(job, job.first_head + turn.head, tile_lane(), kTileLanes),
+        k_(Pieces::in(job.k, turn.row, turn.step, (job.first_head + turn.head) / job.group)),
+        q_(Pieces::in(job.q, turn.row, turn.step, (job.first_head + turn.head) / job.group)),
+        g_(Pieces::in(job.g, turn.row, turn.step, job.first_head + turn.head, job.gate_bytes())) {
+#pragma unroll 1
+    for (int sweep = 0; sweep < 2; ++sweep) fetch(job, sweep, memory);
+  }
 
-  __device__ __forceinline__ void run() {
-    fetch(0), fetch(1);
-    const AnyFloat beta(job_.beta,
-                        job_.beta.offset(row_, step_ + lesser(tile_lane(), tokens_ - 1), head_));
-    const GateParameters<4> parameters(job_, head_, tile_lane(), kTileLanes);
+  /// Returns the rate.
+  __device__ __forceinline__ float stage_parameters(const Job& job, WarpMemory& memory) const {
+    sync_wave();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      memory_.biases[i * kTileLanes + tile_lane()] = parameters.bias(job_, i);
-    const float rate = parameters.rate(job_);
+      memory.biases[i * kTileLanes + tile_lane()] = parameters_.bias(job, i);
+    memory.raw_betas[tile_lane()] = beta_.value(job.beta.dtype);
+    return parameters_.rate(job);
+  }
+
+  __device__ __forceinline__ void fetch(const Job& job, int sweep, WarpMemory& memory) const {
+    constexpr int kPitch = sizeof(Slice::gates) / kTurn;
+    if (sweep < kSize / kSweep) {
+      Slice& to = memory.slices[sweep % 2];
+      BFloat16* readers = to.readers.at(Pieces::row(), 8 * Pieces::piece());
+      float* gates = to.gates.at(Pieces::row(), 4 * Pieces::piece());
+      const char* g = g_ + sweep * kSweep * job.gate_bytes();
+      const int pitch = pitch_of(job.g, job.gate_bytes());
+      Pieces::fetch<kPitch>(readers, k_ + sweep * kSweep * 2, pitch_of(job.k), tokens_);
+      Pieces::fetch<kPitch>(readers + kSweep, q_ + sweep * kSweep * 2, pitch_of(job.q), tokens_);
+      Pieces::fetch<kPitch>(gates, g, pitch, tokens_);
+      if (job.has_wide_gates()) Pieces::fetch<kPitch>(gates + kTile, g + 64, pitch, tokens_);
+    }
+    group_copies();
+  }
+
+ private:
+  int tokens_;
+  AnyFloat beta_;
+  GateParameters<4> parameters_;
+  const char *k_, *q_, *g_;
+};
+
+class TurnGrams {
+ public:
+  __device__ __forceinline__ TurnGrams(const Job& job, const TurnSource& source, WarpMemory& memory)
+      : job_(job), source_(source), memory_(memory) {}
+
+  /// Fills in the dots, and leaves the slices free.
+  __device__ __forceinline__ TokenTerms run() {
+    const float rate = source_.stage_parameters(job_, memory_);
     // The choice is made outside the loop, so that the gates' latency hides behind the products.
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll 1
@@ -92,33 +126,15 @@ class TurnGrams {
     });
     check_log_decay(job_, greatest_gate_);
     const float query_squares = gather();
-    write_record(job_, head_, job_.token_at(row_, step_), tokens_, memory_.dots, memory_.by_row,
-                 {query_squares, memory_.dots[kKeys].rows[tile_lane()][tile_lane()],
-                  beta.value(job_.beta.dtype)});
+    return {query_squares, memory_.dots[kKeys].rows[tile_lane()][tile_lane()],
+            memory_.raw_betas[tile_lane()]};
   }
 
  private:
-  __device__ __forceinline__ int gate_bytes() const { return job_.has_wide_gates() ? 4 : 2; }
   __device__ __forceinline__ static int own_run() { return tile_lane() % 4; }
   /// The two reading runs of a level, and its two writing ones.
   __device__ __forceinline__ static int reader_run(int level, int i) { return i ? 3 : 1 + level; }
   __device__ __forceinline__ static int writer_run(int level, int i) { return i * (2 - level); }
-
-  __device__ __forceinline__ void fetch(int sweep) const {
-    constexpr int kPitch = sizeof(Slice::gates) / kTurn;
-    if (sweep < kSize / kSweep) {
-      Slice& to = memory_.slices[sweep % 2];
-      BFloat16* readers = to.readers.at(Pieces::row(), 8 * Pieces::piece());
-      float* gates = to.gates.at(Pieces::row(), 4 * Pieces::piece());
-      const char* g = g_ + sweep * kSweep * gate_bytes();
-      const int pitch = pitch_of(job_.g, gate_bytes());
-      Pieces::fetch<kPitch>(readers, k_ + sweep * kSweep * 2, pitch_of(job_.k), tokens_);
-      Pieces::fetch<kPitch>(readers + kSweep, q_ + sweep * kSweep * 2, pitch_of(job_.q), tokens_);
-      Pieces::fetch<kPitch>(gates, g, pitch, tokens_);
-      if (job_.has_wide_gates()) Pieces::fetch<kPitch>(gates + kTile, g + 64, pitch, tokens_);
-    }
-    group_copies();
-  }
 
   /// Tokens past the end are zeros, so their gates reach nothing that is used.
   template <KdaGate Gate>
@@ -172,7 +188,7 @@ class TurnGrams {
         }
       }
     }
-    if (left > 0) fetch(first / kSweep + 2);
+    if (left > 0) source_.fetch(job_, first / kSweep + 2, memory_);
   }
 
   __device__ __forceinline__ void add_channel(const float (&decays)[kRun], const float (&k)[kRun],
@@ -206,7 +222,7 @@ class TurnGrams {
     }
   }
 
-  /// Fills in the dots, and returns the sum of the squares of this lane's token's q.
+  /// Returns the sum of the squares of this lane's token's q.
   __device__ __forceinline__ float gather() {
     const int row = tile_row(0), run = own_run();
     sync_wave();
@@ -243,9 +259,7 @@ class TurnGrams {
   }
 
   const Job& job_;
-  const int64_t row_, step_;
-  const int tokens_, head_;
-  const char *const k_, *const q_, *const g_;
+  const TurnSource& source_;
   WarpMemory& memory_;
   float own_[kReaders][kRun][kRun] = {}, squares_[kRun] = {}, greatest_gate_ = 0;
   Accumulator between_[kLevels][2] = {};
@@ -255,18 +269,29 @@ class TurnGrams {
 __global__ void __launch_bounds__(kRecordThreads, kResident)
     turn_records_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
-  for_each_turn(
-      job, job.round_heads, [&](const Stretch& stretch, int64_t step, int tokens, int head) {
-        TurnGrams(job, job.sequences.row_of(stretch.sequence), step, tokens, job.first_head + head)
-            .run();
-      });
+  WarpMemory& memory = hopper::held_shared<WarpMemory>()[uniform_team()];
+  uint32_t item = blockIdx.x;
+  Turn turn(job, job.round_heads, item);
+  if (turn.tokens == 0) return;
+  TurnSource source(job, turn, memory);
+#pragma unroll 1
+  while (turn.tokens > 0) {
+    const int head = job.first_head + turn.head, tokens = turn.tokens;
+    const int64_t first = job.token_at(turn.row, turn.step);
+    const TokenTerms terms = TurnGrams(job, source, memory).run();
+    // The next turn's loads run during this one's solve.
+    turn = Turn(job, job.round_heads, item);
+    if (turn.tokens > 0) source = TurnSource(job, turn, memory);
+    write_record(job, head, first, tokens, memory.dots, memory.by_row, terms);
+  }
 #endif
 }
 
 }  // namespace
 
 void records_by_channel(const Context& context, const Job& job) {
-  const int64_t blocks = job.schedule.blocks_for(Schedule::kStretches, job.round_heads, kResident);
+  const int64_t blocks = lesser<int64_t>(job.schedule.most[Schedule::kStretches] * job.round_heads,
+                                         kResident * multiprocessor_count());
   launch(context, turn_records_by_channel,
          {blocks, kRecordThreads, kRecordWarps * sizeof(WarpMemory)}, job);
 }

@@ -29,6 +29,12 @@ class TurnGrams {
   __device__ __forceinline__ void run(int key_head) const {
     const int token = tile_lane(), first = key_head * job_.group, end = first + job_.group;
     const int64_t step = step_ + lesser(token, tokens_ - 1);
+    // The registers hold only part of the rows at a time.
+#pragma unroll
+    for (int half = 0; half < kSize; half += kSlab) {
+      prefetch(job_.q.at<BFloat16>(row_, step, key_head, half));
+      prefetch(job_.k.at<BFloat16>(row_, step, key_head, half));
+    }
     HeadGate next(job_, row_, step, first);
     multiply(key_head);
     TokenTerms terms = {memory_.squares[token], memory_.raw[kKeys].rows[token][token]};
@@ -116,11 +122,12 @@ __global__ void __launch_bounds__(kRecordThreads, kResident)
     turn_records_by_head(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
   __builtin_assume(job.key_size == kSize);
-  for_each_turn(
-      job, job.round_heads / job.group,
-      [&](const Stretch& stretch, int64_t step, int tokens, int head) {
-        TurnGrams(job, stretch.sequence, step, tokens).run(job.first_head / job.group + head);
-      });
+  for (uint32_t item = blockIdx.x;;) {
+    const Turn turn(job, job.round_heads / job.group, item);
+    if (turn.tokens == 0) return;
+    TurnGrams(job, turn.sequence, turn.step, turn.tokens)
+        .run(job.first_head / job.group + turn.head);
+  }
 #endif
 }
 

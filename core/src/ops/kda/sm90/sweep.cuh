@@ -5,7 +5,7 @@
 
 #include "gpu/tile/panel_products.cuh"
 #include "ops/kda/gpu/tensor_cores/span_ends.cuh"
-#include "ops/kda/sm90/feed.cuh"
+#include "ops/kda/sm90/scan_memory.cuh"
 
 namespace polykern::kda::sm90 {
 
@@ -17,8 +17,8 @@ class Sweep {
   using Stage = typename Memory::Stage;
   using Products = PanelProducts;
   static constexpr int kRun = TurnOrder::kRun, kRowBytes = hopper::kPanelRowBytes;
-  /// With K and Q, or with the two parts of a built K or W.
-  static constexpr int kReadTiles = (Outputs || !Raw ? 2 : 1) * kTurnTiles;
+  /// With K or W, and then with Q.
+  static constexpr int kReadTiles = (Outputs ? 2 : 1) * kTurnTiles;
   using Reads = Accumulator[kReadTiles];
   using Run = float[kRun];
 
@@ -109,13 +109,19 @@ class Sweep {
     const float decay = Raw ? stage.decays[0] : 0;
 #pragma unroll
     for (int first = 0; first < kSizeTiles; first += 2) {
+      // This frees the registers of the pair before the last.
+      if (first >= 4) Products::wait<1>();
       float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
 #pragma unroll
       for (int i = 0; i < 2 && !Raw; ++i)
         load_pairs<4>(Memory::in_stage(stage_, own_decays_) + (first + i) * kTile, each[i]);
-      // This frees the registers of the pair before the last.
-      if (first >= 4) Products::wait<1>();
       SplitTile own[2] = {SplitTile::of(state_[first]), SplitTile::of(state_[first + 1])};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const TileWords& w = own[i].high.words;
+        if (keep)
+          store_streaming(checkpoint_ + (first + i) * kTileLanes, uint4{w[0], w[1], w[2], w[3]});
+      }
       Products::pin(own[0]), Products::pin(own[1]);
       Products::begin();
 #pragma unroll
@@ -125,15 +131,9 @@ class Sweep {
           hopper::wgmma<BFloat16, kReadTiles>(reads, left.words, operands + offset, adds);
         };
         add(own[tile % 2].high, 0, tile > 0), add(own[tile % 2].low, 0);
-        if constexpr (Outputs && !Raw) add(own[tile % 2].high, Memory::kLow);
+        if constexpr (!Raw) add(own[tile % 2].high, Memory::kLow);
       }
       Products::group();
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const TileWords& w = own[i].high.words;
-        if (keep)
-          store_streaming(checkpoint_ + (first + i) * kTileLanes, uint4{w[0], w[1], w[2], w[3]});
-      }
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
@@ -150,7 +150,7 @@ class Sweep {
 #pragma unroll
       for (int n = 0; n < 3 * kTurnTiles; ++n) {
         const SplitTile& left = weighted[n / 3];
-        hopper::wgmma<BFloat16, Outputs ? kReadTiles : kTurnTiles>(
+        hopper::wgmma<BFloat16, kReadTiles>(
             reads, (n % 3 == 1 ? left.low : left.high).words,
             stage.record.mn_major(n % 3 / 2) + stage.record.mn_major_offset(n / 3));
       }
@@ -197,7 +197,6 @@ class Sweep {
     SplitTile operand[kTurnTiles];
 #pragma unroll
     for (int tile = 0; tile < kTurnTiles; ++tile) {
-      if constexpr (!Outputs && !Raw) reads[tile] += reads[kTurnTiles + tile];
       reads[tile] = scaled(reads[tile], tile, reading);
       reads[tile] += (ahead() ? values[tile] : Part{}).as_accumulator();
       operand[tile] = SplitTile::of(scaled(reads[tile], tile, betas));
@@ -217,7 +216,7 @@ class Sweep {
       Products::begin();
       add_to_state(operand[tile].high, stage, high, tile);
       add_to_state(operand[tile].low, stage, high, tile);
-      if constexpr (!Raw) add_to_state(operand[tile].high, stage, high + kTurn, tile);
+      if constexpr (!Raw) add_to_state(operand[tile].high, stage, high + Memory::kLow, tile);
     }
     Products::group();
     if (!ahead()) start_query_update(values, stage);

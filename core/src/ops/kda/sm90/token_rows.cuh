@@ -80,11 +80,22 @@ struct RowPieces {
 
   __device__ __forceinline__ static void store(const void* shared, char* global, int pitch,
                                                int tokens) {
-#pragma unroll 4
-    for (int down = 0; down < Order::kRows; down += kDown) {
-      const int later = Order::token(down);
-      const uint4 piece = static_cast<const uint4*>(shared)[down * hopper::kPanelRowBytes / 16];
-      if (token() + later < tokens) *reinterpret_cast<uint4*>(moved(global, later, pitch)) = piece;
+    // Loads come in batches, since each takes long beside the wgmmas.
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int top = 0; top < Order::kRows; top += kBatch * kDown) {
+      uint4 pieces[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        pieces[i] =
+            static_cast<const uint4*>(shared)[(top + i * kDown) * hopper::kPanelRowBytes / 16];
+      sync_wave();
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int later = Order::token(top) + Order::token(i * kDown);
+        if (token() + later < tokens)
+          *reinterpret_cast<uint4*>(moved(global, later, pitch)) = pieces[i];
+      }
     }
   }
 };
