@@ -2,7 +2,6 @@
 // channels, and each lane a run of 8 tokens in two of them.
 #pragma once
 
-#include "ops/kda/gpu/tensor_cores/head_gate.cuh"
 #include "ops/kda/gpu/tensor_cores/raw_tokens.cuh"
 #include "ops/kda/sm90/scan_memory.cuh"
 
@@ -72,7 +71,7 @@ class Builder {
     }
     const float sum = ((gates[0] + gates[1]) + (gates[2] + gates[3])) +
                       ((gates[4] + gates[5]) + (gates[6] + gates[7]));
-    const RunningLogs runs = sum_logs<kTurn / kRun>(sum);
+    const RunningSums runs = running_sums<kTurn / kRun>(sum);
     float before = fast_exp2(runs.before), after = fast_exp2(runs.after);
 #pragma unroll
     for (int t = 0; t < kRun; ++t) {

@@ -35,6 +35,17 @@ struct BlockMemory : Own {
 };
 
 #if POLYKERN_HOPPER
+/// One warp calls this, after a barrier that follows the diagonal of dA.
+__device__ __forceinline__ void write_grad_beta(const Job& job, const Header& header) {
+  const Strided<4>& to = job.grads.beta;
+  const Task& task = header.task;
+#pragma unroll 1
+  for (int token = tile_lane(); token < task.tokens; token += kTileLanes) {
+    store_any(to, to.offset(task.row, task.step + token, task.head, 0),
+              header.grad_betas[token] * header.scales.beta_slopes[token]);
+  }
+}
+
 __device__ __forceinline__ void sync_computers() { hopper::named_barrier_sync(1, kComputeThreads); }
 __device__ __forceinline__ void sync_movers() { hopper::named_barrier_sync(2, kMoverThreads); }
 
@@ -115,11 +126,10 @@ class Mover {
                        for (int member = 0; member < job_.group; ++member)
                          take(Item(job_, stretch, first + member), number, member);
                      });
-    sync_movers();
-    memory_.operands_pipeline.producer_acquire(fill_);
+    acquire_header();
     if (thread() == 0) header(fill_).task.tokens = 0;
     hopper::arrive(memory_.operands_pipeline.full_barrier(fill_));
-    store_last_task(), finish_last_task();
+    store_last_task();
   }
 
  private:
@@ -130,6 +140,11 @@ class Mover {
     return rows.at(Pieces::row(), 8 * Pieces::piece());
   }
 
+  /// And the operands' place. A slow mover may still be reading the header of two tasks ago.
+  __device__ __forceinline__ void acquire_header() const {
+    memory_.operands_pipeline.producer_acquire(fill_);
+    sync_movers();
+  }
   __device__ __forceinline__ void publish(hopper::Pipeline<1>& pipeline) const {
     group_copies(), wait_for_copies<0>();
     hopper::fence_async_proxy();
@@ -143,24 +158,22 @@ class Mover {
       if (job_.parameter_sums && thread() < Gate::kParameters) sums[thread()] = {};
       return;
     }
-    const Checkpoint* checkpoint = item.checkpoint(job_, thread() % kDirections);
-    if (thread() < kDirections && checkpoint)
-      hopper::prefetch_bulk(checkpoint, job_.checkpoints_each() * sizeof(Checkpoint));
-    // All are done with the header of two tasks ago.
-    sync_movers();
-    auto& own = header(fill_);
-    if (thread() < kDirections) own.task.checkpoints[thread()] = checkpoint;
-    if (thread() == 0) {
-      Task& task = own.task;
-      task.row = item.row, task.step = item.step, task.parameter_sums = sums;
-      task.grad_v = job_.grads.v.at<BFloat16>(item.row, item.step, item.head, 0);
-      task.sequence = item.sequence, task.head = item.head, task.tokens = item.tokens;
-      task.first = member == 0, task.last = member + 1 == job_.group;
+    if (thread() < kDirections) {
+      if (const Checkpoint* checkpoint = item.checkpoint(job_, thread()))
+        hopper::prefetch_bulk(checkpoint, job_.checkpoints_each() * sizeof(Checkpoint));
+    } else if (const int n = thread() - kDirections;
+               job_.gate_per_head && n < kDirections * kSizeTiles) {
+      // Such tasks are too short to hide the fetch from HBM.
+      hopper::prefetch_bulk(job_.part(item.head, n / kSizeTiles, n % kSizeTiles, item.token),
+                            item.tokens * sizeof(Residual));
     }
-    if (thread() < kStretch) set_scales(item, own.scales);
-    Gate::describe(job_, item, own);
-    memory_.operands_pipeline.producer_acquire(fill_);
-    fetch_operands(item);
+    acquire_header();
+    // Both halves mostly wait for memory, so they do it side by side.
+    thread() < kStretch ? write_header(item, sums, member) : fetch_residuals(item);
+    const Strided<4>& grad_out = job_.grads.out;
+    OperandPieces::fetch(own_piece<OperandPieces>(memory_.operands.grad_out),
+                         OperandPieces::in(grad_out, item.row, item.step, item.head),
+                         pitch_of(grad_out), item.tokens);
     if (member == 0) prefetch_rows(job_.k, item, true), prefetch_rows(job_.q, item, true);
     if (!job_.gate_per_head) prefetch_rows(job_.g, item, false);
     publish(memory_.operands_pipeline);
@@ -176,18 +189,34 @@ class Mover {
       }
     }
     Gate::fetch(job_, item, memory_);
-    finish_last_task();
     publish(memory_.tokens_pipeline);
     ++fill_;
   }
 
-  __device__ __forceinline__ void fetch_operands(const Item& item) const {
-    const Strided<4>& grad_out = job_.grads.out;
-    OperandPieces::fetch(own_piece<OperandPieces>(memory_.operands.grad_out),
-                         OperandPieces::in(grad_out, item.row, item.step, item.head),
-                         pitch_of(grad_out), item.tokens);
+  /// By a thread for each token.
+  __device__ __forceinline__ void write_header(const Item& item, float2* sums, int member) const {
+    const int token = thread(), nearest = lesser(token, item.tokens - 1);
+    const float2 norms = {*job_.factor(item.head, kQueryNorm, item.token + nearest),
+                          *job_.factor(item.head, kKeyNorm, item.token + nearest)};
+    const AnyFloat beta(job_.beta, job_.beta.offset(item.row, item.step + nearest, item.head));
+    auto& own = header(fill_);
+    Gate::describe(job_, item, token, own);
+    const bool present = token < item.tokens;
+    own.scales.set(job_, token, present ? norms : float2{},
+                   present ? activate_beta(job_, beta.value(job_.beta.dtype)) : Math::Sigmoid{});
+    Task& task = own.task;
+    if (token < kDirections) task.checkpoints[token] = item.checkpoint(job_, token);
+    if (token > 0) return;
+    task.row = item.row, task.step = item.step, task.parameter_sums = sums;
+    task.grad_v = job_.grads.v.at<BFloat16>(item.row, item.step, item.head, 0);
+    task.sequence = item.sequence, task.head = item.head, task.tokens = item.tokens;
+    task.first = member == 0, task.last = member + 1 == job_.group;
+  }
+
+  /// By two warps.
+  __device__ __forceinline__ void fetch_residuals(const Item& item) const {
     // A panel's row has two tiles.
-    const int piece = thread() % 8, row = thread() / 8;
+    const int piece = thread() % 8, row = thread() / 8 % 8;
     const int64_t pitch = 2 * job_.tokens() * sizeof(Residual);
     const auto* from =
         reinterpret_cast<const char*>(job_.part(item.head, kForward, piece / 4, item.token));
@@ -196,7 +225,7 @@ class Mover {
     for (int panel = 0; panel < kDirections * kSizeTiles / 2;
          ++panel, from += pitch, to += kStretch * kSlab) {
 #pragma unroll
-      for (int down = 0; down < kStretch; down += kMoverThreads / 8) {
+      for (int down = 0; down < kStretch; down += 8) {
         const uint32_t token = Gate::Order::token(row) + Gate::Order::token(down);
         start_copy(to + down * kSlab, from + 16 * (4 * token + (piece ^ token / 8) % 4),
                    int(token) < item.tokens);
@@ -216,13 +245,6 @@ class Mover {
     if (bytes == 4) prefetch(half + 128);
   }
 
-  __device__ __forceinline__ void set_scales(const Item& item, StretchScales& to) const {
-    const auto norm = [&](Factor which) {
-      return thread() < item.tokens ? *job_.factor(item.head, which, item.token + thread()) : 0;
-    };
-    to.set(job_, item, thread(), {norm(kQueryNorm), norm(kKeyNorm)});
-  }
-
   /// It waits for the results, and leaves the tokens' place free.
   __device__ __forceinline__ void store_last_task() const {
     memory_.tokens_pipeline.producer_acquire(fill_);
@@ -236,19 +258,6 @@ class Mover {
                          pitch_of(to), task.tokens);
     }
     Gate::store(job_, task, memory_);
-  }
-
-  /// Writes the gradients that have one number a token.
-  __device__ __forceinline__ void finish_last_task() const {
-    if (fill_ == 0) return;
-    const auto& own = header(fill_ - 1);
-    const Task& task = own.task;
-    Gate::finish(job_, own, memory_);
-    if (const int token = thread() - kStretch; token >= 0 && token < task.tokens) {
-      const Strided<4>& to = job_.grads.beta;
-      store_any(to, to.offset(task.row, task.step + token, task.head, 0),
-                own.grad_betas[token] * own.scales.beta_slopes[token]);
-    }
   }
 
   const Job& job_;

@@ -34,12 +34,14 @@ class ChannelGate {
   /// Only value heads that share a query head need this, so it stays out of the registers.
   using Earlier = volatile float[kReaders * 2 * kChunk];
 
-  __device__ __forceinline__ static void describe(const Job& job, const Item& item,
+  // What the movers do for this kind of gate.
+
+  __device__ __forceinline__ static void describe(const Job& job, const Item& item, int token,
                                                   Memory::Header& to) {
-    const int channel = threadIdx.x % kMoverThreads;
-    const GateParameters<1> parameters(job, item.head, channel);
-    to.biases[channel] = parameters.bias(job);
-    if (channel == 0) to.rate = parameters.rate(job);
+    const GateParameters<2> parameters(job, item.head, token, kStretch);
+    to.biases[token] = parameters.bias(job, 0),
+    to.biases[kStretch + token] = parameters.bias(job, 1);
+    if (token == 0) to.rate = parameters.rate(job);
   }
   __device__ __forceinline__ static void fetch(const Job& job, const Item& item, Memory& to) {
     move_gates(job.g, item, to, Pieces::fetch<>);
@@ -47,7 +49,6 @@ class ChannelGate {
   __device__ __forceinline__ static void store(const Job& job, const Task& task, Memory& from) {
     move_gates(job.grads.g, task, from, Pieces::store);
   }
-  __device__ __forceinline__ static void finish(const Job&, const Header&, Memory&) {}
 
   __device__ __forceinline__ ChannelGate(const Job& job, BlockMemory<Memory>& memory,
                                          Memory::Header& header, Sums& sums, int warp)
@@ -60,6 +61,7 @@ class ChannelGate {
     Accumulator writes[kLast];
     build_operands(writes);
     sync_computers();
+    if (warp_ == 0) write_grad_beta(job_, header_);
     float by_decay[2];
     add_later_readers(writes, by_decay);
     add_earlier_writers(writes);

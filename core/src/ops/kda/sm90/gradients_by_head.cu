@@ -30,21 +30,20 @@ class HeadGates {
     /// Each warp's terms of the gates' gradients: of the pairs that pass over each token, of its
     /// reads of the state, of its write to the next one, and of the state that passes through.
     float pairs[kComputeWarps][kStretch], ends[kComputeWarps][2][kStretch], through[kComputeWarps];
-    float end_totals[2][kStretch];
   };
 
 #if POLYKERN_HOPPER
   struct Earlier {};
 
-  /// By the later two warps of the movers, with a thread for each token.
-  __device__ __forceinline__ static void describe(const Job& job, const Item& item,
+  // What the movers do for this kind of gate.
+
+  __device__ __forceinline__ static void describe(const Job& job, const Item& item, int token,
                                                   Memory::Header& to) {
-    const int token = threadIdx.x % kMoverThreads - kStretch, chunk = token / kChunk;
-    if (token < 0) return;
+    const int chunk = token / kChunk;
     Math::Gated gated = {};
     if (token < item.tokens)
       gated = HeadGate(job, item.row, item.step + token, item.head).with_slopes(job);
-    const RunningLogs logs = sum_logs<kChunk>(gated.log_decay);
+    const RunningSums logs = running_sums<kChunk>(gated.log_decay);
     if (token % kChunk == 0) to.chunk_logs[chunk] = logs.whole;
     hopper::named_barrier_sync(3, kStretch);
     float before = logs.before + gated.log_decay, after = logs.after;
@@ -61,35 +60,6 @@ class HeadGates {
 
   __device__ __forceinline__ static void fetch(const Job&, const Item&, Memory&) {}
   __device__ __forceinline__ static void store(const Job&, const Task&, Memory&) {}
-
-  /// Two threads share a step. One adds the reads from it on, and the other the writes before it.
-  __device__ __forceinline__ static void finish(const Job& job, const Memory::Header& header,
-                                                Memory& from) {
-    const int step = threadIdx.x % kMoverThreads / 2, side = threadIdx.x % 2;
-    float total = 0, sum = 0;
-#pragma unroll
-    for (int warp = 0; warp < kComputeWarps; ++warp) {
-      total += from.ends[warp][side][step];
-      sum += side ? from.pairs[warp][step] : from.through[warp];
-    }
-    from.end_totals[side][step] = total;
-    sync_movers();
-#pragma unroll 4
-    for (int first = 0; first < kStretch; first += 4) {
-      float terms[4];
-      load_pairs<4>(from.end_totals[side] + first, terms);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum += (first + i < step) == side ? terms[i] : 0;
-    }
-    sum = wave_sum(sum, 2);
-    if (side) return;
-    const Task& task = header.task;
-    const float2 slopes = header.slopes[step];
-    if (job.parameter_sums) task.parameter_sums[step] = {sum * slopes.x, sum * slopes.y};
-    const Strided<4>& to = job.grads.g;
-    if (step < task.tokens)
-      store_any(to, to.offset(task.row, task.step + step, task.head, 0), sum * slopes.x);
-  }
 
   __device__ __forceinline__ HeadGates(const Job& job, BlockMemory<Memory>& memory,
                                        Memory::Header& header, Sums& sums, int warp)
@@ -189,8 +159,7 @@ class HeadGates {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t)
         before[t] = sum, sum += at(sums_.dots, row, t) * at(gram, row, t);
-      const float beside = shuffle_xor(sum, 1), across = shuffle_xor(sum + beside, 2);
-      const float first = (tile_lane() & 1 ? beside : 0) + (tile_lane() & 2 ? across : 0);
+      const float first = running_sums<kStretchChunks>(sum).before;
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
         if (t <= own[row]) passing[t] += first + before[t];
@@ -233,6 +202,35 @@ class HeadGates {
     if (tile_lane() == 0) memory_.through[warp_] = through * header_.since_start[kStretch - 1];
   }
 
+  /// A step passes the reads from it on, and the writes before it. Each lane has two steps.
+  __device__ __forceinline__ void write_grad_gates() const {
+    const int first = 2 * tile_lane();
+    float sums[2] = {}, reads[2] = {}, writes[2] = {};
+#pragma unroll 4
+    for (int warp = 0; warp < kComputeWarps; ++warp) {
+      const auto add = [&](float (&to)[2], const float* terms) {
+        const float2 two = *reinterpret_cast<const float2*>(terms + first);
+        to[0] += two.x, to[1] += two.y;
+      };
+      add(sums, memory_.pairs[warp]), add(reads, memory_.ends[warp][0]),
+          add(writes, memory_.ends[warp][1]);
+      sums[0] += memory_.through[warp], sums[1] += memory_.through[warp];
+    }
+    const float others = running_sums<kTileLanes>(reads[0] + reads[1]).after +
+                         running_sums<kTileLanes>(writes[0] + writes[1]).before;
+    sums[0] += others + (reads[0] + reads[1]), sums[1] += others + (writes[0] + reads[1]);
+    const Task& task = header_.task;
+    const Strided<4>& to = job_.grads.g;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 slopes = header_.slopes[first + i];
+      if (job_.parameter_sums)
+        task.parameter_sums[first + i] = {sums[i] * slopes.x, sums[i] * slopes.y};
+      if (first + i < task.tokens)
+        store_any(to, to.offset(task.row, task.step + first + i, task.head, 0), sums[i] * slopes.x);
+    }
+  }
+
   __device__ __forceinline__ void multiply_by_tokens(Part (&tokens)[kReaders][kStretchChunks]) {
     Products::pin(sums_.reads[kKeys]), Products::pin(sums_.reads[kQueries]);
     Products::pin(tokens[kKeys]), Products::pin(tokens[kQueries]);
@@ -246,7 +244,10 @@ class HeadGates {
       hopper::wgmma<BFloat16, kStretchChunks>(sums_.reads[kKeys], tokens[which][step].words,
                                               dots.mn_major() + dots.mn_major_offset(step));
     }
-    Products::group(), Products::wait();
+    Products::group();
+    if (warp_ == 0) write_grad_gates();
+    if (warp_ == 1) write_grad_beta(job_, header_);
+    Products::wait();
     Products::pin(sums_.reads[kKeys]), Products::pin(sums_.reads[kQueries]);
   }
 

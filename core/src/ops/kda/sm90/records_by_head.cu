@@ -45,7 +45,7 @@ class TurnGrams {
       const float log_decay = token < tokens_ ? gate.with_slopes(job_).log_decay : 0;
       check_log_decay(job_, log_decay);
       memory_.decays[token] = ScalarMath::exp(log_decay);
-      const RunningLogs logs = sum_logs<kTurn>(log_decay);
+      const RunningSums logs = running_sums<kTurn>(log_decay);
       terms.raw_beta = gate.raw_beta(job_);
       terms.since_start = ScalarMath::exp(logs.before + log_decay);
       terms.to_end = ScalarMath::exp(logs.after);

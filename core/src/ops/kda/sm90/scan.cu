@@ -119,7 +119,6 @@ void start(const Context& context, const Job& job) {
 void start_scan(const Context& context, const Job& given) {
   Job job = given;
   job.slabs = fills_gpu_with_single_slabs(job) ? kMostSlabs : 1;
-  if (getenv("PK_S")) job.slabs = atoi(getenv("PK_S"));
   if (job.summarising || job.backward) {
     (job.gate_per_head ? start<true, false> : start<false, false>)(context, job);
   } else {

@@ -48,13 +48,9 @@ struct alignas(16) StretchScales {
   float betas[kStretch], beta_slopes[kStretch];
   float squared_norms[kReaders][kStretch];
 
-  /// `norms` are the token's factors that normalise q and k, or zeros past the item's end.
-  __device__ __forceinline__ void set(const Inputs& in, const Item& item, int token, float2 norms) {
-    Math::Sigmoid beta = {};
-    if (token < item.tokens) {
-      beta = activate_beta(
-          in, load_any(in.beta, in.beta.offset(item.row, item.step + token, item.head)));
-    }
+  /// `norms` are the token's factors that normalise q and k. Past the end, all are zeros.
+  __device__ __forceinline__ void set(const Inputs& in, int token, float2 norms,
+                                      Math::Sigmoid beta) {
     by_reader[kKeys][token] = -beta.value * norms.y;
     by_reader[kQueries][token] = norms.x * float(in.scale);
     betas[token] = beta.value, beta_slopes[token] = beta.slope;
@@ -113,9 +109,10 @@ class Contraction {
 
   /// One thread calls this for each of the 64 tokens, before `run`.
   __device__ __forceinline__ void set_scales(int token, StretchScales& to) const {
-    const bool present = token < item_.tokens;
-    to.set(job_, item_, token,
-           present ? job_.norms[job_.entry(item_.head, item_.token + token)] : float2{});
+    if (token >= item_.tokens) return to.set(job_, token, {}, {});
+    const int64_t place = job_.beta.offset(item_.row, item_.step + token, item_.head);
+    to.set(job_, token, job_.norms[job_.entry(item_.head, item_.token + token)],
+           activate_beta(job_, load_any(job_.beta, place)));
   }
 
  protected:

@@ -31,23 +31,4 @@ class HeadGate {
   GateParameters<1> parameters_;
 };
 
-/// Before a lane's own, after it, and all.
-struct RunningLogs {
-  float before, after, whole;
-};
-
-/// Over aligned groups of `Lanes`. Nothing is subtracted, so a gate of -inf is like any other.
-template <int Lanes>
-__device__ __forceinline__ RunningLogs sum_logs(float own) {
-  RunningLogs logs = {0, 0, own};
-#pragma unroll
-  for (int bit = 1; bit < Lanes; bit *= 2) {
-    const float other = shuffle_xor(logs.whole, bit);
-    if (tile_lane() & bit) logs.before += other;
-    if (~tile_lane() & bit) logs.after += other;
-    logs.whole += other;
-  }
-  return logs;
-}
-
 }  // namespace polykern::kda::tensor_cores

@@ -98,6 +98,25 @@ __device__ __forceinline__ int element(int column, int row) {
 /// In a form that the compiler knows the team's lanes to share.
 __device__ __forceinline__ int uniform_team() { return team_shuffle(tile_team(), 0); }
 
+/// Before a lane's own, after it, and all.
+struct RunningSums {
+  float before, after, whole;
+};
+
+/// Over aligned groups of `Lanes`. Nothing is subtracted, so a log decay of -inf is like any other.
+template <int Lanes>
+__device__ __forceinline__ RunningSums running_sums(float own) {
+  RunningSums sums = {0, 0, own};
+#pragma unroll
+  for (int bit = 1; bit < Lanes; bit *= 2) {
+    const float other = shuffle_xor(sums.whole, bit);
+    if (tile_lane() & bit) sums.before += other;
+    if (~tile_lane() & bit) sums.after += other;
+    sums.whole += other;
+  }
+  return sums;
+}
+
 /// Until all of this thread's groups of copies but the newest `pending` have arrived.
 __device__ __forceinline__ void wait_for_all_but(int pending) {
   if (pending >= 2) return gpu::wait_for_copies<2>();

@@ -22,9 +22,7 @@ inline void align_inputs(const Context& context, Job& job, Workspace& workspace)
 /// What every kind of job needs.
 inline void take_states(Job& job, Workspace& workspace) {
   job.spans = Spans(job.sequences, job.round_heads * job.directions(), multiprocessor_count(),
-                    getenv("PK_F") ? atoi(getenv("PK_F"))
-                    : job.backward ? 4
-                                   : 6);
+                    job.backward ? 4 : 6);
   job.take_summaries(workspace);
   if (!job.backward) return;
   const int64_t boundaries = job.sequences.length > kStretch ? job.tokens() / kStretch + 1 : 0;
@@ -54,11 +52,10 @@ void run_in_rounds(const Context& context, Kind whole, Workspace& workspace) {
   if (has_parameters)
     whole.parameter_sums = workspace.take<float2>(stretches * whole.value_heads * width);
 
-  run_rounds(whole, getenv("PK_R") ? atoi(getenv("PK_R")) : count_rounds(whole), workspace,
-             [&](Kind& job, Workspace& own) {
-               take_memory(job, own);
-               if (!own.counting()) run_stages(context, job);
-             });
+  run_rounds(whole, count_rounds(whole), workspace, [&](Kind& job, Workspace& own) {
+    take_memory(job, own);
+    if (!own.counting()) run_stages(context, job);
+  });
   if (has_parameters && !workspace.counting())
     sum_parameters(context, whole, width, stretches, whole.schedule.counts);
 }
