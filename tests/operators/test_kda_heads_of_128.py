@@ -14,8 +14,8 @@ from polykern._check.compare import measure, misses
 from polykern.ops.kda import cases as kda
 
 
-def widened(case):
-    return replace(case, build=partial(case.build, sizes=(128, 128)))
+def widened(case, values=128):
+    return replace(case, build=partial(case.build, sizes=(128, values)))
 
 
 def suits(case):
@@ -34,6 +34,11 @@ CASES = [
     *(widened(x) for x in kda.CASES if suits(x) and not x.name.startswith(("odd", "heads of"))),
     widened(crowded("a gate a channel", gate="softplus")),
     widened(crowded("a gate a head", gate="softplus", per_head=True)),
+    *(
+        replace(widened(x, 256), name=f"{x.name}, 256 values")
+        for x in kda.CASES
+        if x.name in ("softplus", "packed", "spans", "a gate a head and spans")
+    ),
 ]
 
 

@@ -73,7 +73,7 @@ void run(const Context& context, const Round& whole, const Schedule& schedule,
 
 namespace sm90 {
 /// Of the calls that `tensor_cores` takes.
-bool takes(const Context& context, const Inputs& in);
+bool takes(const Context& context, const Round& round);
 void run(const Context& context, const Round& whole, const Schedule& schedule,
          Workspace& workspace);
 }  // namespace sm90

@@ -92,7 +92,7 @@ class Fetcher {
     }
     if (job_.slabs == kMostSlabs || Pieces::piece() < 8) {
       copy(Memory::in_stage(stage, value_piece_), values_,
-           Outputs || route_.first_slab < kMostSlabs ? tokens : 0);
+           Outputs || route_.first_slab * kSlab < job_.padded_values ? tokens : 0);
     }
 #pragma unroll
     for (int first = 0; first < kColumnPieces; first += kWarps) {

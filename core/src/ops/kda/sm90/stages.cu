@@ -19,9 +19,12 @@ static void run_stages(const Context& context, const Job& job) {
     (job.gate_per_head ? start_gradients_by_head : start_gradients_by_channel)(context, job);
 }
 
-bool takes(const Context& context, const Inputs& in) {
-  return in.q.dtype == DType::bfloat16 && in.g.dtype != DType::float16 && in.key_size == kSize &&
-         in.value_size == kSize && runs_hopper_code(context);
+/// Context parallelism makes forward calls with twice the values.
+bool takes(const Context& context, const Round& round) {
+  const bool fits = round.key_size == kSize && (round.value_size == kSize ||
+                                                (!round.backward && round.value_size == 2 * kSize));
+  return fits && round.q.dtype == DType::bfloat16 && round.g.dtype != DType::float16 &&
+         runs_hopper_code(context);
 }
 
 void run(const Context& context, const Round& round, const Schedule& schedule,
