@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 
 from polykern.models._hugging_face.generation import graphs
-from polykern.torch._private import tree_flatten, tree_map_only
+from polykern.torch._private import tree_flatten, tree_map_only, written_by
 
 
 def _tensors(tree):
@@ -19,7 +19,7 @@ class _Tape(graphs.PrimitiveMode):
         self.calls, self.overwritten = [], []
 
     def run(self, op, arguments, keywords):
-        self.overwritten += [(x, x.clone()) for x in graphs.written_by(op, arguments, keywords)]
+        self.overwritten += [(x, x.clone()) for x in written_by(op, arguments, keywords)]
         result = op(*arguments, **keywords)
         if not op.is_view and torch.Tag.inplace_view not in op.tags:
             # Aliases keep their shapes and addresses, whatever happens to the tensors later.

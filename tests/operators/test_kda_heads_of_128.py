@@ -37,7 +37,7 @@ CASES = [
     *(
         replace(widened(x, 256), name=f"{x.name}, 256 values")
         for x in kda.CASES
-        if x.name in ("softplus", "packed", "spans", "a gate a head and spans")
+        if x.name in ("softplus", "packed", "padded spans", "a gate a head and spans")
     ),
 ]
 

@@ -1,5 +1,9 @@
 """Every private name of torch's that we use. A new torch may move any of them."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, is_tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C import _after_autograd_keyset as after_autograd_keyset
 from torch._C import _are_functorch_transforms_active as is_under_torch_func
@@ -42,6 +46,7 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
     "without_modes",
+    "written_by",
 ]
 
 
@@ -67,3 +72,11 @@ def has_global_hooks() -> bool:
         or modules._global_backward_hooks
         or modules._global_backward_pre_hooks
     )
+
+
+def written_by(op: Any, arguments: Any, keywords: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors that a call of a torch operator writes in place."""
+    for i, formal in enumerate(op._schema.arguments):
+        if formal.alias_info and formal.alias_info.is_write:
+            given = arguments[i] if i < len(arguments) else keywords.get(formal.name)
+            yield from filter(is_tensor, tree_flatten(given)[0])

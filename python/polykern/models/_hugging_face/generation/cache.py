@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cache
 from typing import Any
@@ -53,8 +53,8 @@ def _states(layer: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
             yield vars(layer), "cumulative_length_linear"
 
 
-def _tensors_of(given: Any) -> list[Tensor]:
-    keys = [x for layer in given.layers if _has_keys(layer) for x in (layer.keys, layer.values)]
+def _tensors_of(given: Any, has_keys: Callable[[Any], bool] = _has_keys) -> list[Tensor]:
+    keys = [x for layer in given.layers if has_keys(layer) for x in (layer.keys, layer.values)]
     return keys + [place[name] for layer in given.layers for place, name in _states(layer)]
 
 
@@ -104,6 +104,10 @@ class _FixedKeys:
         return self.keys.shape[2], self.offset
 
 
+def _has_fixed_keys(layer: Any) -> bool:
+    return isinstance(layer, _FixedKeys)
+
+
 @cache
 def _with_fixed_keys(base: type) -> type:
     return type(base)(base.__name__, (_FixedKeys, base), {"_layer_type": None})
@@ -136,10 +140,10 @@ class FixedCache(theirs.Cache):
         self.position, self.capacity = _Position(device), -(-(length + room) // _GRAIN) * _GRAIN
         self._layouts = [_layout(layer) for layer in given.layers]
         super().__init__(layers=[self._like(layer, length) for layer in given.layers])
-        self._keyed = [(i, x) for i, x in enumerate(self.layers) if isinstance(x, _FixedKeys)]
+        self._keyed = [(i, x) for i, x in enumerate(self.layers) if _has_fixed_keys(x)]
         self.has_keys = bool(self._keyed)
         self._windows = {x.keys.data_ptr(): x for _, x in self._keyed if x.is_sliding}
-        self._tensors = self._own_tensors()
+        self._tensors = _tensors_of(self, _has_fixed_keys)
         self._lent: list[Tensor] = []
         self.has_plain_masks = False
 
@@ -158,10 +162,6 @@ class FixedCache(theirs.Cache):
                 for x in (given.keys, given.values)
             )
         return layer
-
-    def _own_tensors(self) -> list[Tensor]:
-        keys = [x for _, layer in self._keyed for x in (layer.keys, layer.values)]
-        return keys + [place[name] for layer in self.layers for place, name in _states(layer)]
 
     @property
     def nbytes(self) -> int:
@@ -215,7 +215,7 @@ class FixedCache(theirs.Cache):
 
     def why_misused(self) -> str | None:
         """After a step."""
-        if list(map(id, self._own_tensors())) != list(map(id, self._tensors)) or any(
+        if list(map(id, _tensors_of(self, _has_fixed_keys))) != list(map(id, self._tensors)) or any(
             _has_keys(x) for x in self.layers if not isinstance(x, _FixedKeys)
         ):
             return "it replaces the tensors in its cache"

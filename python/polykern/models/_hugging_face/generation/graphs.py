@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from polykern._operator import Tensor
 from polykern.models._projections import side_streams
-from polykern.torch._private import TorchDispatchMode, tree_flatten
+from polykern.torch._private import TorchDispatchMode, tree_flatten, written_by
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.copy_.default)
@@ -31,13 +31,6 @@ class PrimitiveMode(TorchDispatchMode):
 
     def run(self, op: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         raise NotImplementedError
-
-
-def written_by(op: Any, arguments: Any, keywords: dict[str, Any]) -> Iterator[Tensor]:
-    for i, formal in enumerate(op._schema.arguments):
-        if formal.alias_info and formal.alias_info.is_write:
-            given = arguments[i] if i < len(arguments) else keywords.get(formal.name)
-            yield from filter(torch.is_tensor, tree_flatten(given)[0])
 
 
 class HostWatch(PrimitiveMode):
