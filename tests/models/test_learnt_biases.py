@@ -54,6 +54,18 @@ def test_small_windows_train_on_sdpa_in_16_bits_and_infer_on_ours(calls, gpu):
     assert len(calls["attention"]) == 2
 
 
+def test_a_vision_transformer_infers_on_sdpa_in_16_bits_and_trains_on_ours(calls, gpu):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = AutoConfig.for_model("vit", num_hidden_layers=2, **sizes)
+    model = AutoModel.from_config(config).to(gpu, torch.bfloat16)
+    pixels, report = torch.randn(2, 3, 224, 224).to(gpu, torch.bfloat16), accelerate(model)
+    with torch.no_grad():
+        model(pixels)
+    assert "attention" not in calls and "sdpa is faster" in str(report)
+    model(pixels)
+    assert len(calls["attention"]) == 2
+
+
 @pytest.mark.parametrize("heads", [1, 4])
 def test_a_mask_that_the_caller_learns_gets_its_gradient(heads, calls):
     model, ids = small_model("llama"), batch()["input_ids"]

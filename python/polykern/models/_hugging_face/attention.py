@@ -116,7 +116,7 @@ def _attend_or_decline(
         q, k, v, mask = list(arguments) + [keywords.get(x) for x in names[len(arguments) :]]
         call = (meaning, layer, q, k, v, mask, keywords)
         found = why_not_call(*call) or _why_needed(meaning, layer, keywords)
-        if not (found := found or _why_slower(meaning, q, k, mask, keywords)):
+        if not (found := found or _why_slower(meaning, layer, q, k, mask, keywords)):
             return attend(*call), None
         reason = found
     decline(layer, "attention", reason)
@@ -140,15 +140,30 @@ def _why_needed(meaning: Meaning, layer: Any, keywords: dict[str, Any]) -> str |
 
 
 def _why_slower(
-    meaning: Meaning, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]
+    meaning: Meaning, layer: Any, q: Tensor, k: Tensor, mask: Any, keywords: dict[str, Any]
 ) -> str | None:
-    """Swin's windows fill little of the tiles of our backward pass."""
-    is_learnt = any(x is not None and x.requires_grad for x in (mask, _bias_in(meaning, keywords)))
-    if not (meaning.is_sdpa and q.is_cuda and is_learnt and torch.is_grad_enabled()):
+    """Swin's windows fill little of the tiles of our backward pass, and ViT's images those of the
+    forward one."""
+    is_narrow = q.element_size() == 2 or torch.is_autocast_enabled("cuda")
+    if not (meaning.is_sdpa and q.is_cuda and is_narrow):
         return None
-    if (q.element_size() == 2 or torch.is_autocast_enabled("cuda")) and k.shape[2] <= 64:
+    added = [x for x in (mask, _bias_in(meaning, keywords)) if x is not None]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in added) and k.shape[2] <= 64:
         return "sdpa learns a bias over 64 keys or fewer faster"
+    is_plain = not (added or keywords.get("dropout") or _is_causal(layer, keywords))
+    if (
+        is_plain
+        and not q.requires_grad
+        and q.shape[3] <= 64
+        and 128 < q.shape[2] == k.shape[2] <= 256
+    ):
+        return "without gradients, sdpa is faster on 129 to 256 tokens with small heads"
     return None
+
+
+def _is_causal(layer: Any, keywords: dict[str, Any]) -> Any:
+    causal = keywords.get("is_causal")
+    return getattr(layer, "is_causal", True) if causal is None else causal
 
 
 def why_not_call(
@@ -240,8 +255,7 @@ def attend(
     if averaging is not None and (q.requires_grad or k.requires_grad):
         pattern = averaging = None  # Such rows pass gradients to their scores, unlike a mean.
     if mask is None:
-        causal = keywords.get("is_causal")
-        causal = getattr(layer, "is_causal", True) if causal is None else causal
+        causal = _is_causal(layer, keywords)
         # The prefill of a static cache has no mask, and its queries start at key 0.
         options = {"causal": bool(meaning.is_sdpa and causal and queries > 1), "align": "top_left"}
         options |= packing or {}
