@@ -69,27 +69,33 @@ class Softmax {
   template <bool Exact, int Count>
   __device__ __forceinline__ void update(gpu::Accumulator (&scores)[Count], float to_log2,
                                          float (&rescale)[2]) {
-    const auto same = [](float score) { return score; };
-    float base[2], exponent[2];
-    find_largest(scores, to_log2, same, base, exponent, rescale);
+    float most[4] = {largest_[0], -INFINITY, largest_[1], -INFINITY}, base[2], exponent[2];
+#pragma unroll
+    for (int j = 0; j < 8 * Count; ++j) most[j % 4] = fmaxf(most[j % 4], scores[j / 8].x[j % 8]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = fmaxf(most[2 * half], most[2 * half + 1]);
+      largest = fmaxf(largest, gpu::shuffle_xor(largest, 1));
+      largest = fmaxf(largest, gpu::shuffle_xor(largest, 2));
+      base[half] = largest == -INFINITY ? 0 : largest;
+      exponent[half] = base[half] * to_log2;
+      rescale[half] = gpu::fast_exp2((largest_[half] - base[half]) * to_log2);
+      largest_[half] = largest;
+    }
     if (Exact ||
         gpu::team_ballot(fmaxf(fabsf(exponent[0]), fabsf(exponent[1])) > kOrdinaryExponent)) {
 #pragma unroll
       for (int j = 0; j < 8 * Count; ++j) scores[j / 8].x[j % 8] -= base[half_of(j)];
       exponent[0] = exponent[1] = 0;
     }
-    find_weights(scores, to_log2, same, exponent, rescale);
-  }
-
-  /// Likewise for products that `cap` turns into scores of an ordinary size. It must keep their
-  /// order, so that only the largest needs it first, and the rest meet it beside their
-  /// exponentials.
-  template <int Count, class Cap>
-  __device__ __forceinline__ void update(gpu::Accumulator (&products)[Count], float to_log2,
-                                         float (&rescale)[2], const Cap& cap) {
-    float base[2], exponent[2];
-    find_largest(products, to_log2, cap, base, exponent, rescale);
-    find_weights(products, to_log2, cap, exponent, rescale);
+    float sums[2] = {total_[0] * rescale[0], total_[1] * rescale[1]};
+#pragma unroll
+    for (int j = 0; j < 8 * Count; ++j) {
+      float& score = scores[j / 8].x[j % 8];
+      score = gpu::fast_exp2(fmaf(score, to_log2, -exponent[half_of(j)]));
+      sums[half_of(j)] += score;
+    }
+    total_[0] = sums[0], total_[1] = sums[1];
   }
 
   /// `scale` is what scores still had to be multiplied by. The whole team must call this.
@@ -102,40 +108,6 @@ class Softmax {
   __device__ __forceinline__ float& lane_total(int half) { return total_[half]; }
 
  private:
-  template <int Count, class ToScore>
-  __device__ __forceinline__ void find_largest(const gpu::Accumulator (&scores)[Count],
-                                               float to_log2, const ToScore& to_score,
-                                               float (&base)[2], float (&exponent)[2],
-                                               float (&rescale)[2]) {
-    float most[4] = {scores[0].x[0], scores[0].x[1], scores[0].x[2], scores[0].x[3]};
-#pragma unroll
-    for (int j = 4; j < 8 * Count; ++j) most[j % 4] = fmaxf(most[j % 4], scores[j / 8].x[j % 8]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float largest = fmaxf(largest_[half], to_score(fmaxf(most[2 * half], most[2 * half + 1])));
-      largest = fmaxf(largest, gpu::shuffle_xor(largest, 1));
-      largest = fmaxf(largest, gpu::shuffle_xor(largest, 2));
-      base[half] = largest == -INFINITY ? 0 : largest;
-      exponent[half] = base[half] * to_log2;
-      rescale[half] = gpu::fast_exp2((largest_[half] - base[half]) * to_log2);
-      largest_[half] = largest;
-    }
-  }
-
-  template <int Count, class ToScore>
-  __device__ __forceinline__ void find_weights(gpu::Accumulator (&scores)[Count], float to_log2,
-                                               const ToScore& to_score, const float (&exponent)[2],
-                                               const float (&rescale)[2]) {
-    float sums[2] = {total_[0] * rescale[0], total_[1] * rescale[1]};
-#pragma unroll
-    for (int j = 0; j < 8 * Count; ++j) {
-      float& score = scores[j / 8].x[j % 8];
-      score = gpu::fast_exp2(fmaf(to_score(score), to_log2, -exponent[half_of(j)]));
-      sums[half_of(j)] += score;
-    }
-    total_[0] = sums[0], total_[1] = sums[1];
-  }
-
   float largest_[2] = {-INFINITY, -INFINITY};
   float total_[2] = {};  ///< Of this lane's columns.
 };

@@ -128,44 +128,23 @@ class Consumer {
     if (!Memory::kQueriesInRegisters && tiles_left_ == 1) release_queries();
   }
 
-  __device__ __forceinline__ bool is_on_edge() const {
-    return ballot(first_key_ < seen_by_all_.begin || first_key_ + kKeys > seen_by_all_.end);
-  }
-
-  __device__ __forceinline__ void hide_and_update() {
-    if (is_on_edge()) {
+  template <int Later>
+  __device__ __forceinline__ void online_softmax() {
+    if constexpr (Plain) {
+      finish_scores<Later>();
+    } else {
+      const StepNote note = shared_.notes[tile_ % kStages];
+      const StepOptions<T> options(work_, work_.scoring, work_.masks, note, diagonal_);
+      first_key_ = note.column;
+      finish_scores<Later>();
+      options.template score<kKeys / kTile>(scores_, 0);
+    }
+    if (ballot(first_key_ < seen_by_all_.begin || first_key_ + kKeys > seen_by_all_.end)) {
       const RowJob& job = job_at(job_);
       const int upper = pair(job, tile_row(0)).query, lower = pair(job, tile_row(2)).query;
       hide(scores_, first_key_, {job.band.keys_of(upper, upper), job.band.keys_of(lower, lower)});
     }
     softmax_.update<false>(scores_, work_.to_log2, rescale_);
-  }
-
-  template <int Later>
-  __device__ __forceinline__ void online_softmax() {
-    if constexpr (Plain) {
-      finish_scores<Later>();
-      hide_and_update();
-    } else {
-      const StepNote note = shared_.notes[tile_ % kStages];
-      const StepOptions<T> options(work_, work_.scoring, work_.masks, note, diagonal_);
-      first_key_ = note.column;
-      // The commonest options get code with no branch, where they overlap the softmax's own work.
-      const bool inside = Later > 0 && !is_on_edge();
-      const bool caps = inside && options.only_caps() && work_.scoring.scale_to_cap > 0;
-      const bool slopes = inside && options.only_slopes();
-      finish_scores<Later>();
-      if (caps) {
-        softmax_.update(scores_, work_.to_log2, rescale_,
-                        [&](float product) { return options.capped(product); });
-      } else if (slopes) {
-        options.template add_alibi<kKeys / kTile>(scores_, 0);
-        softmax_.update<false>(scores_, work_.to_log2, rescale_);
-      } else {
-        options.template score<kKeys / kTile>(scores_, 0);
-        hide_and_update();
-      }
-    }
     // Or the compiler would put off the sums until after dropout, and copy the weights for them.
     if (!Plain) asm volatile("" : "+f"(softmax_.lane_total(0)), "+f"(softmax_.lane_total(1)));
     if (!Plain && work_.scoring.drops) {

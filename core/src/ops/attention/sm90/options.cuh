@@ -50,25 +50,6 @@ class StepOptions {
     return !has_mask_ && !in_.alibi_slopes && scoring_.to_units == 1 && !scoring_.drops;
   }
 
-  /// Whether ALiBi is all that they get.
-  __device__ __forceinline__ bool only_slopes() const {
-    return !has_mask_ && in_.alibi_slopes && scoring_.to_units == 1 && scoring_.cap == 0;
-  }
-
-  __device__ __forceinline__ float capped(float product) const {
-    return gpu::fast_tanh(product * scoring_.scale_to_cap);
-  }
-
-  template <int Count>
-  __device__ __forceinline__ void add_alibi(gpu::Accumulator* scores, int first) const {
-#pragma unroll
-    for (int own = 0; own < 8 * Count; ++own) {
-      const int j = 8 * first + own;
-      float& score = scores[own / 8].x[own % 8];
-      score = fmaf(-slope_, fabsf(distance_ - float((j / 4 - half_of(j)) * 8 + j % 2)), score);
-    }
-  }
-
   /// Takes `Count` strips, of which the first is this one. `cap_slopes` is for a single strip.
   template <int Count>
   __device__ __forceinline__ void score(gpu::Accumulator* scores, int first,
@@ -79,14 +60,18 @@ class StepOptions {
         scores[j / 8].x[j % 8] = body(scores[j / 8].x[j % 8], first * 8 + j);
     };
     if (scoring_.cap != 0) {
-      update([&](float score, int) { return capped(score); });
+      update([&](float score, int) { return gpu::fast_tanh(score * scoring_.scale_to_cap); });
 #pragma unroll
       for (int i = 0; i < 8 && cap_slopes; ++i)
         cap_slopes->x[i] = fmaf(-scores->x[i], scores->x[i], 1);
     }
     if (scoring_.to_units != 1)
       update([&](float score, int) { return gpu::rounded_product(score, scoring_.to_units); });
-    if (in_.alibi_slopes) add_alibi<Count>(scores, first);
+    if (in_.alibi_slopes) {
+      update([&](float score, int j) {
+        return fmaf(-slope_, fabsf(distance_ - float((j / 4 - half_of(j)) * 8 + j % 2)), score);
+      });
+    }
     if (!has_mask_) return;
     if (masks_.encoding == MaskTiles::kBits) {
       return update([&](float score, int j) {
