@@ -151,13 +151,8 @@ def _why_slower(
     if torch.is_grad_enabled() and any(x.requires_grad for x in added) and k.shape[2] <= 64:
         return "sdpa learns a bias over 64 keys or fewer faster"
     is_plain = not (added or keywords.get("dropout") or _is_causal(layer, keywords))
-    if (
-        is_plain
-        and not q.requires_grad
-        and q.shape[3] <= 64
-        and 128 < q.shape[2] == k.shape[2] <= 256
-    ):
-        return "without gradients, sdpa is faster on 129 to 256 tokens with small heads"
+    if is_plain and not q.requires_grad and q.shape[3] <= 64 and q.shape[2] == k.shape[2] <= 512:
+        return "without gradients, sdpa is faster on up to 512 unmasked tokens with small heads"
     return None
 
 
