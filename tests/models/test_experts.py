@@ -85,6 +85,25 @@ def test_accelerate_finds_each_routers_options(name, class_name, settings, optio
     assert [y.dtype for y in router.bfloat16()(x.bfloat16())] == [y.dtype for y in low]
 
 
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_float32_router_keeps_no_float32_copy_of_its_input(learns, device):
+    router = layer_of("deepseek_v3", "DeepseekV3TopkRouter", device, **GROUPS).bfloat16()
+    x = torch.randn(2, 25, 32, device=device).bfloat16().requires_grad_()
+    router.requires_grad_(learns)
+    leaves, kept = [x, router.weight] if learns else [x], []
+
+    def step():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            logits = router(x)[0]
+        return logits, *torch.autograd.grad(logits, leaves, logits.detach().sin())
+
+    expected = step()
+    kept.clear()
+    accelerate(block_of(router))
+    torch.testing.assert_close(step(), expected)
+    assert [t.dtype for t in kept if t.numel() == x.numel()] == [torch.bfloat16] * learns
+
+
 def test_a_router_follows_a_later_change_of_its_settings():
     router = layer_of("qwen3_moe", "Qwen3MoeTopKRouter")
     report = accelerate(block_of(router))

@@ -128,3 +128,24 @@ class _Recomputing(torch.autograd.Function):
         grad = grad.flatten(0, -2)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
         return grad_gate, grad_up, grad.T @ inner.flatten(0, -2), grad_bias, None
+
+
+def project_in_float32(x: Tensor, weight: Tensor) -> Tensor:
+    """The backward pass casts x again, so that no float32 copy of it is kept."""
+    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.ndim == 2
+    if is_plain and _is_eager_training(x) and not torch.is_autocast_enabled(x.device.type):
+        return _Widening.apply(x, weight)
+    return torch.nn.functional.linear(x.float(), weight.float())
+
+
+class _Widening(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return torch.nn.functional.linear(x.float(), weight.float()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_weight = None if x is None else grad.flatten(0, -2).T @ x.flatten(0, -2).float()
+        return grad @ weight.float() if ctx.needs_input_grad[0] else None, grad_weight

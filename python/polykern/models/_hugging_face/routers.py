@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import permutations, product
@@ -16,14 +17,16 @@ from polykern._operator import Tensor
 from polykern.models._declining import decline, why_not_now
 from polykern.models._hugging_face.experts import are_experts
 from polykern.models._probing import agrees, attempt, probing, sample
+from polykern.models._projections import project_in_float32
 from polykern.models._quantization.stored import Quantized
 from polykern.models._report import Report
-from polykern.models._rewriting import Source, has_source, names_in, statements
+from polykern.models._rewriting import Source, expression, has_source, names_in, statements
 from polykern.models._swapping import is_swapped, names_in_forward, swap_forward
 
 Pairs = tuple[tuple[str, Any], ...]
 # A probe sees only one side of a branch on these.
 _UNSEEN = {"training", "device", "is_cuda", "is_grad_enabled"}
+_IN_FLOAT32 = r"([\w.]+)\.(?:float\(\)|type\(torch\.float32\))"
 
 
 class Routing(NamedTuple):
@@ -148,6 +151,7 @@ def _candidates(k: int, settings: list[Any]) -> Iterator[dict[str, Any]]:
 
 def _forward_for(base: Any, routing: Routing) -> Any:
     parts = _Parts(base)
+    _spare_float32_copies(parts.source)
     route = parts.source.use("route", partial(_route, routing))
     given = [parts.layer, parts.arguments[0], parts.logits]
     if bias := routing.bias:
@@ -157,6 +161,15 @@ def _forward_for(base: Any, routing: Routing) -> Any:
         f"    return {parts.logits}, *polykern_routed"
     )
     return parts.source.function()
+
+
+def _spare_float32_copies(source: Source) -> None:
+    if getattr(source.module, "F", None) is not torch.nn.functional:
+        return
+    for call in source.calls():
+        if found := re.fullmatch(rf"F\.linear\({_IN_FLOAT32}, {_IN_FLOAT32}\)", ast.unparse(call)):
+            call.func = ast.Name(source.use("project_in_float32", project_in_float32))
+            call.args = [expression(name) for name in found.groups()]
 
 
 def _route(
