@@ -142,22 +142,31 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   if (pass.grad_residual) write_row(pass.grad_residual, row, 0, size, to);
 }
 
+/// Calls `body(worker, item)`. Workers take long runs of items, since two that first touch the same
+/// huge page of an output would both clear it.
+template <class Body>
+void for_each_in_runs(const Context& context, int workers, int64_t items, const Body& body) {
+  const int64_t runs = lesser<int64_t>(items, 4 * workers);
+  for_each_task(context, workers, runs, [&](int64_t worker, int64_t run) {
+    for (int64_t item = items * run / runs; item < items * (run + 1) / runs; ++item)
+      body(worker, item);
+  });
+}
+
 }  // namespace
 
 template <Isa>
 void run_cpu(const Forward& pass, const Context& context, Workspace& workspace) {
   const int64_t rows = pass.x.count, size = pass.x.size;
   const int workers = threads_for(context, rows * size);
-  const int64_t tasks = lesser<int64_t>(rows, 4 * workers);
   with_real_type(pass.y.dtype(), [&]<class R>(R) {
     const Scratch<R> parameters(workspace, 2, size), scratch(workspace, 2 * workers, size);
     if (workspace.counting() || size == 0) return;
     read_scale(pass, parameters[0]);
     if (pass.bias) read_row(pass.bias, 0, size, parameters[1]);
-    for_each_task(context, workers, tasks, [&](int64_t worker, int64_t task) {
-      for (int64_t row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row)
-        forward_row(pass, row, parameters[0], parameters[1], scratch[2 * worker],
-                    scratch[2 * worker + 1]);
+    for_each_in_runs(context, workers, rows, [&](int64_t worker, int64_t row) {
+      forward_row(pass, row, parameters[0], parameters[1], scratch[2 * worker],
+                  scratch[2 * worker + 1]);
     });
   });
 }
@@ -172,7 +181,7 @@ void run_cpu(const Backward& pass, const Context& context, Workspace& workspace)
         partials(workspace, 2 * parts, size);
     if (workspace.counting() || size == 0) return;
     read_scale(pass, scale[0]);
-    for_each_task(context, workers, parts, [&](int64_t worker, int64_t part) {
+    for_each_in_runs(context, workers, parts, [&](int64_t worker, int64_t part) {
       std::memset(partials[2 * part], 0, 2 * partials.pitch * sizeof(R));
       for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
         backward_row(pass, row, scale[0], scratch[3 * worker], scratch[3 * worker + 1],
