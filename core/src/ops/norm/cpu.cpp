@@ -109,33 +109,40 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
     const R* next = whole_vectors<R>(rows, lesser(row + 1, rows.count - 1));
     return next ? next : x;
   };
-  const R *const given_x = source(pass.x, x), *const given_grad = source(pass.grad_y, grad);
+  const R *const given_x = source(pass.x, x), *given_grad = source(pass.grad_y, grad);
   // The next rows are fetched while this one is worked on.
   const R *const next_x = upcoming(pass.x), *const next_grad = upcoming(pass.grad_y);
   const Moments<R> moments(pass, given_x);
-  const bool gated = bool(pass.gate), centered = pass.centered, added = bool(pass.grad_total);
-  if (gated) read_row(pass.gate, row, 0, size, other);
-  for (int i = 0; i < size; i += kLanes<R>) {
-    __builtin_prefetch(next_x + i, 0, 2);
-    const Vec<R> normal = moments.normal(given_x + i);
-    Vec<R> g = load(given_grad + i);
-    if (gated) {
+  const bool centered = pass.centered, added = bool(pass.grad_total);
+  if (pass.gate) {
+    read_row(pass.gate, row, 0, size, other);
+    for (int i = 0; i < size; i += kLanes<R>) {
       const auto [value, slope] = activated(pass, other + i);
-      store(other + i, g * normal * load(scale + i) * slope);
-      g *= value;
+      const Vec<R> g = load(given_grad + i);
+      store(other + i, g * moments.normal(given_x + i) * load(scale + i) * slope);
+      store(grad + i, g * value);
     }
-    store(grad_weight + i, load(grad_weight + i) + g * normal);
-    if (centered) store(grad_bias + i, load(grad_bias + i) + g);
-    store(x + i, normal), store(grad + i, g * load(scale + i));
+    if (pass.grad_gate) write_row(pass.grad_gate, row, 0, size, other);
+    given_grad = grad;
   }
-  if (pass.grad_gate) write_row(pass.grad_gate, row, 0, size, other);
-  const R along = dot(grad, x, size) / size, mean = centered ? sum(grad, size) / size : 0;
+  const auto accumulate = [&](int i) {
+    __builtin_prefetch(next_x + i, 0, 2);
+    const Vec<R> g = load(given_grad + i), product = g * moments.normal(given_x + i);
+    store(grad_weight + i, load(grad_weight + i) + product);
+    if (centered) store(grad_bias + i, load(grad_bias + i) + g);
+    // Rounded here, so that its mean can cancel it exactly.
+    store(grad + i, g * load(scale + i));
+    return product * load(scale + i);
+  };
+  const R along = sum_along<R>(size, accumulate) / size;
+  const R mean = centered ? sum(grad, size) / size : 0;
   if (added) read_row(pass.grad_total, row, 0, size, other);
   R* const direct = whole_vectors<R>(pass.grad_x, row);
   R* const to = direct ? direct : grad;
   for (int i = 0; i < size; i += kLanes<R>) {
     __builtin_prefetch(next_grad + i, 0, 2);
-    const Vec<R> result = (load(grad + i) - mean - load(x + i) * along) * moments.factor;
+    const Vec<R> result =
+        (load(grad + i) - mean - moments.normal(given_x + i) * along) * moments.factor;
     store(to + i, added ? result + load(other + i) : result);
   }
   if (!direct) write_row(pass.grad_x, row, 0, size, grad);
@@ -175,7 +182,7 @@ template <Isa>
 void run_cpu(const Backward& pass, const Context& context, Workspace& workspace) {
   const int64_t rows = pass.x.count, size = pass.x.size;
   const int workers = threads_for(context, 2 * rows * size);
-  const int64_t parts = lesser<int64_t>(ceil_div(rows, 16), greater<int64_t>(128, rows / 1024));
+  const int64_t parts = lesser<int64_t>(ceil_div(rows, 16), greater<int64_t>(64, rows / 1024));
   with_real_type(pass.grad_y.dtype(), [&]<class R>(R) {
     const Scratch<R> scale(workspace, 1, size), scratch(workspace, 3 * workers, size),
         partials(workspace, 2 * parts, size);
