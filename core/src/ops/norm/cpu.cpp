@@ -64,12 +64,27 @@ auto activated(const Inputs& in, const R* gate) {
              : Activations::sigmoid(load(gate));
 }
 
+/// The row itself where its dtype and layout allow, and otherwise a copy in `scratch`.
+template <class R>
+const R* row_or_copy(const RowsView& rows, int64_t row, R* scratch) {
+  if (const R* direct = whole_vectors<R>(rows, row)) return direct;
+  read_row(rows, row, 0, rows.size, scratch);
+  return scratch;
+}
+
+/// What to prefetch while this row is worked on. `cached` stands in for a row that needs a copy.
+template <class R>
+const R* next_row(const RowsView& rows, int64_t row, const R* cached) {
+  const R* next = whole_vectors<R>(rows, lesser(row + 1, rows.count - 1));
+  return next ? next : cached;
+}
+
 template <class R>
 void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias, R* x, R* other) {
   const int size = pass.x.size;
-  const R* from = pass.residual ? nullptr : whole_vectors<R>(pass.x, row);
-  if (!from) read_row(pass.x, row, 0, size, x), from = x;
+  const R* const from = pass.residual ? x : row_or_copy(pass.x, row, x);
   if (pass.residual) {
+    read_row(pass.x, row, 0, size, x);
     read_row(pass.residual, row, 0, size, other);
     for (int i = 0; i < size; i += kLanes<R>) store(x + i, load(x + i) + load(other + i));
     write_row(pass.total, row, 0, size, x);
@@ -79,11 +94,10 @@ void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias
   if (pass.gate) read_row(pass.gate, row, 0, size, other);
   R* const direct = whole_vectors<R>(pass.y, row);
   R* const to = direct ? direct : x;
-  // The next row is fetched while this one is written.
-  const R* const next = whole_vectors<R>(pass.x, lesser(row + 1, pass.x.count - 1));
+  const R* const next = next_row(pass.x, row, from);
   const auto write = [&](const auto& finish) {
     for (int i = 0; i < size; i += kLanes<R>) {
-      __builtin_prefetch((next ? next : from) + i, 0, 2);
+      __builtin_prefetch(next + i, 0, 2);
       store(to + i, finish(moments.normal(from + i) * load(scale + i), i));
     }
   };
@@ -101,17 +115,10 @@ template <class R>
 void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* grad, R* other,
                   R* grad_weight, R* grad_bias) {
   const int size = pass.x.size;
-  const auto source = [&](const auto& rows, R* scratch) -> const R* {
-    if (const R* direct = whole_vectors<R>(rows, row)) return direct;
-    return read_row(rows, row, 0, size, scratch), scratch;
-  };
-  const auto upcoming = [&](const auto& rows) -> const R* {
-    const R* next = whole_vectors<R>(rows, lesser(row + 1, rows.count - 1));
-    return next ? next : x;
-  };
-  const R *const given_x = source(pass.x, x), *given_grad = source(pass.grad_y, grad);
-  // The next rows are fetched while this one is worked on.
-  const R *const next_x = upcoming(pass.x), *const next_grad = upcoming(pass.grad_y);
+  const R* const given_x = row_or_copy(pass.x, row, x);
+  const R* given_grad = row_or_copy(pass.grad_y, row, grad);
+  const R *const next_x = next_row(pass.x, row, x), *const next_grad =
+                                                        next_row(pass.grad_y, row, x);
   const Moments<R> moments(pass, given_x);
   const bool centered = pass.centered, added = bool(pass.grad_total);
   if (pass.gate) {
