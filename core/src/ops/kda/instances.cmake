@@ -7,3 +7,7 @@ polykern_instantiate(gpu/tensor_cores/gradients_by_channel.cuh
   "void tensor_cores::start_gradients_by_channel<@>(const Context&, const Job&)" 64 128 256)
 polykern_instantiate(gpu/tensor_cores/gradients_by_head.cuh
   "void tensor_cores::start_gradients_by_head<@>(const Context&, const Job&)" 64 128 256)
+foreach(stage scan gradients_by_channel gradients_by_head)
+  polykern_instantiate(sm90/${stage}.cuh
+    "void sm90::start_${stage}<@>(const Context&, const sm90::Job&)" 64 128)
+endforeach()

@@ -146,6 +146,14 @@ __device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
                       to_float(x.second) - to_float(y.second));
 }
 
+template <class T>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto x = __builtin_bit_cast(TwoOf<T>, a), y = __builtin_bit_cast(TwoOf<T>, b),
+             z = __builtin_bit_cast(TwoOf<T>, c);
+  return pack_pair<T>(to_float(x.first) * to_float(y.first) + to_float(z.first),
+                      to_float(x.second) * to_float(y.second) + to_float(z.second));
+}
+
 __device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
   places = (places | places << 8) & 0x00ff00ff;
   return __builtin_amdgcn_perm(high, low, (places | places << 4) & 0x07070707);

@@ -1,4 +1,4 @@
-// Turns a stage's raw q, k and gates into split Q, K and W, in place. Each of eight warps takes 16
+// Turns a stage's raw q, k and gates into split Q, K and W, in place. Each warp takes 16
 // channels, and each lane a run of 8 tokens in two of them.
 #pragma once
 
@@ -7,13 +7,14 @@
 
 namespace polykern::kda::sm90 {
 
-constexpr int kBuilderThreads = kSizeTiles * kTileLanes;
+template <int Size>
+constexpr int kBuilderThreads = Size / kTile * kTileLanes;
 
 #if POLYKERN_HOPPER
 /// `Wide` gates are float32.
-template <bool Outputs, KdaGate Gate, bool Wide>
+template <int Size, bool Outputs, KdaGate Gate, bool Wide>
 class Builder {
-  using Memory = ScanMemory<false, Outputs>;
+  using Memory = ScanMemory<Size, false, Outputs>;
   using Stage = typename Memory::Stage;
   static constexpr int kRun = TurnOrder::kRun;
 
@@ -23,7 +24,7 @@ class Builder {
       : job_(job),
         turns_(turns),
         memory_(memory),
-        warp_(uniform_team() % kSizeTiles),
+        warp_(uniform_team() % (Size / kTile)),
         first_number_((turns.begin - route.leg.steps.begin) / kTurn),
         own_row_(hopper::hold(memory.stages[0].operands.at(tile_lane(), warp_ * kTile))),
         gates_(job, GateParameters<2>(job, route.head, warp_ * kTile + tile_row(0), 8)) {}

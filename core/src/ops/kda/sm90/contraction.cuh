@@ -9,28 +9,29 @@
 namespace polykern::kda::sm90 {
 
 /// Each of the 64 tokens' dO, E and U. Those two have each tile's high part and then its low one.
+template <int Size>
 struct Operands {
-  Matrix<kStretch> grad_out;
-  hopper::Panels<BFloat16, kStretch, 2 * kSize> residuals[kDirections];
+  Matrix<kStretch, Size> grad_out;
+  Matrix<kStretch, 2 * Size> residuals[kDirections];
 };
 
 /// One stretch of one value head.
 struct alignas(16) Task {
   int64_t row, step;
   const Checkpoint* checkpoints[kDirections];  // Null at the sequence's ends.
+  const Residual* parts;
   float2* parameter_sums;
   BFloat16* grad_v;
   uint32_t sequence;
-  int head, tokens;  // There are no tokens after the block's last task.
+  int head, tokens;  // There are no tokens after the crew's last task.
   bool first, last;  // Among the value heads of its query head.
 };
 
 #if POLYKERN_HOPPER
-/// The gradient of v is beta U. Eight warps write it.
-template <class Order>
-__device__ __forceinline__ void write_grad_v(const Job& job, const Task& task, Operands& operands,
-                                             const float* betas) {
-  using Pieces = RowPieces<Order, kSizeTiles * kTileLanes>;
+/// The gradient of v is beta U. A warp for each 16 values writes it.
+template <class Order, int Size>
+__device__ __forceinline__ void write_grad_v(const Job& job, const Task& task, Operands<Size>& operands, const float* betas) {
+  using Pieces = RowPieces<Order, Size / kTile * kTileLanes, Size / 8>;
   const int piece = Pieces::piece();
   const BFloat16* high =
       operands.residuals[kReverse].at(Pieces::row(), piece / 2 * 2 * kTile + piece % 2 * 8);
@@ -47,22 +48,28 @@ __device__ __forceinline__ void write_grad_v(const Job& job, const Task& task, O
   }
 }
 
-/// Each of eight warps has 16 key channels of the first three, and 16 rows of the dots. Those are
-/// dA in the first warpgroup and dP in the second.
+/// Each warp has 16 key channels of the first three, and 16 rows of the dots. Of two warpgroups,
+/// the first has dA and the second dP.
+template <int Size>
 struct Sums {
-  Tiles reads[kReaders], writes, dots;
+  static constexpr int kTiles = Size / kTile, kOwnDots = kReaders * kSlab / Size;
+
+  Tiles reads[kReaders], writes, dots[kOwnDots];
   /// This lane's terms of diag(S G^T), for its two channels.
   float through[2] = {};
 
+  __device__ __forceinline__ static int reader_of(int warp, int own) {
+    return kOwnDots > 1 ? own : warp / kStretchChunks;
+  }
+
   /// It calls `meanwhile` while the last products run.
   template <class Meanwhile>
-  __device__ __forceinline__ Sums(const Job& job, const Task& task, Operands& operands, int warp,
-                                  const Meanwhile& meanwhile) {
+  __device__ __forceinline__ Sums(const Job& job, const Task& task, Operands<Size>& operands,
+                                  int warp, const Meanwhile& meanwhile) {
     using Products = PanelProducts;
-    Part states[kDirections][kSizeTiles];
-#pragma unroll
-    for (int direction = 0; direction < kDirections; ++direction)
-      load_states(job, task, direction, warp, states[direction]);
+    KeptTile kept[kDirections][kTiles];
+    load_states(job, task, kReverse, warp, kept[kReverse]);
+    load_states(job, task, kForward, warp, kept[kForward]);
 
     const auto at = [](const auto& rows, int step) {
       return rows.k_major() + rows.k_major_offset(step);
@@ -71,93 +78,96 @@ struct Sums {
     const auto add = [](Tiles& acc, const auto& left, hopper::Operand<false> right, bool adds) {
       hopper::wgmma<BFloat16, kStretchChunks>(acc, left, right, adds);
     };
-    if (warp < kStretchChunks) {
-      Products::begin();
+    const auto add_split = [&](Tiles& acc, const SplitTile& left, const auto& rows, int step) {
+      add(acc, left.high.words, at(rows, 2 * step), step > 0);
+      add(acc, left.high.words, at(rows, 2 * step + 1), true);
+      add(acc, left.low.words, at(rows, 2 * step), true);
+    };
 #pragma unroll
-      for (int n = 0; n < 3 * kSizeTiles; ++n)
-        add(dots, at(grads, n / 3 * 2 + n % 3 / 2), at(residuals, n / 3 * 2 + n % 3 % 2), n > 0);
-      Products::group();
-    } else {
-      Products::begin();
+    for (int own = 0; own < kOwnDots; ++own) {
+      if (reader_of(warp, own) == kKeys) {
+        Products::begin();
 #pragma unroll
-      for (int n = 0; n < 2 * kSizeTiles; ++n)
-        add(dots, at(operands.grad_out, n / 2), at(residuals, n), n > 0);
-      Products::group();
+        for (int n = 0; n < 3 * kTiles; ++n)
+          add(dots[own], at(grads, n / 3 * 2 + n % 3 / 2), at(residuals, n / 3 * 2 + n % 3 % 2), n > 0);
+        Products::group();
+      } else {
+        Products::begin();
+#pragma unroll
+        for (int n = 0; n < 2 * kTiles; ++n)
+          add(dots[own], at(operands.grad_out, n / 2), at(residuals, n), n > 0);
+        Products::group();
+      }
     }
 
-    transpose(states[kForward]);
-    Products::begin();
+    // The waits free the registers of earlier steps, without which ptxas would serialise all.
+    SplitTile state[kTiles];
 #pragma unroll
-    for (int n = 0; n < 2 * kSizeTiles; ++n) {
-      const TileWords& state = states[kForward][n / 2].words;
-      if (n % 2 == 0) add(reads[kQueries], state, at(operands.grad_out, n / 2), n > 0);
-      add(reads[kKeys], state, at(grads, n), n > 0);
+    for (int step = 0; step < kTiles; ++step) {
+      if (step > 2) Products::wait<2>();
+      SplitTile grad = transposed(kept[kReverse][step]);
+      state[step] = transposed(kept[kForward][step]);
+      add_through(through, state[step], grad);
+      Products::pin(grad);
+      Products::begin();
+      add_split(writes, grad, residuals, step);
+      Products::group();
     }
-    Products::group();
-    transpose(states[kReverse]);
-    Products::begin();
 #pragma unroll
-    for (int n = 0; n < 2 * kSizeTiles; ++n)
-      add(writes, states[kReverse][n / 2].words, at(residuals, n), n > 0);
-    Products::group();
+    for (int step = 0; step < kTiles; ++step) {
+      Products::wait<2>();
+      Products::pin(state[step]);
+      Products::begin();
+      add_split(reads[kKeys], state[step], grads, step);
+      add(reads[kQueries], state[step].high.words, at(operands.grad_out, step), step > 0);
+      add(reads[kQueries], state[step].low.words, at(operands.grad_out, step), true);
+      Products::group();
+    }
     meanwhile();
     Products::wait();
-    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes),
-        Products::pin(dots);
-    Products::pin(states[kForward]), Products::pin(states[kReverse]);
-    find_through(states);
+    Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
+#pragma unroll
+    for (Tiles& own : dots) Products::pin(own);
   }
 
  private:
-  __device__ __forceinline__ static void transpose(Part (&tiles)[kSizeTiles]) {
+  __device__ __forceinline__ static SplitTile transposed(KeptTile tile) {
 #pragma unroll
-    for (Part& tile : tiles) {
-      const auto block = [&](int i) { return hopper::move_matrix(tile.words[i]); };
-      tile = {{block(0), block(2), block(1), block(3)}};
-    }
-    PanelProducts::pin(tiles);
+    for (uint32_t& word : tile.high.words) word = hopper::move_matrix(word);
+    tile.nibbles = hopper::move_matrix(tile.nibbles);
+    return tile.split();
   }
 
-  /// With a row for each value.
+  /// As sweep.cuh keeps them.
   __device__ __forceinline__ static void load_states(const Job& job, const Task& task,
                                                      int direction, int warp,
-                                                     Part (&to)[kSizeTiles]) {
+                                                     KeptTile (&to)[kTiles]) {
     if (const Checkpoint* from = task.checkpoints[direction]) {
 #pragma unroll
-      for (int step = 0; step < kSizeTiles; ++step) {
+      for (int step = 0; step < kTiles; ++step) {
         // Past the L1 cache, whose little room is left to spills.
-        const uint4 four = __ldcg(from[step * kSizeTiles + warp].lanes + tile_lane());
-        to[step] = {{four.x, four.y, four.z, four.w}};
+        const Checkpoint& own = from[step * kTiles + warp];
+        const uint4 four = __ldcg(own.highs + tile_lane());
+        to[step] = {{{four.x, four.y, four.z, four.w}}, __ldcg(own.nibbles + tile_lane())};
       }
       return;
     }
     const StateView given = job.given(task.sequence, task.head, direction);
     const StateView state = given.from(warp * kTile + tile_column(0), tile_row(0));
 #pragma unroll
-    for (int step = 0; step < kSizeTiles; ++step) to[step] = {};
-    // Each turn moves the parts down by one, so that the loop need not be unrolled.
+    for (int step = 0; step < kTiles; ++step) to[step] = {};
+    // Each turn moves the tiles down by one, so that the loop need not be unrolled.
 #pragma unroll 1
-    for (int step = 0; step < (given.data ? kSizeTiles : 0); ++step) {
+    for (int step = 0; step < (given.data ? kTiles : 0); ++step) {
 #pragma unroll
-      for (int i = 1; i < kSizeTiles; ++i) to[i - 1] = to[i];
+      for (int i = 1; i < kTiles; ++i) to[i - 1] = to[i];
+      float pairs[8];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = state.data + i / 2 * 8 * state.key_pitch +
-                            (step * kTile + i % 2 * 8) * state.value_pitch;
-        to[kSizeTiles - 1].words[i] = pack_pair<BFloat16>(pair[0], pair[state.key_pitch]);
-      }
+      for (int i = 0; i < 8; ++i)
+        pairs[i] = state.data[(i / 2 % 2 * 8 + i % 2) * state.key_pitch +
+                              (step * kTile + i / 4 * 8) * state.value_pitch];
+      to[kTiles - 1] = KeptTile::of(pairs);
     }
-  }
-
-  __device__ __forceinline__ void find_through(const Part (&states)[kDirections][kSizeTiles]) {
-    Accumulator products = {};
-#pragma unroll
-    for (int step = 0; step < kSizeTiles; ++step) {
-      const TileWords& w = states[kReverse][step].words;
-      multiply_add(products, states[kForward][step], Part{{w[0], w[2], w[1], w[3]}});
-    }
-    int c = 0;
-    for_diagonal(products, [&](int, float sum) { through[c++] = sum; });
   }
 };
 #endif

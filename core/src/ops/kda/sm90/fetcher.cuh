@@ -7,10 +7,10 @@ namespace polykern::kda::sm90 {
 
 #if POLYKERN_HOPPER
 /// `Wide` gates are float32.
-template <bool Raw, bool Outputs, int Threads, bool Wide = false>
+template <int Size, bool Raw, bool Outputs, int Threads, bool Wide = false>
 class Fetcher {
-  using Memory = ScanMemory<Raw, Outputs>;
-  using Pieces = RowPieces<TurnOrder, Threads>;
+  using Memory = ScanMemory<Size, Raw, Outputs>;
+  using Pieces = RowPieces<TurnOrder, Threads, Size / 8>;
   static constexpr int kWarps = Threads / kTileLanes;
 
   /// Where this thread's next copies of one tensor come from.
@@ -59,7 +59,7 @@ class Fetcher {
       if (down < kTurn) prefetch(moved(from.next, TurnOrder::token(down), from.pitch) + offset);
     };
     rows(k_), rows(g_);
-    if (Wide) rows(g_, 256);
+    if (Wide) rows(g_, 2 * Size);
     if (turns_.reads_query()) rows(q_);
   }
 
@@ -83,14 +83,13 @@ class Fetcher {
     if constexpr (Wide) {
       // A warp's gates lie where it will write the two parts of W.
       const int piece = Pieces::piece(), top = Memory::kWrite + piece / 2 % 2 * Memory::kLow;
-      BFloat16* const gates =
-          to.operands.at(top + Pieces::row(), piece / 4 * kTile + piece % 2 * 8);
-      Pieces::fetch(gates + to.operands.kPanelBytes / 2, g_.next + 256, g_.pitch, tokens);
-      copy(gates, g_, tokens);
+      const int row = top + Pieces::row(), column = piece / 4 * kTile + piece % 2 * 8;
+      Pieces::fetch(to.operands.at(row, Size / 2 + column), g_.next + 2 * Size, g_.pitch, tokens);
+      copy(to.operands.at(row, column), g_, tokens);
     } else if constexpr (!Raw) {
       copy(operands + Memory::kWrite * kSlab, g_, tokens);
     }
-    if (job_.slabs == kMostSlabs || Pieces::piece() < 8) {
+    if (job_.slabs > 1 || Pieces::piece() < 8) {
       copy(Memory::in_stage(stage, value_piece_), values_,
            Outputs || route_.first_slab * kSlab < job_.padded_values ? tokens : 0);
     }

@@ -1,4 +1,4 @@
-// The chunked kernels for bfloat16 heads of 128 on Hopper. They have the stages of
+// The chunked kernels for bfloat16 heads of 64 and 128 on Hopper. They have the stages of
 // tensor_cores/job.cuh, but a scan's turn takes 32 tokens, so that it splits the state half as
 // often. With X = A T and Z = P T, where T = (I + beta A)^-1, a turn does
 //
@@ -9,14 +9,13 @@
 #pragma once
 
 #include "gpu/arch/sm90/panels.cuh"
-#include "ops/kda/gpu/tensor_cores/job.cuh"
+#include "ops/kda/sm90/record_order.cuh"
 
 namespace polykern::kda::sm90 {
 
-using namespace tensor_cores;
-
-constexpr int kSize = 128, kSizeTiles = kSize / kTile;
-constexpr int kTurn = 32, kTurnTiles = kTurn / kTile;
+constexpr int kMostSize = 128;
+/// In a block of the records.
+constexpr int kWarpsByChannel = 8, kWarpsByHead = 12;
 
 /// Of each token. `read` and `write` come once for each direction.
 enum Factor {
@@ -47,6 +46,9 @@ struct Job : tensor_cores::Job {
   float* factors = nullptr;   // [head, factor, token]
   Residual* parts = nullptr;  // [head, direction, value tile, token]
 
+  RecordOrder order = {};
+  int knobs = 15; //KNOB
+
   using tensor_cores::Job::Job;
 
   __device__ __forceinline__ bool has_wide_gates() const { return g.dtype == DType::float32; }
@@ -60,7 +62,7 @@ struct Job : tensor_cores::Job {
   __device__ __forceinline__ Residual* part(int head, int direction, int tile,
                                             int64_t token) const {
     return parts +
-           (((head - first_head) * kDirections + direction) * kSizeTiles + tile) * tokens() + token;
+           (((head - first_head) * kDirections + direction) * value_tiles() + tile) * tokens() + token;
   }
 };
 
@@ -68,8 +70,11 @@ struct Job : tensor_cores::Job {
 
 void records_by_channel(const Context& context, const Job& job);
 void records_by_head(const Context& context, const Job& job);
+template <int Size>
 void start_scan(const Context& context, const Job& job);
+template <int Size>
 void start_gradients_by_channel(const Context& context, const Job& job);
+template <int Size>
 void start_gradients_by_head(const Context& context, const Job& job);
 
 }  // namespace polykern::kda::sm90

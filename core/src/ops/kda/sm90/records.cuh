@@ -46,9 +46,8 @@ __device__ __forceinline__ void solve_chunks(TurnDots& dots, const float4 (&by_r
 /// each of its tokens spreads as that token's own column does.
 __device__ __forceinline__ void join_chunks(TurnDots& dots, const float4 (&by_row)[kTurn]) {
   const auto add_dots = [](Accumulator& acc, const SplitTile& left, const Accumulator& rows) {
-    const auto flipped = [](const TileWords& w) { return Part{{w[0], w[2], w[1], w[3]}}; };
     const SplitTile right = SplitTile::of(rows);
-    multiply_add(acc, left, {flipped(right.high.words), flipped(right.low.words)});
+    multiply_add(acc, left, {flipped(right.high), flipped(right.low)});
   };
   const auto solved = SplitTile::of(Accumulator::load<Read::plain>(dots[kKeys], 0, kChunk));
   Accumulator later[kReaders] = {}, left;
@@ -112,26 +111,25 @@ __device__ __forceinline__ void write_record(const Job& job, int head, int64_t f
   for (int which = 0; which < kFactors; ++which, factor += pitch) *factor = factors[which];
 }
 
-/// One turn of one head, of which there are `heads` in the round.
+/// One turn of one of the order's heads.
 struct Turn {
   int64_t sequence, row, step;
   int head, tokens = 0;
 
-  /// This warp's first that has tokens, from `item` on. A block has a warp for each turn of a
-  /// stretch, and strides through the stretches' heads. Leaves `item` at the next one to look at.
-  __device__ __forceinline__ Turn(const Job& job, int heads, uint32_t& item) {
-    const uint32_t items = job.schedule.count(Schedule::kStretches) * heads;
-    const int before = uniform_team() * kTurn;
+  /// This warp's first that has tokens, from `round` on. Leaves `round` at the one after it.
+  __device__ __forceinline__ Turn(const Job& job, uint32_t& round) {
+    const uint32_t items = job.schedule.count(Schedule::kStretches) * kStretchTurns * job.order.heads;
 #pragma unroll 1
-    for (; item < items && tokens == 0; item += gridDim.x) {
-      uint32_t number = item;
-      head = split_off(number, heads);
-      const Stretch stretch = job.schedule.stretch(job, number);
+    while (tokens == 0) {
+      uint32_t item = job.order.item(round++);
+      if (item >= items) return;
+      head = split_off(item, job.order.heads);
+      const int before = split_off(item, kStretchTurns) * kTurn;
+      const Stretch stretch = job.schedule.stretch(job, job.order.stretch(job, item));
       sequence = stretch.sequence, row = job.sequences.row_of(sequence);
       step = stretch.step + before, tokens = clamped<int>(stretch.tokens - before, 0, kTurn);
     }
   }
 };
-constexpr int kRecordWarps = kStretch / kTurn, kRecordThreads = kRecordWarps * kTileLanes;
 
 }  // namespace polykern::kda::sm90

@@ -12,7 +12,7 @@ namespace polykern::kda::sm90 {
 namespace {
 
 using Order = Interleaved<kTurn>;
-constexpr int kResident = 4, kRun = Order::kRun, kRuns = kTurn / kRun, kLevels = 2;
+constexpr int kRun = Order::kRun, kRuns = kTurn / kRun, kLevels = 2;
 
 /// 32 channels of k and then of q, and their gates in either dtype.
 struct Slice {
@@ -37,7 +37,7 @@ struct WarpMemory {
     TurnDots dots;
   };
   union {
-    float biases[kSize];
+    float biases[kMostSize];
     float4 by_row[kTurn];
   };
   float raw_betas[kTurn];
@@ -90,7 +90,7 @@ class TurnSource {
 
   __device__ __forceinline__ void fetch(const Job& job, int sweep, WarpMemory& memory) const {
     constexpr int kPitch = sizeof(Slice::gates) / kTurn;
-    if (sweep < kSize / kSweep) {
+    if (sweep * kSweep < job.key_size) {
       Slice& to = memory.slices[sweep % 2];
       BFloat16* readers = to.readers.at(Pieces::row(), 8 * Pieces::piece());
       float* gates = to.gates.at(Pieces::row(), 4 * Pieces::piece());
@@ -122,7 +122,7 @@ class TurnGrams {
     // The choice is made outside the loop, so that the gates' latency hides behind the products.
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll 1
-      for (int channel = 0; channel < kSize; channel += kTile) add_tile<gate()>(channel, rate);
+      for (int channel = 0; channel < job_.key_size; channel += kTile) add_tile<gate()>(channel, rate);
     });
     check_log_decay(job_, greatest_gate_);
     const float query_squares = gather();
@@ -266,23 +266,26 @@ class TurnGrams {
 };
 #endif
 
-__global__ void __launch_bounds__(kRecordThreads, kResident)
+__global__ void __launch_bounds__(kWarpsByChannel * kTileLanes, 1)
     turn_records_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
   WarpMemory& memory = hopper::held_shared<WarpMemory>()[uniform_team()];
-  uint32_t item = blockIdx.x;
-  Turn turn(job, job.round_heads, item);
+  job.order.start();
+  uint32_t round = 0;
+  Turn turn(job, round);
   if (turn.tokens == 0) return;
   TurnSource source(job, turn, memory);
 #pragma unroll 1
   while (turn.tokens > 0) {
     const int head = job.first_head + turn.head, tokens = turn.tokens;
     const int64_t first = job.token_at(turn.row, turn.step);
+    const uint32_t rounds = round;
     const TokenTerms terms = TurnGrams(job, source, memory).run();
     // The next turn's loads run during this one's solve.
-    turn = Turn(job, job.round_heads, item);
+    turn = Turn(job, round);
     if (turn.tokens > 0) source = TurnSource(job, turn, memory);
     write_record(job, head, first, tokens, memory.dots, memory.by_row, terms);
+    job.order.report(rounds);
   }
 #endif
 }
@@ -290,10 +293,8 @@ __global__ void __launch_bounds__(kRecordThreads, kResident)
 }  // namespace
 
 void records_by_channel(const Context& context, const Job& job) {
-  const int64_t blocks = lesser<int64_t>(job.schedule.most[Schedule::kStretches] * job.round_heads,
-                                         kResident * multiprocessor_count());
   launch(context, turn_records_by_channel,
-         {blocks, kRecordThreads, kRecordWarps * sizeof(WarpMemory)}, job);
+         {job.order.blocks, kWarpsByChannel * kTileLanes, kWarpsByChannel * sizeof(WarpMemory)}, job);
 }
 
 }  // namespace polykern::kda::sm90

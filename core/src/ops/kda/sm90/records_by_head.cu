@@ -7,8 +7,6 @@
 namespace polykern::kda::sm90 {
 namespace {
 
-constexpr int kResident = 5;
-
 struct WarpMemory {
   TurnDots raw, decayed;
   float4 by_row[kTurn];
@@ -16,6 +14,7 @@ struct WarpMemory {
 };
 
 #if POLYKERN_HOPPER
+template <int Size>
 class TurnGrams {
  public:
   __device__ __forceinline__ TurnGrams(const Job& job, int64_t sequence, int64_t step, int tokens)
@@ -31,7 +30,7 @@ class TurnGrams {
     const int64_t step = step_ + lesser(token, tokens_ - 1);
     // The registers hold only part of the rows at a time.
 #pragma unroll
-    for (int half = 0; half < kSize; half += kSlab) {
+    for (int half = 0; half < Size; half += kSlab) {
       prefetch(job_.q.at<BFloat16>(row_, step, key_head, half));
       prefetch(job_.k.at<BFloat16>(row_, step, key_head, half));
     }
@@ -80,7 +79,7 @@ class TurnGrams {
   }
 
   __device__ __forceinline__ void multiply(int key_head) const {
-    constexpr int kGroups = kSize / TokenRows::kChannels;
+    constexpr int kGroups = Size / TokenRows::kChannels;
     const TokenRows::Source queries(job_, job_.q, row_, step_, tokens_, key_head);
     const TokenRows::Source keys(job_, job_.k, row_, step_, tokens_, key_head);
     TokenRows q[kTurnTiles][kGroups], k[kTurnTiles][kGroups];
@@ -94,7 +93,7 @@ class TurnGrams {
       Accumulator sum = {};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
-        left[group].add_dots<BFloat16>(sum, right[group]);
+        left[group].template add_dots<BFloat16>(sum, right[group]);
       return sum;
     };
 #pragma unroll
@@ -118,15 +117,18 @@ class TurnGrams {
 };
 #endif
 
-__global__ void __launch_bounds__(kRecordThreads, kResident)
+template <int Size>
+__global__ void __launch_bounds__(kWarpsByHead * kTileLanes, 1)
     turn_records_by_head(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
-  __builtin_assume(job.key_size == kSize);
-  for (uint32_t item = blockIdx.x;;) {
-    const Turn turn(job, job.round_heads / job.group, item);
+  __builtin_assume(job.key_size == Size);
+  job.order.start();
+  for (uint32_t round = 0;;) {
+    const Turn turn(job, round);
     if (turn.tokens == 0) return;
-    TurnGrams(job, turn.sequence, turn.step, turn.tokens)
+    TurnGrams<Size>(job, turn.sequence, turn.step, turn.tokens)
         .run(job.first_head / job.group + turn.head);
+    job.order.report(round);
   }
 #endif
 }
@@ -134,10 +136,8 @@ __global__ void __launch_bounds__(kRecordThreads, kResident)
 }  // namespace
 
 void records_by_head(const Context& context, const Job& job) {
-  const int64_t blocks =
-      job.schedule.blocks_for(Schedule::kStretches, job.round_heads / job.group, kResident);
-  launch(context, turn_records_by_head, {blocks, kRecordThreads, kRecordWarps * sizeof(WarpMemory)},
-         job);
+  launch(context, job.key_size == kSlab ? turn_records_by_head<kSlab> : turn_records_by_head<kMostSize>,
+         {job.order.blocks, kWarpsByHead * kTileLanes, kWarpsByHead * sizeof(WarpMemory)}, job);
 }
 
 }  // namespace polykern::kda::sm90

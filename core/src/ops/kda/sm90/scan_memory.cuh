@@ -7,21 +7,21 @@
 namespace polykern::kda::sm90 {
 
 using TurnOrder = Interleaved<kTurn>;
-constexpr int kMostSlabs = kSize / kSlab;
 
 /// With `Raw`, q and k are the operands as they are, and K serves as W. `Outputs` is for the
 /// forward pass's own scan.
-template <bool Raw, bool Outputs>
+template <int Size, bool Raw, bool Outputs>
 struct ScanMemory {
-  static constexpr int kStages = Raw ? 4 : 3;
+  static constexpr int kStages = Raw || Size == kSlab ? 4 : 3;
 
   /// The operands' first rows, and how far on a low part's is. One wgmma reads both K and Q.
   static constexpr int kKey = 0, kQuery = kTurn, kWrite = Raw ? kKey : 2 * kTurn, kLow = 3 * kTurn;
 
   struct Stage {
-    Matrix<(Raw ? 2 : 6) * kTurn> operands;
-    Matrix<kTurn> values, record;  // v or dO, and a row of each token's columns.
-    float factors[kWriteFactor + 1][kTurn], decays[kSize];
+    Matrix<(Raw ? 2 : 6) * kTurn, Size> operands;
+    Matrix<kTurn, Size> values;  // v or dO.
+    Matrix<kTurn, 8 * kColumnPieces> record;  // A row of each token's columns.
+    float factors[kWriteFactor + 1][kTurn], decays[Size];
   };
 
   Stage stages[kStages];
@@ -29,7 +29,7 @@ struct ScanMemory {
   union alignas(128) {
     Padded<BFloat16, kTurn, kTile> out;
     Residual residuals[kTurn];
-  } results[kMostSlabs * kSlabTiles];
+  } results[Size / kTile];
   uint64_t copied[kStages];  // mbarriers, that tell the builders.
   hopper::Pipeline<kStages> pipeline;
   uint32_t drawn;
@@ -52,5 +52,17 @@ struct Turns : Course<kTurn> {
 
   __device__ __forceinline__ bool reads_query() const { return Outputs || !ahead; }
 };
+
+/// A scan that starts early has the records of so many turns before it fetches any.
+constexpr int kFirstRecords = 4;
+
+/// Until the records of `count` turns from `first` on are made. Each lane of a warp looks at one.
+__device__ __forceinline__ void wait_for_records(const Job& job, const Route& route,
+                                                 const Course<kTurn>& course, int first, int count) {
+  const int turn = lesser(first + lesser(tile_lane(), count - 1), course.chunks - 1);
+  const int head = (route.head - job.first_head) / (job.gate_per_head ? job.group : 1);
+  job.order.wait_for(job, route.leg.sequence, head, course.chunk_at(turn));
+  sync_wave();
+}
 
 }  // namespace polykern::kda::sm90

@@ -1,4 +1,4 @@
-// The consumers of scan.cu. They carry the state through the turns of a span, or its gradient back
+// The consumers of scan.cuh. They carry the state through the turns of a span, or its gradient back
 // through them, by the formulas of job.cuh. Each warp keeps 16 value columns, transposed, in
 // float32 registers.
 #pragma once
@@ -11,11 +11,12 @@ namespace polykern::kda::sm90 {
 
 #if POLYKERN_HOPPER
 /// Both directions run the same instructions, since neighbouring SMs share an instruction cache.
-template <bool Raw, bool Outputs>
+template <int Size, bool Raw, bool Outputs>
 class Sweep {
-  using Memory = ScanMemory<Raw, Outputs>;
+  using Memory = ScanMemory<Size, Raw, Outputs>;
   using Stage = typename Memory::Stage;
   using Products = PanelProducts;
+  static constexpr int kTiles = Size / kTile;
   static constexpr int kRun = TurnOrder::kRun, kRowBytes = hopper::kPanelRowBytes;
   /// With K or W, and then with Q.
   static constexpr int kReadTiles = (Outputs ? 2 : 1) * kTurnTiles;
@@ -37,16 +38,25 @@ class Sweep {
 
   /// `fill` counts the block's turns.
   __device__ __forceinline__ void run(uint32_t& fill) {
-    const SpanEnds<kSize, Outputs, 8> ends{job_, route_, column_ + tile_row(0)};
+    const SpanEnds<Size, Outputs, 8> ends{job_, route_, column_ + tile_row(0)};
     ends.start(state_);
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
     aim();
+    // The first warp keeps a stage from the producers until its next turn has a record.
+    static_assert(Memory::kStages <= kFirstRecords);
+    int unconfirmed = job_.order.rounds_done && warp_ == 0 ? kFirstRecords : -1;
 #pragma unroll 1
     for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
       memory_.pipeline.consumer_wait(fill);
       stage_ = fill % Memory::kStages;
       advance(memory_.stages[stage_], turn);
+      if (turn + Memory::kStages == unconfirmed) {
+        // The records' lead shrinks towards the turn whose comes last.
+        const int count = clamped(abs(course_.chunks / (Outputs ? 1 : 2) - unconfirmed) / 4, 4, kTileLanes);
+        wait_for_records(job_, route_, course_, unconfirmed, count);
+        unconfirmed += count;
+      }
       memory_.pipeline.consumer_release_alone(fill);
     }
     ends.stop(state_);
@@ -77,13 +87,17 @@ class Sweep {
         hopper::hold(memory_.results[warp_].residuals[token].pieces + (lane / 16 ^ token / 8));
     part_ =
         job_.part(route_.head, way(), column_ / kTile, job_.token_at(leg.row, course_.step_at(0)));
-    const int turn = leg.has_boundary(way()) ? 0 : ahead() ? 2 : (course_.chunks - 1) % 2 + 1;
-    const int64_t boundary = course_.step_at(turn) + (ahead() ? 0 : kTurn);
-    checkpoint_turn_ = keeps() ? turn : -1;
-    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, boundary),
-                                  way())[column_ / kTile * kSizeTiles]
-                      .lanes +
-                  lane;
+    const Boundary first(job_, route_, course_);
+    checkpoint_turn_ = keeps() ? first.turn : -1;
+    checkpoint_ = first.checkpoint + column_ / kTile * kTiles;
+  }
+
+  /// The middle blocks change places, so that the last stage need only transpose each block.
+  __device__ __forceinline__ void keep_tile(int tile) const {
+    float pairs[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) pairs[i] = state_[tile].x[element(i % 4, i / 4)];
+    checkpoint_[tile].store(KeptTile::of(pairs));
   }
 
   __device__ __forceinline__ void load_factors(Factor which, Run& to) const {
@@ -103,12 +117,12 @@ class Sweep {
   }
 
   /// Starts reads = the state times the transposed operands, two tiles of keys at a time, and
-  /// decays each pair while its products run. The high parts are what a checkpoint keeps.
+  /// decays each pair while its products run.
   __device__ __forceinline__ void start_reads(Reads& reads, Stage& stage, bool keep) {
     const auto operands = stage.operands.k_major(ahead() ? Memory::kKey : Memory::kWrite);
     const float decay = Raw ? stage.decays[0] : 0;
 #pragma unroll
-    for (int first = 0; first < kSizeTiles; first += 2) {
+    for (int first = 0; first < kTiles; first += 2) {
       // This frees the registers of the pair before the last.
       if (first >= 4) Products::wait<1>();
       float each[2][4] = {{decay, decay, decay, decay}, {decay, decay, decay, decay}};
@@ -116,12 +130,6 @@ class Sweep {
       for (int i = 0; i < 2 && !Raw; ++i)
         load_pairs<4>(Memory::in_stage(stage_, own_decays_) + (first + i) * kTile, each[i]);
       SplitTile own[2] = {SplitTile::of(state_[first]), SplitTile::of(state_[first + 1])};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const TileWords& w = own[i].high.words;
-        if (keep)
-          store_streaming(checkpoint_ + (first + i) * kTileLanes, uint4{w[0], w[1], w[2], w[3]});
-      }
       Products::pin(own[0]), Products::pin(own[1]);
       Products::begin();
 #pragma unroll
@@ -134,6 +142,7 @@ class Sweep {
         if constexpr (!Raw) add(own[tile % 2].high, Memory::kLow);
       }
       Products::group();
+      if (keep) keep_tile(first), keep_tile(first + 1);
 #pragma unroll
       for (int i = 0; i < 16; ++i)
         state_[first + i / 8].x[i % 8] *= each[i / 8][i / 4 % 2 * 2 + i % 2];
@@ -173,7 +182,7 @@ class Sweep {
 
   /// Starts the state += one tile of tokens times their rows of an operand.
   __device__ __forceinline__ void add_to_state(const Part& left, Stage& stage, int row, int tile) {
-    hopper::wgmma<BFloat16, kSizeTiles>(
+    hopper::wgmma<BFloat16, kTiles>(
         state_, left.words, stage.operands.mn_major() + (row + tile * kTile) * kRowBytes);
   }
 
@@ -224,7 +233,7 @@ class Sweep {
     if (keeps()) keep_residuals(reads, course_.tokens_at(turn));
     if (keep) {
       checkpoint_turn_ += kStretch / kTurn;
-      checkpoint_ += (ahead() ? kTileLanes : -kTileLanes) * job_.checkpoint_pitch();
+      checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
     }
     Products::wait();
     Products::pin(state_);
@@ -248,8 +257,7 @@ class Sweep {
   }
 
   __device__ __forceinline__ static void stage_tile(void* own_row, const Part& part) {
-    const TileWords& w = part.words;
-    hopper::store_transposed_matrix(own_row, {w[0], w[2], w[1], w[3]});
+    hopper::store_transposed_matrix(own_row, flipped(part).words);
   }
 
   __device__ __forceinline__ void write_out(const Accumulator* tiles, int tokens) {
@@ -302,9 +310,9 @@ class Sweep {
   void* staged_row_;
   BFloat16* out_;
   Residual* part_;
-  uint4* checkpoint_;
+  Checkpoint* checkpoint_;
   int checkpoint_turn_;
-  Accumulator state_[kSizeTiles];
+  Accumulator state_[kTiles];
 };
 #endif
 

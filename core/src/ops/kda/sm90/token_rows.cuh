@@ -28,8 +28,13 @@ struct InOrder {
   POLYKERN_INLINE static constexpr int token(int row) { return row; }
 };
 
-template <int Rows>
-using Matrix = hopper::Panels<BFloat16, Rows, kSize>;
+template <int Rows, int Columns>
+using Matrix = hopper::Panels<BFloat16, Rows, Columns>;
+
+/// With its middle blocks swapped.
+__device__ __forceinline__ Part flipped(const Part& tile) {
+  return {{tile.words[0], tile.words[2], tile.words[1], tile.words[3]}};
+}
 
 #if POLYKERN_HOPPER
 
@@ -50,7 +55,7 @@ __device__ __forceinline__ void for_each_float(float* first, const Body& body) {
 
 /// A thread's share of a matrix whose rows have `Across` pieces of 16 bytes: one piece in rows that
 /// are a multiple of 8 apart, and so have the same swizzle.
-template <class Order, int Threads, int Across = 16>
+template <class Order, int Threads, int Across>
 struct RowPieces {
   static constexpr int kDown = Threads / Across;
   static_assert(kDown % 8 == 0);

@@ -22,6 +22,27 @@ POLYKERN_INLINE constexpr int pair_of(int reader, int writer) {
 
 using Tiles = Accumulator[kStretchChunks];
 
+/// Adds a lane's terms of diag(S G^T) for its two rows. They go by FMAs, since an mma.sync would
+/// queue behind wgmmas. Those of the low parts are small enough for bfloat16.
+__device__ __forceinline__ void add_through(float (&sums)[2], const SplitTile& state,
+                                            const SplitTile& grad) {
+  const Accumulator a = state.high.as_accumulator(), b = grad.high.as_accumulator();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i / 2 % 2] += a.x[i] * b.x[i];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    uint32_t small = 0;
+#pragma unroll
+    for (int i = row; i < 4; i += 2) {
+      small = multiply_add_pairs<BFloat16>(state.low.words[i], grad.high.words[i], small);
+      small = multiply_add_pairs<BFloat16>(state.high.words[i], grad.low.words[i], small);
+    }
+    float two[2];
+    unpack_pair<BFloat16>(small, two);
+    sums[row] += two[0] + two[1];
+  }
+}
+
 /// One stretch of one value head.
 struct Item : Stretch {
   int64_t row, token;
@@ -117,11 +138,12 @@ class Contraction {
 
  protected:
   /// As the left side of a product, with a row for each channel.
-  __device__ __forceinline__ static Part transposed(const Checkpoint& from) {
-    const int pair = tile_row(0);
-    const uint2* own = reinterpret_cast<const uint2*>(from.lanes + tile_lane() % 4 * 4 + pair % 4);
-    const uint2 left = own[pair / 4], right = own[pair / 4 + kTileLanes];
-    return {{left.x, left.y, right.x, right.y}};
+  __device__ __forceinline__ static KeptTile transposed(const Checkpoint& from) {
+    const int lane = tile_lane() % 4 * 4 + tile_row(0) % 4, half = tile_row(0) / 4;
+    const uint2* own = reinterpret_cast<const uint2*>(from.highs + lane);
+    const uint2 left = own[half], right = own[half + kTileLanes];
+    return {{{left.x, left.y, right.x, right.y}},
+            pick_bytes(from.nibbles[lane], from.nibbles[lane + 16], 0x6240 + half * 0x1111)};
   }
   __device__ __forceinline__ void finish_products() {
     Products::wait();

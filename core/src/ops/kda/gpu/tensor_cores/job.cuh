@@ -4,8 +4,8 @@
 // All that passes between the stages is indexed by token, so the workspace follows the tokens.
 #pragma once
 
-#include "gpu/tile/split.cuh"
 #include "ops/kda/gpu/schedule.cuh"
+#include "ops/kda/gpu/tensor_cores/checkpoint.cuh"
 
 #if POLYKERN_CUDA
 #include "gpu/arch/cuda/tensor_map.cuh"
@@ -37,12 +37,6 @@ struct alignas(16) Residuals {
 };
 constexpr int kGradResidualColumn = 0, kResidualColumn = 2 * kTile;
 
-/// A part of the state, or of its gradient, for 16 keys and 16 values. Lane 4r + c holds values 2r
-/// and 2r + 1, for the keys 2c, 2c + 1, 2c + 8 and 2c + 9.
-struct Checkpoint {
-  uint4 lanes[kTileLanes];
-};
-
 struct Job : Round {
   Schedule schedule;
   /// A kernel's pipeline: its stages, and how many turns its copies run ahead.
@@ -52,14 +46,12 @@ struct Job : Round {
   uint4* records[kDirections] = {};   // [head, token, piece]
   float2* norms = nullptr;            // [head, token]: the factors that normalise q and k.
   Residuals* residuals = nullptr;     // [head, value tile, token]
-  Checkpoint* checkpoints = nullptr;  // [boundary, head, direction, value tile, part, key tile]
+  Checkpoint* checkpoints = nullptr;  // [boundary, head, direction, value tile, key tile]
 
   Job(const Round& round, const Schedule& schedule) : Round(round), schedule(schedule) {}
 
   POLYKERN_INLINE int64_t tokens() const { return sequences.rows * sequences.length; }
   POLYKERN_INLINE bool is_bfloat16() const { return q.dtype == DType::bfloat16; }
-  /// Rounding a checkpoint is no worse than rounding a bfloat16 gradient.
-  POLYKERN_INLINE int checkpoint_parts() const { return is_bfloat16() ? 1 : 2; }
   POLYKERN_INLINE int record_pieces(int direction) const {
     return backward && direction == kForward ? kShortRecordPieces : kRecordPieces;
   }
@@ -83,7 +75,7 @@ struct Job : Round {
            int64_t{(head - first_head) * kDirections + direction} * checkpoints_each();
   }
   POLYKERN_INLINE int checkpoints_each() const {
-    return value_tiles() * checkpoint_parts() * key_tiles();
+    return value_tiles() * key_tiles();
   }
   POLYKERN_INLINE int64_t checkpoint_pitch() const {
     return int64_t{round_heads} * kDirections * checkpoints_each();

@@ -1,9 +1,26 @@
-// Loads a team's 16 value columns of the state before a span, and stores them after it.
+// Loads a team's 16 value columns of the state before a span, stores them after it, and finds where
+// their checkpoints start.
 #pragma once
 
 #include "ops/kda/gpu/tensor_cores/routes.cuh"
 
 namespace polykern::kda::tensor_cores {
+
+/// The first that a route's turns reach between two of the sequence's stretches.
+struct Boundary {
+  int turn;
+  Checkpoint* checkpoint;
+
+  template <int Chunk>
+  __device__ __forceinline__ Boundary(const Job& job, const Route& route,
+                                      const Course<Chunk>& course) {
+    constexpr int kTurns = kStretch / Chunk;
+    const Direction way = course.ahead ? kForward : kReverse;
+    turn = route.leg.has_boundary(way) ? 0 : course.ahead ? kTurns : (course.chunks - 1) % kTurns + 1;
+    const int64_t step = course.step_at(turn) + (course.ahead ? 0 : Chunk);
+    checkpoint = job.checkpoint(route.head, job.token_at(route.leg.row, step), way);
+  }
+};
 
 /// The state is transposed. A lane's two rows of a tile are `value` and the one `Apart` from it.
 template <int Keys, bool Outputs, int Apart>

@@ -10,14 +10,7 @@ namespace polykern::kda::tensor_cores {
 template <int Keys>
 struct alignas(1024) ContractionStage {
   ShortPanel residuals[kStretchChunks], grad_out[kStretchChunks];
-  Checkpoint checkpoints[2][kDirections][Keys / kTile];  // It may end after the high parts.
-
-  POLYKERN_INLINE static int bytes(const Job& job) {
-    return sizeof(ContractionStage) - (job.is_bfloat16() ? sizeof(checkpoints) / 2 : 0);
-  }
-  __device__ __forceinline__ static ContractionStage& at(const Job& job, int place) {
-    return *reinterpret_cast<ContractionStage*>(dynamic_shared<char>() + place * bytes(job));
-  }
+  Checkpoint checkpoints[kDirections][Keys / kTile];
 };
 
 template <int Keys>
@@ -32,7 +25,7 @@ class StreamedContraction : public Contraction<Keys> {
       Base::through, Base::writes;
   static constexpr int kMostStages = 3;
 
-  POLYKERN_INLINE static int bytes(const Job& job) { return job.stages * Stage::bytes(job); }
+  POLYKERN_INLINE static int bytes(const Job& job) { return job.stages * sizeof(Stage); }
 
   __device__ __forceinline__ StreamedContraction(const Job& job, const Item& item)
       : Base(job, item),
@@ -44,7 +37,7 @@ class StreamedContraction : public Contraction<Keys> {
 #pragma unroll
     for (int direction = 0; direction < kDirections; ++direction) {
       const Checkpoint* from = item.checkpoint(job, direction);
-      checkpoints_[direction] = from ? from[tile_team()].lanes + tile_lane() : nullptr;
+      checkpoints_[direction] = from ? from[tile_team()].highs + tile_lane() : nullptr;
     }
   }
 
@@ -60,7 +53,7 @@ class StreamedContraction : public Contraction<Keys> {
     Products::pin(reads[kKeys]), Products::pin(reads[kQueries]), Products::pin(writes);
 #pragma unroll 1
     for (int turn = 0, place = 0; turn * kTile < job_.value_size; ++turn) {
-      Stage& stage = Stage::at(job_, place);
+      Stage& stage = dynamic_shared<Stage>()[place];
       if (kMayHaveOneStage && stages == 1) {
         __syncthreads();
         fetch(turn, 0);
@@ -92,7 +85,7 @@ class StreamedContraction : public Contraction<Keys> {
   __device__ __forceinline__ void fetch(int turn, int place) {
     const int values = job_.value_size - turn * kTile;
     if (values > 0) {
-      Stage& stage = Stage::at(job_, place);
+      Stage& stage = dynamic_shared<Stage>()[place];
       if (const int token = threadIdx.x / 2, column = threadIdx.x % 2 * 8; token < kStretch) {
         start_copy(at(stage.grad_out, token, column), grad_out_ + turn * kTile,
                    token < item_.tokens && column < values);
@@ -109,31 +102,31 @@ class StreamedContraction : public Contraction<Keys> {
   }
 
   __device__ __forceinline__ void fetch_checkpoints(Stage& stage, int turn) const {
-    const int team = tile_team(), lane = tile_lane(), parts = job_.checkpoint_parts();
+    constexpr int kPieces = sizeof(Checkpoint) / sizeof(uint4);
+    const int team = tile_team(), lane = tile_lane();
 #pragma unroll
     for (int direction = 0; direction < kDirections; ++direction) {
       if (!checkpoints_[direction]) continue;
-      const uint4* from = checkpoints_[direction] + turn * parts * kThreads;
-      start_copy(stage.checkpoints[0][direction][team].lanes + lane, from);
-      if (parts == 2)
-        start_copy(stage.checkpoints[1][direction][team].lanes + lane, from + kThreads);
+      const uint4* from = checkpoints_[direction] + turn * Base::kTeams * kPieces;
+      uint4* to = reinterpret_cast<uint4*>(stage.checkpoints[direction] + team) + lane;
+      start_copy(to, from);
+      if (lane + kTileLanes < kPieces) start_copy(to + kTileLanes, from + kTileLanes);
     }
     if (!item_.first && !item_.last) return;
 #pragma unroll 1
     for (int direction = !item_.first; direction <= item_.last; ++direction) {
       const StateView state = job_.given(item_.sequence, item_.head, direction);
-#pragma unroll 1
-      for (int n = 0; n < 4; ++n) {
-        uint32_t high = 0, low = 0;
-        if (state.data) {
-          const int key = team * kTile + tile_column(n % 2 + n / 2 * 4);
-          const int value = turn * kTile + 2 * tile_row(0);
-          const float *first = state.at(key, value), *second = state.at(key, value + 1);
-          split_pair(first ? *first : 0, second ? *second : 0, high, low);
-        }
-        (&stage.checkpoints[0][direction][team].lanes[lane].x)[n] = high;
-        if (parts == 2) (&stage.checkpoints[1][direction][team].lanes[lane].x)[n] = low;
+      float pairs[8] = {};
+#pragma unroll
+      for (int i = 0; i < 8 && state.data; ++i) {
+        const float* from = state.at(team * kTile + tile_column(element(i / 2, 0)),
+                                     turn * kTile + 2 * tile_row(0) + i % 2);
+        if (from) pairs[i] = *from;
       }
+      const KeptTile own = KeptTile::of(pairs);
+      const TileWords& w = own.high.words;
+      stage.checkpoints[direction][team].highs[lane] = {w[0], w[1], w[2], w[3]};
+      stage.checkpoints[direction][team].nibbles[lane] = own.nibbles;
     }
   }
 
@@ -161,23 +154,17 @@ class StreamedContraction : public Contraction<Keys> {
     *reinterpret_cast<uint4*>(grad_v_ + turn * kTile) = {words[0], words[1], words[2], words[3]};
   }
 
-  /// By FMAs, since an mma.sync would queue behind the other warpgroup's products.
-  __device__ __forceinline__ void add_through(const Part& state, const Part& grad) {
-    const Accumulator a = state.as_accumulator(), b = grad.as_accumulator();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) through[i / 2 % 2] += a.x[i] * b.x[i];
-  }
-
   template <class Meanwhile>
   __device__ __forceinline__ void add_values(Stage& stage, const Meanwhile& meanwhile) {
     const auto add = [&](Tiles& acc, const Part& left, ShortPanel* panels, int column) {
       Products::start_dots(acc, left, panels, 0, column, true);
     };
-    const auto add_both = [&](Tiles& acc, const Part& left, int column) {
-      add(acc, left, stage.residuals, column), add(acc, left, stage.residuals, column + kTile);
+    const auto add_split = [&](Tiles& acc, const SplitTile& left, int column) {
+      add(acc, left.high, stage.residuals, column), add(acc, left.low, stage.residuals, column);
+      add(acc, left.high, stage.residuals, column + kTile);
     };
-    Part state = transposed(stage.checkpoints[0][kForward][tile_team()]);
-    Part grad = transposed(stage.checkpoints[0][kReverse][tile_team()]);
+    SplitTile state = transposed(stage.checkpoints[kForward][tile_team()]).split();
+    SplitTile grad = transposed(stage.checkpoints[kReverse][tile_team()]).split();
     SplitTile readers[kOwnDots];
 #pragma unroll
     for (int i = 0; i < kOwnDots; ++i) {
@@ -188,30 +175,21 @@ class StreamedContraction : public Contraction<Keys> {
       if (!keys && job_.is_bfloat16()) readers[i].low = {};
       Products::pin(readers[i]), Products::pin(dots[i]);
     }
-    add_through(state, grad);
+    add_through(through, state, grad);
     Products::pin(state), Products::pin(grad);
     Products::begin();
-    add(reads[kQueries], state, stage.grad_out, 0);
-    add_both(reads[kKeys], state, kGradResidualColumn), add_both(writes, grad, kResidualColumn);
+    add(reads[kQueries], state.high, stage.grad_out, 0);
+    add(reads[kQueries], state.low, stage.grad_out, 0);
+    add_split(reads[kKeys], state, kGradResidualColumn), add_split(writes, grad, kResidualColumn);
 #pragma unroll
-    for (int i = 0; i < kOwnDots; ++i) {
-      add_both(dots[i], readers[i].high, kResidualColumn);
-      add(dots[i], readers[i].low, stage.residuals, kResidualColumn);
-    }
+    for (int i = 0; i < kOwnDots; ++i) add_split(dots[i], readers[i], kResidualColumn);
     Products::group();
     meanwhile();
     finish_products();
     if (job_.is_bfloat16()) return;
 
-    Part state_low = transposed(stage.checkpoints[1][kForward][tile_team()]);
-    Part grad_low = transposed(stage.checkpoints[1][kReverse][tile_team()]);
-    add_through(state_low, grad), add_through(state, grad_low);
-    Products::pin(state_low), Products::pin(grad_low);
     Products::begin();
-    add(reads[kQueries], state, stage.grad_out, kTile);
-    add(reads[kQueries], state_low, stage.grad_out, 0);
-    add(reads[kKeys], state_low, stage.residuals, kGradResidualColumn);
-    add(writes, grad_low, stage.residuals, kResidualColumn);
+    add(reads[kQueries], state.high, stage.grad_out, kTile);
     Products::group();
     finish_products();
   }

@@ -52,7 +52,9 @@ class Sweep {
     } else {
       const int64_t first = job_.token_at(route_.leg.row, step);
       residual_ = reinterpret_cast<uint32_t*>(job_.residual(route_.head, first, column_ / kTile));
-      aim_checkpoints();
+      const Boundary boundary(job_, route_, course_);
+      checkpoint_turn_ = keeps() ? boundary.turn : -1;
+      checkpoint_ = boundary.checkpoint + column_ / kTile * kTiles;
     }
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < course_.chunks; ++turn) {
@@ -80,37 +82,18 @@ class Sweep {
     return !Outputs && !job_.summarising && column_ < job_.padded_values;
   }
 
-  /// Finds the first turn that starts between two of the sequence's stretches.
-  __device__ __forceinline__ void aim_checkpoints() {
-    const Leg& leg = route_.leg;
-    const int skipped = ahead() ? kStretchChunks : (course_.chunks - 1) % kStretchChunks + 1;
-    const int turn = leg.has_boundary(way()) ? 0 : skipped;
-    const int64_t step = course_.step_at(turn) + (ahead() ? 0 : kChunk);
-    checkpoint_turn_ = keeps() ? turn : -1;
-    checkpoint_ = job_.checkpoint(route_.head, job_.token_at(leg.row, step), way()) +
-                  column_ / kTile * job_.checkpoint_parts() * kTiles;
-  }
-
+  /// Lane 4r + c holds values 2r and 2r + 1 of a tile, for the keys 2c, 2c + 1, 2c + 8 and 2c + 9.
   __device__ __forceinline__ void keep_checkpoint() {
     Checkpoint* const to = checkpoint_;
     checkpoint_turn_ += kStretchChunks;
     checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
-    const auto store = [&](int parts) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        uint32_t high[4], low[4];
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float pairs[8];
 #pragma unroll
-        for (int n = 0; n < 4; ++n)
-          split_pair(state_[tile].x[element(n, 0)], state_[tile].x[element(n, 1)], high[n], low[n]);
-        const auto put = [&](int part, const uint32_t (&words)[4]) {
-          store_streaming(to[part * kTiles + tile].lanes + tile_lane(),
-                          uint4{words[0], words[1], words[2], words[3]});
-        };
-        put(0, high);
-        if (parts == 2) put(1, low);
-      }
-    };
-    job_.checkpoint_parts() == 1 ? store(1) : store(2);
+      for (int i = 0; i < 8; ++i) pairs[i] = state_[tile].x[element(i / 2, i % 2)];
+      to[tile].store(KeptTile::of(pairs));
+    }
   }
 
   __device__ __forceinline__ Accumulator values_of(typename Memory::Tokens& tokens) const {

@@ -2,32 +2,36 @@
 // tensor_cores/gradients_by_channel.cuh. Each warp finishes its own 16 channels. Pairs of different
 // chunks go on tensor cores, by Horner's rule over the chunks' decays. Pairs within a chunk go in
 // float32, with a lane for each chunk and two channels.
+#pragma once
+
 #include "math/reductions.cuh"
 #include "ops/kda/gpu/tensor_cores/within_chunk.cuh"
 #include "ops/kda/sm90/gradient_block.cuh"
 
 namespace polykern::kda::sm90 {
-namespace {
 
+template <int Size>
 class ChannelGate {
+  using Crew = sm90::Crew<Size>;
   static constexpr int kLast = kStretchChunks - 1;
   /// A channel of one chunk passes between the two layouts as a float4 for each lane.
   static constexpr int kTrade = kTileLanes + 1;
 
  public:
   using Order = InOrder<kStretch>;
-  static constexpr int kParameters = kSize;
+  static constexpr int kSize = Size, kParameters = Size;
 
-  struct Memory {
-    struct Header : sm90::Header {
-      float biases[kSize], rate;
-    };
-
-    /// In float32, the second has the later channels. The gradients take their place.
-    Matrix<kStretch> gates[2];
+  struct Header : sm90::Header {
+    float biases[Size], rate;
+  };
+  struct Dots {
     Padded<BFloat16, kChunk, kReaders * 2 * kTile> between[kPairs - kStretchChunks];
     WithinChunk within[kStretchChunks];
-    float4 trades[kComputeWarps][3 * kStretchChunks * kTrade];
+  };
+  struct Own {
+    /// In float32, the second has the later channels. The gradients take their place.
+    Matrix<kStretch, Size> gates[2];
+    float4 trades[Crew::kWarps][3 * kStretchChunks * kTrade];
   };
 
 #if POLYKERN_HOPPER
@@ -36,61 +40,72 @@ class ChannelGate {
 
   // What the movers do for this kind of gate.
 
-  __device__ __forceinline__ static void describe(const Job& job, const Item& item, int token,
-                                                  Memory::Header& to) {
-    const GateParameters<2> parameters(job, item.head, token, kStretch);
-    to.biases[token] = parameters.bias(job, 0),
-    to.biases[kStretch + token] = parameters.bias(job, 1);
-    if (token == 0) to.rate = parameters.rate(job);
+  class Describer {
+   public:
+    __device__ __forceinline__ Describer(const Job& job, const Item& item, int token)
+        : parameters_(job, item.head, token, kStretch) {}
+
+    __device__ __forceinline__ void write(const Job& job, int token, bool, Header& to) const {
+#pragma unroll
+      for (int i = 0; i < Size / kStretch; ++i) to.biases[i * kStretch + token] = parameters_.bias(job, i);
+      if (token == 0) to.rate = parameters_.rate(job);
+    }
+
+   private:
+    GateParameters<Size / kStretch> parameters_;
+  };
+
+  __device__ __forceinline__ static void fetch(const Job& job, const Task& task, Own& to) {
+    move_gates(job.g, task, to, Pieces::template fetch<>);
   }
-  __device__ __forceinline__ static void fetch(const Job& job, const Item& item, Memory& to) {
-    move_gates(job.g, item, to, Pieces::fetch<>);
-  }
-  __device__ __forceinline__ static void store(const Job& job, const Task& task, Memory& from) {
+  __device__ __forceinline__ static void store(const Job& job, const Task& task, Own& from) {
     move_gates(job.grads.g, task, from, Pieces::store);
   }
+  __device__ __forceinline__ static void write_sums(const Job&, const Header&, const Own&, int) {}
 
-  __device__ __forceinline__ ChannelGate(const Job& job, BlockMemory<Memory>& memory,
-                                         Memory::Header& header, Sums& sums, int warp)
+  __device__ __forceinline__ ChannelGate(const Job& job, CrewMemory<ChannelGate>& memory,
+                                         Header& header, Sums<Size>& sums, int warp)
       : job_(job), memory_(memory), header_(header), sums_(sums), warp_(warp) {}
 
-  __device__ __forceinline__ void run(Earlier& earlier) {
-    store_dots();
+  __device__ __forceinline__ void run(Columns (&grads)[kReaders]) {
+#pragma unroll
+    for (int own = 0; own < sums_.kOwnDots; ++own) store_dots(own);
     find_decays();
-    scale_sums();
     Accumulator writes[kLast];
     build_operands(writes);
-    sync_computers();
+    Crew::sync_computers();
     if (warp_ == 0) write_grad_beta(job_, header_);
+    scale_sums();
     float by_decay[2];
     add_later_readers(writes, by_decay);
     add_earlier_writers(writes);
-    Columns grads[kReaders];
     add_within_chunks(by_decay, grads);
+  }
 
+  __device__ __forceinline__ void finish(Columns (&grads)[kReaders], Earlier& earlier) const {
     float* each = &grads[0][0][0];
     if (!header_.task.first) {
 #pragma unroll
       for (int n = 0; n < kReaders * 2 * kChunk; ++n) each[n] += earlier[n];
     }
     if (header_.task.last)
-      return finish_readers(job_, grads, memory_.tokens, header_.scales, memory_.trades, warp_);
+      return finish_readers(job_, grads, memory_.tokens, header_.scales, memory_.own.trades, warp_);
 #pragma unroll
     for (int n = 0; n < kReaders * 2 * kChunk; ++n) earlier[n] = each[n];
   }
 
  private:
-  using Pieces = RowPieces<StretchOrder, kMoverThreads>;
+  using Pieces = RowPieces<StretchOrder, Crew::kMovers, Size / 8>;
 
-  template <class Place, class Move>
-  __device__ __forceinline__ static void move_gates(const Strided<4>& tensor, const Place& place,
-                                                    Memory& memory, const Move& move) {
+  template <class Move>
+  __device__ __forceinline__ static void move_gates(const Strided<4>& tensor, const Task& task,
+                                                    Own& memory, const Move& move) {
     const int bytes = tensor.dtype == DType::float32 ? 4 : 2;
-    char* global = Pieces::in(tensor, place.row, place.step, place.head, bytes);
+    char* global = Pieces::in(tensor, task.row, task.step, task.head, bytes);
 #pragma unroll 1
     for (int half = 0; half < bytes / 2; ++half) {
-      move(memory.gates[half].at(Pieces::row(), 8 * Pieces::piece()), global + 256 * half,
-           pitch_of(tensor, bytes), place.tokens);
+      move(memory.gates[half].at(Pieces::row(), 8 * Pieces::piece()), global + 2 * Size * half,
+           pitch_of(tensor, bytes), task.tokens);
     }
   }
 
@@ -103,16 +118,17 @@ class ChannelGate {
     return {header_.rate, header_.biases + left(c) + tile_row(0)};
   }
   __device__ __forceinline__ float* wide_gates(int c) const {
-    const uint32_t column = warp_ % 4 * 2 * kTile + 2 * tile_row(0);
-    BFloat16* first = memory_.gates[warp_ / 4].at(StretchOrder::own_row(0), column);
+    constexpr int kHalf = Crew::kWarps / 2;
+    const uint32_t column = warp_ % kHalf * 2 * kTile + 2 * tile_row(0);
+    BFloat16* first = memory_.own.gates[warp_ / kHalf].at(StretchOrder::own_row(0), column);
     return beside(reinterpret_cast<float*>(first), 2 * c);
   }
   __device__ __forceinline__ void read_gates(int c, Column& to) const {
-    if (!job_.has_wide_gates()) return load_column(memory_.gates[0], left(c), to);
+    if (!job_.has_wide_gates()) return load_column(memory_.own.gates[0], left(c), to);
     for_each_float<kChunk>(wide_gates(c), [&](int t, float gate) { to[t] = gate; });
   }
   __device__ __forceinline__ SplitTile between(Read how, int reader, int writer, int which) const {
-    auto& dots = memory_.between[pair_of(reader - 1, writer)];
+    auto& dots = memory_.dots().between[pair_of(reader - 1, writer)];
     return how == Read::plain ? SplitTile::load<Read::plain, true>(dots, 0, which * 2 * kTile)
                               : SplitTile::load<Read::transposed, true>(dots, 0, which * 2 * kTile);
   }
@@ -121,10 +137,10 @@ class ChannelGate {
   // through the warp's own memory, where a channel's chunks take the places from `first` on.
 
   __device__ __forceinline__ float4& tile_side(int place) const {
-    return memory_.trades[warp_][place * kTrade + tile_lane()];
+    return memory_.own.trades[warp_][place * kTrade + tile_lane()];
   }
   __device__ __forceinline__ float4* chunk_side(int first) const {
-    return &memory_.trades[warp_][(first + own_chunk()) * kTrade + (tile_lane() & ~3)];
+    return &memory_.own.trades[warp_][(first + own_chunk()) * kTrade + (tile_lane() & ~3)];
   }
   __device__ __forceinline__ void put_column(int first, const Column& x) const {
 #pragma unroll
@@ -144,17 +160,17 @@ class ChannelGate {
     return {{a.x, a.y, b.x, b.y, a.z, a.w, b.z, b.w}};
   }
 
-  __device__ __forceinline__ void store_dots() const {
-    const int reader = warp_ % kStretchChunks, which = warp_ / kStretchChunks;
+  __device__ __forceinline__ void store_dots(int own) const {
+    const int reader = warp_ % kStretchChunks, which = sums_.reader_of(warp_, own);
     const auto& scales = header_.scales.by_reader;
     const float by_row[2] = {-scales[which][reader * kChunk + tile_row(0)],
                              -scales[which][reader * kChunk + tile_row(2)]};
 #pragma unroll
     for (int writer = 0; writer < kStretchChunks; ++writer) {
       if (writer > reader) break;
-      Accumulator tile = sums_.dots[writer];
+      Accumulator tile = sums_.dots[own][writer];
       // Beta's gradient is the diagonal of dA.
-      if (writer == warp_) {
+      if (own == 0 && writer == warp_) {
         for_diagonal(tile,
                      [&](int row, float sum) { header_.grad_betas[writer * kChunk + row] = sum; });
       }
@@ -162,10 +178,10 @@ class ChannelGate {
       for (int i = 0; i < 8; ++i)
         tile.x[i] = tile.x[i] * scales[kKeys][writer * kChunk + tile_column(i)] * by_row[i / 2 % 2];
       if (writer < kLast && writer < reader) {
-        SplitTile::of(tile).store(memory_.between[pair_of(reader - 1, writer)], 0,
+        SplitTile::of(tile).store(memory_.dots().between[pair_of(reader - 1, writer)], 0,
                                   which * 2 * kTile);
       } else {
-        memory_.within[writer].store(which, tile);
+        memory_.dots().within[writer].store(which, tile);
       }
     }
   }
@@ -177,7 +193,7 @@ class ChannelGate {
 #pragma unroll
       for (int n = 0; n < 2 * kChunk; ++n) {
         float& decay = decays_[n / kChunk][n % kChunk];
-        decay = fast_exp2(own[n / kChunk].log2_decay<gate()>(job_, decay, 0));
+        decay = fast_exp2(own[n / kChunk].template log2_decay<gate()>(job_, decay, 0));
       }
     });
     if (header_.task.tokens == kStretch) return;
@@ -239,13 +255,14 @@ class ChannelGate {
   /// each chunk's decay: what passes over it from the state or an earlier write.
   __device__ __forceinline__ void add_later_readers(const Accumulator (&writes)[kLast],
                                                     float (&by_decay)[2]) {
-    float passing[kStretchChunks][2];
+    // Each lane's terms take a place that has been read. In registers, ptxas would put them off.
+    const auto keep = [&](int chunk, const float (&terms)[2]) {
+      store_pairs<2>(&tile_side(kLast - 1 + chunk).x, terms);
+    };
     float (&from_state)[2] = sums_.through;
 #pragma unroll
-    for (int reader = kLast; reader >= 0; --reader) {
-      float (&own)[2] = passing[reader];
-      own[0] = from_state[0], own[1] = from_state[1];
-      if (reader == 0) break;
+    for (int reader = kLast; reader > 0; --reader) {
+      float own[2] = {from_state[0], from_state[1]};
 #pragma unroll
       for (int writer = 0; writer < reader; ++writer) {
         own[0] *= wholes_[writer][0], own[1] *= wholes_[writer][1];
@@ -256,6 +273,7 @@ class ChannelGate {
 #pragma unroll
       for (int which = 0; which < kReaders; ++which) {
         const Accumulator tile = get_tile(2 * which * kLast + reader - 1);
+        if (which == 0) keep(reader, own);
         add_dots(from_state, tile, sums_.reads[which][reader]);
         const SplitTile read = SplitTile::of(tile);
 #pragma unroll
@@ -263,11 +281,11 @@ class ChannelGate {
           multiply_add(sums_.writes[writer], read, between(Read::plain, reader, writer, which));
       }
     }
-#pragma unroll
-    for (int n = 0; n < 2 * kStretchChunks; ++n) {
-      const float sum = wave_sum(passing[n / 2][n % 2], 4);
-      if (n < 2 || n / 2 == own_chunk()) by_decay[n % 2] = sum;
-    }
+    keep(0, from_state);
+    sync_wave();
+    const float4* terms = chunk_side(kLast - 1);
+    by_decay[0] = (terms[0].x + terms[1].x) + (terms[2].x + terms[3].x);
+    by_decay[1] = (terms[0].y + terms[1].y) + (terms[2].y + terms[3].y);
   }
 
   /// Carries the gradient of each chunk's K and Q up to that chunk's start.
@@ -319,7 +337,7 @@ class ChannelGate {
 #pragma unroll
       for (int t = 0; t < kChunk; ++t)
         chunk.decay[t] = decays_[0][t], decays_[0][t] = decays_[1][t];
-      memory_.within[own_chunk()].follow(chunk, by_decay[0], by_written);
+      memory_.dots().within[own_chunk()].follow(chunk, by_decay[0], by_written);
       by_decay[0] = by_decay[1];
       write_gates(c, chunk.dg);
 #pragma unroll
@@ -344,24 +362,23 @@ class ChannelGate {
       if (job_.parameter_sums && own_chunk() == 0)
         header_.task.parameter_sums[left(c) + tile_row(0)] = terms;
     }
-    if (!job_.has_wide_gates()) return store_column(memory_.gates[0], left(c), grads);
+    if (!job_.has_wide_gates()) return store_column(memory_.own.gates[0], left(c), grads);
     for_each_float<kChunk>(wide_gates(c), [&](int t, float& gate) { gate = grads[t]; });
   }
 
   const Job& job_;
-  BlockMemory<Memory>& memory_;
-  Memory::Header& header_;
-  Sums& sums_;
+  CrewMemory<ChannelGate>& memory_;
+  Header& header_;
+  Sums<Size>& sums_;
   const int warp_;
   Columns decays_;
   float wholes_[kStretchChunks][2];  // Each chunk's decay, in both channels.
 #endif
 };
 
-}  // namespace
-
+template <int Size>
 void start_gradients_by_channel(const Context& context, const Job& job) {
-  launch_gradients<ChannelGate>(context, job);
+  launch_gradients<ChannelGate<Size>>(context, job);
 }
 
 }  // namespace polykern::kda::sm90

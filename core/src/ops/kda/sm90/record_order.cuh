@@ -1,0 +1,83 @@
+// Which warp makes which turn's record, and when. A block fills an SM, and its warps take one turn
+// each in every round.
+//
+// A scan often has fewer blocks than the GPU has SMs. It then starts early: after a few shared
+// rounds, blocks leave their SMs to it, and the others make the remaining records ahead of it. The
+// scan starts only once every block here has, and these never wait, so it can't hold them up.
+#pragma once
+
+#include "ops/kda/gpu/tensor_cores/job.cuh"
+
+namespace polykern::kda::sm90 {
+
+using namespace tensor_cores;
+
+constexpr int kTurn = 32, kTurnTiles = kTurn / kTile, kStretchTurns = kStretch / kTurn;
+
+struct RecordOrder {
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  int heads;  // Those that share their Gram matrices count as one.
+  int blocks, warps;
+  int staying_blocks;
+  uint32_t shared_rounds;
+  int* rounds_done;  // [warp, block], or null if the scan does not start early.
+
+  /// This warp's turn in a round.
+  __device__ __forceinline__ uint32_t item(uint32_t round) const {
+    const bool shared = round < shared_rounds;
+    if (!shared && blockIdx.x >= staying_blocks) return kNone;
+    const uint32_t row = (shared ? round : round - shared_rounds) * warps + uniform_team();
+    return (shared ? row * blocks : shared_items() + row * staying_blocks) + blockIdx.x;
+  }
+
+  /// The schedule's number for the stretch that comes so manyth. An early scan needs all sequences
+  /// at once, and in the backward pass from both ends.
+  __device__ __forceinline__ uint32_t stretch(const Round& job, uint32_t place) const {
+    if (!rounds_done) return place;
+    const uint32_t sequence = split_off(place, job.sequences.count), each = stretches_each(job);
+    return sequence * each + (!job.backward ? place : place % 2 ? each - 1 - place / 2 : place / 2);
+  }
+
+  /// The whole block calls this first.
+  __device__ __forceinline__ void start() const {
+    if (!rounds_done) return;
+    report(0);
+    __threadfence();
+    __syncthreads();
+    let_next_kernel_start();
+  }
+
+  /// The whole warp calls this.
+  __device__ __forceinline__ void report(uint32_t rounds) const {
+    if (!rounds_done) return;
+    sync_wave();
+    if (tile_lane() > 0) return;
+    __threadfence();
+    static_cast<volatile int*>(rounds_done)[tile_team() * blocks + blockIdx.x] = rounds;
+  }
+
+  /// Until the record of a sequence's turn can be read. `head` counts as `heads` does.
+  __device__ __forceinline__ void wait_for(const Round& job, uint32_t sequence, int head,
+                                           uint32_t turn) const {
+    const uint32_t index = turn / kStretchTurns, from_end = stretches_each(job) - 1 - index;
+    const uint32_t place = job.backward ? lesser(2 * index, 2 * from_end + 1) : index;
+    const uint32_t stretch = place * uint32_t(job.sequences.count) + sequence;
+    uint32_t item = (stretch * kStretchTurns + turn % kStretchTurns) * heads + head;
+    const bool shared = item < shared_items();
+    if (!shared) item -= shared_items();
+    const int block = split_off(item, shared ? blocks : staying_blocks);
+    const int warp = split_off(item, warps);
+    wait_for_count(rounds_done + warp * blocks + block, (shared ? 0 : shared_rounds) + item + 1);
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t shared_items() const {
+    return shared_rounds * warps * blocks;
+  }
+  __device__ __forceinline__ static uint32_t stretches_each(const Round& job) {
+    return ceil_div(job.sequences.length, kStretch);
+  }
+};
+
+}  // namespace polykern::kda::sm90
