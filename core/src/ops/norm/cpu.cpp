@@ -94,10 +94,10 @@ void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias
   if (pass.gate) read_row(pass.gate, row, 0, size, other);
   R* const direct = whole_vectors<R>(pass.y, row);
   R* const to = direct ? direct : x;
-  const R* const next = next_row(pass.x, row, from);
+  const R *const next = next_row(pass.x, row, from), *const next_to = next_row(pass.y, row, from);
   const auto write = [&](const auto& finish) {
     for (int i = 0; i < size; i += kLanes<R>) {
-      __builtin_prefetch(next + i, 0, 2);
+      __builtin_prefetch(next + i, 0, 2), __builtin_prefetch(next_to + i, 0, 2);
       store(to + i, finish(moments.normal(from + i) * load(scale + i), i));
     }
   };
@@ -132,8 +132,10 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
     if (pass.grad_gate) write_row(pass.grad_gate, row, 0, size, other);
     given_grad = grad;
   }
+  R* const direct = whole_vectors<R>(pass.grad_x, row);
+  R* const to = direct ? direct : grad;
   const auto accumulate = [&](int i) {
-    __builtin_prefetch(next_x + i, 0, 2);
+    __builtin_prefetch(next_x + i, 0, 2), __builtin_prefetch(to + i, 0, 2);
     const Vec<R> g = load(given_grad + i), product = g * moments.normal(given_x + i);
     store(grad_weight + i, load(grad_weight + i) + product);
     if (centered) store(grad_bias + i, load(grad_bias + i) + g);
@@ -144,8 +146,6 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   const R along = sum_along<R>(size, accumulate) / size;
   const R mean = centered ? sum(grad, size) / size : 0;
   if (added) read_row(pass.grad_total, row, 0, size, other);
-  R* const direct = whole_vectors<R>(pass.grad_x, row);
-  R* const to = direct ? direct : grad;
   for (int i = 0; i < size; i += kLanes<R>) {
     __builtin_prefetch(next_grad + i, 0, 2);
     const Vec<R> result =

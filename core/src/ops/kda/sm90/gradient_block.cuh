@@ -106,7 +106,9 @@ __device__ __forceinline__ void compute(const Job& job, CrewMemory<Gate>& memory
     memory.tokens_pipeline.consumer_wait(fill);
     Gate gate(job, memory, header, sums, warp);
     Columns grads[kReaders];
+    if (job.knobs & 32) prefetch_checkpoints(job, memory.header(fill + 1).task, threadIdx.x); //KNOB
     gate.run(grads);
+    if (job.knobs & 64) prefetch_checkpoints(job, memory.header(fill + 1).task, threadIdx.x); //KNOB
     if constexpr (Crew::kDotsReplaceOperands) memory.operands_pipeline.consumer_release_alone(fill);
     gate.finish(grads, earlier);
     memory.tokens_pipeline.consumer_release_alone(fill);
@@ -137,13 +139,10 @@ __global__ void __launch_bounds__(hopper::kHopperThreads, 1)
 }
 
 template <class Gate>
-void launch_gradients(const Context& context, Job job) {
+void launch_gradients(const Context& context, const Job& job) {
   constexpr size_t kBytes = Crew<Gate::kSize>::kCount * sizeof(CrewMemory<Gate>);
   static_assert(kBytes <= 227 << 10);
-  if (const char* x = getenv("PK_K")) job.knobs = atoi(x); //KNOB
-  const int64_t items = job.schedule.most[Schedule::kStretches] * (job.round_heads / job.group);
-  launch(context, stretch_gradients<Gate>,
-         {lesser<int64_t>(items, multiprocessor_count()), hopper::kHopperThreads, kBytes}, job);
+  launch(context, stretch_gradients<Gate>, {job.gradient_blocks(), hopper::kHopperThreads, kBytes}, job);
 }
 
 }  // namespace polykern::kda::sm90

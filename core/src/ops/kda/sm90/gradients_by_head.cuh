@@ -221,32 +221,28 @@ class HeadGates {
   /// The reads of the state before the stretch, and the writes to the one after it. The keys'
   /// gradients take in the writes'.
   __device__ __forceinline__ void add_ends() {
-    float terms[2 * kChunk] = {};
 #pragma unroll
-    for (int tile = 0; tile < kStretchChunks; ++tile) {
-      const int first = Order::first_token() + 4 * tile;
-      float by_reader[kReaders][4], since_start[4], to_end[4];
-      load_pairs<4>(header_.scales.by_reader[kKeys] + first, by_reader[kKeys]);
-      load_pairs<4>(header_.scales.by_reader[kQueries] + first, by_reader[kQueries]);
-      load_pairs<4>(header_.since_start + first, since_start);
-      load_pairs<4>(header_.to_end + first, to_end);
-      const Accumulator k = load_tokens(kKeys, tile).as_accumulator();
-      const Accumulator q = load_tokens(kQueries, tile).as_accumulator();
+    for (int end = 0; end < kDirections; ++end) {
+      Chunk terms = {};
 #pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const int t = n / 2, i = element(t, n % 2);
-        float &by_key = sums_.reads[kKeys][tile].x[i], &by_query = sums_.reads[kQueries][tile].x[i];
-        by_key *= by_reader[kKeys][t] * since_start[t];
-        by_query *= by_reader[kQueries][t] * since_start[t];
-        const float by_write = sums_.writes[tile].x[i] * (-by_reader[kKeys][t] * to_end[t]);
-        terms[4 * tile + t] += k.x[i] * by_key, terms[4 * tile + t] += q.x[i] * by_query;
-        terms[kChunk + 4 * tile + t] += k.x[i] * by_write;
-        by_key += by_write;
+      for (int n = 0; n < (end ? 1 : kReaders) * kStretchChunks; ++n) {
+        const int which = n / kStretchChunks, tile = n % kStretchChunks;
+        float scales[4], decays[4];
+        load_pairs<4>(header_.scales.by_reader[which] + Order::first_token() + 4 * tile, scales);
+        load_pairs<4>((end ? header_.to_end : header_.since_start) + Order::first_token() + 4 * tile, decays);
+        const Accumulator raw = load_tokens(which, tile).as_accumulator();
+#pragma unroll
+        for (int m = 0; m < 8; ++m) {
+          const int t = m / 2, i = element(t, m % 2);
+          float& grad = sums_.reads[which][tile].x[i];
+          const float own = (end ? -sums_.writes[tile].x[i] : grad) * (scales[t] * decays[t]);
+          terms[4 * tile + t] += raw.x[i] * own;
+          grad = end ? grad + own : own;
+        }
       }
+      sum_over_rows(terms);
+      store_pairs<2>(memory_.own.ends[warp_][end] + Order::first_token() + 2 * tile_row(0), terms);
     }
-    sum_over_rows(terms);
-    const int row = tile_row(0);
-    store_pairs<4>(memory_.own.ends[warp_][row / 4] + Order::first_token() + row % 4 * 4, terms);
     const float through = wave_sum(sums_.through[0] + sums_.through[1], kTileLanes);
     if (tile_lane() == 0) memory_.own.through[warp_] = through * header_.since_start[kStretch - 1];
   }

@@ -15,7 +15,7 @@ namespace polykern::kda::sm90 {
 
 constexpr int kMostSize = 128;
 /// In a block of the records.
-constexpr int kWarpsByChannel = 8, kWarpsByHead = 12;
+constexpr int kWarpsByChannel = 8, kWarpsByHead = 10;
 
 /// Of each token. `read` and `write` come once for each direction.
 enum Factor {
@@ -46,10 +46,15 @@ struct Job : tensor_cores::Job {
   float* factors = nullptr;   // [head, factor, token]
   Residual* parts = nullptr;  // [head, direction, value tile, token]
 
+  Checkpoint* spare_checkpoints = nullptr;  // [crew, direction, ...]: for the caller's states.
   RecordOrder order = {};
-  int knobs = 15; //KNOB
+  int knobs = 0, stagger = 0; //KNOB
 
   using tensor_cores::Job::Job;
+
+  int64_t gradient_blocks() const {
+    return lesser<int64_t>(schedule.most[Schedule::kStretches] * (round_heads / group), multiprocessor_count());
+  }
 
   __device__ __forceinline__ bool has_wide_gates() const { return g.dtype == DType::float32; }
   __device__ __forceinline__ int gate_bytes() const { return has_wide_gates() ? 4 : 2; }

@@ -19,7 +19,7 @@ class Mover {
 
  public:
   __device__ __forceinline__ Mover(const Job& job, Memory& memory)
-      : job_(job), memory_(memory), item_(Crew::of_mover() * gridDim.x + blockIdx.x) {}
+      : job_(job), memory_(memory), item_(crew()) {}
 
   /// The header is made in the longer of the two waits for the computers.
   __device__ __forceinline__ void run() {
@@ -36,6 +36,7 @@ class Mover {
 
  private:
   __device__ __forceinline__ static int thread() { return threadIdx.x % Crew::kMovers; }
+  __device__ __forceinline__ static int crew() { return Crew::of_mover() * gridDim.x + blockIdx.x; }
   __device__ __forceinline__ const Task& task(uint32_t fill) const {
     return memory_.header(fill).task;
   }
@@ -75,7 +76,13 @@ class Mover {
     const AnyFloat beta(job_.beta, job_.beta.offset(item.row, item.step + nearest, item.head));
     const typename Gate::Describer describer(job_, item, token);
     Task& task = to.task;
-    if (token < kDirections) task.checkpoints[token] = item.checkpoint(job_, token);
+    if (const int direction = token; direction < kDirections) {
+      Checkpoint* own = item.checkpoint(job_, direction);
+      task.given[direction] = !own && job_.given(item.sequence, item.head, direction).data;
+      if (task.given[direction])
+        own = job_.spare_checkpoints + (crew() * kDirections + direction) * job_.checkpoints_each();
+      task.checkpoints[direction] = own;
+    }
     if (token == 0) {
       task.row = item.row, task.step = item.step, task.parameter_sums = sums;
       task.grad_v = job_.grads.v.at<BFloat16>(item.row, item.step, item.head, 0);
@@ -90,8 +97,8 @@ class Mover {
   }
 
   __device__ __forceinline__ void fetch_operands(uint32_t fill) const {
-    const Task task = this->task(fill);
-    if (task.tokens > 0) prefetch_task(task, this->task(fill).checkpoints);
+    const Task& task = this->task(fill);
+    if (task.tokens > 0) prefetch_task(task);
     memory_.operands_pipeline.producer_acquire(fill);
     if (task.tokens > 0) {
       const Strided<4>& grad_out = job_.grads.out;
@@ -101,9 +108,11 @@ class Mover {
       fetch_residuals(task);
     }
     publish(memory_.operands_pipeline, fill);
+    if (job_.knobs & 4) prefetch_checkpoints(job_, task, thread()); //KNOB
   }
 
   __device__ __forceinline__ void fetch_residuals(const Task& task) const {
+    const int tokens = task.tokens;
     // A panel's row has two tiles, and each two warps take a panel at a time.
     constexpr int kAtOnce = Crew::kMovers / kStretch;
     const int piece = thread() % 8, row = thread() / 8 % 8, panel = thread() / kStretch;
@@ -116,23 +125,15 @@ class Mover {
       for (int down = 0; down < kStretch; down += 8) {
         const uint32_t token = Gate::Order::token(row) + Gate::Order::token(down);
         start_copy(to + down * kSlab, from + 16 * (4 * token + (piece ^ token / 8) % 4),
-                   int(token) < task.tokens);
+                   int(token) < tokens);
       }
       from += 2 * kAtOnce * job_.tokens() * sizeof(Residual), to += kAtOnce * kStretch * kSlab;
     }
   }
 
   /// Into the L2 cache.
-  __device__ __forceinline__ void prefetch_task(
-      const Task& task, const Checkpoint* const (&checkpoints)[kDirections]) const {
-    constexpr int kTiles = Crew::kWarps;
-    if (const int n = thread() - kDirections * kTiles; n < 0) {
-      if (job_.knobs & 1) //KNOB
-      hopper::prefetch_bulk(task.parts + thread() * job_.tokens(), task.tokens * sizeof(Residual));
-    } else if (n < kDirections && checkpoints[n]) {
-      if (job_.knobs & 2) //KNOB
-      hopper::prefetch_bulk(checkpoints[n], kTiles * kTiles * sizeof(Checkpoint));
-    }
+  __device__ __forceinline__ void prefetch_task(const Task& task) const {
+    if (job_.knobs & 2) prefetch_checkpoints(job_, task, thread()); //KNOB
     const auto rows = [&](const Strided<4>& tensor, int head, int bytes = 2) {
       const int token = thread() % kStretch;
       const char* first =
@@ -141,8 +142,6 @@ class Mover {
       if (token < task.tokens) prefetch(first);
       if (token < task.tokens && bytes == 4) prefetch(first + 128);
     };
-    if (job_.knobs & 4) //KNOB
-    rows(job_.grads.out, task.head);
     if (~job_.knobs & 8) return; //KNOB
     if (task.first) rows(job_.k, task.head / job_.group), rows(job_.q, task.head / job_.group);
     if (!job_.gate_per_head) rows(job_.g, task.head, job_.gate_bytes());

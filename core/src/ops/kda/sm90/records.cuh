@@ -122,6 +122,7 @@ struct Turn {
 #pragma unroll 1
     while (tokens == 0) {
       uint32_t item = job.order.item(round++);
+      if (job.knobs & 256) item = ((round - 1) * job.order.blocks + blockIdx.x) * job.order.warps + uniform_team(); //KNOB
       if (item >= items) return;
       head = split_off(item, job.order.heads);
       const int before = split_off(item, kStretchTurns) * kTurn;

@@ -43,9 +43,10 @@ double overlap_records(Job& job) {
 }
 
 void plan(Job& job) {
+  job.knobs = knob("PK_K", 0), job.stagger = knob("PK_S", 0); //KNOB
   RecordOrder& order = job.order = {};
   order.heads = job.gate_per_head ? job.round_heads / job.group : job.round_heads;
-  order.warps = job.gate_per_head ? kWarpsByHead : kWarpsByChannel;
+  order.warps = job.gate_per_head ? knob("PK_H", kWarpsByHead) : kWarpsByChannel;
   order.blocks = order.staying_blocks =
       lesser<int64_t>(turns_of(job) * order.heads, multiprocessor_count());
   // The host can't tell how long a packed batch's scan takes.
@@ -75,7 +76,11 @@ static void take_memory(Job& job, Workspace& workspace) {
     order.rounds_done = workspace.take<int>(order.blocks * order.warps);
   job.columns = workspace.take<uint4>(entries * kColumnPieces);
   job.factors = workspace.take<float>(entries * kFactors);
-  if (job.backward) job.parts = workspace.take<Residual>(entries * kDirections * job.value_tiles());
+  if (!job.backward) return;
+  job.parts = workspace.take<Residual>(entries * kDirections * job.value_tiles());
+  if (!job.initial_state && !job.grads.final_state) return;
+  const int64_t crews = job.gradient_blocks() * (kMostSize / job.key_size);
+  job.spare_checkpoints = workspace.take<Checkpoint>(crews * kDirections * job.checkpoints_each());
 }
 
 static void run_stages(const Context& context, const Job& job) {

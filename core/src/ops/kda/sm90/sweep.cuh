@@ -43,20 +43,12 @@ class Sweep {
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
     aim();
-    // The first warp keeps a stage from the producers until its next turn has a record.
-    static_assert(Memory::kStages <= kFirstRecords);
-    int unconfirmed = job_.order.rounds_done && warp_ == 0 ? kFirstRecords : -1;
+    unconfirmed_ = job_.order.rounds_done && warp_ == 0 ? kFirstRecords : -1;
 #pragma unroll 1
     for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
       memory_.pipeline.consumer_wait(fill);
       stage_ = fill % Memory::kStages;
       advance(memory_.stages[stage_], turn);
-      if (turn + Memory::kStages == unconfirmed) {
-        // The records' lead shrinks towards the turn whose comes last.
-        const int count = clamped(abs(course_.chunks / (Outputs ? 1 : 2) - unconfirmed) / 4, 4, kTileLanes);
-        wait_for_records(job_, route_, course_, unconfirmed, count);
-        unconfirmed += count;
-      }
       memory_.pipeline.consumer_release_alone(fill);
     }
     ends.stop(state_);
@@ -235,8 +227,19 @@ class Sweep {
       checkpoint_turn_ += kStretch / kTurn;
       checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
     }
+    if (turn + Memory::kStages == unconfirmed_) [[unlikely]] confirm_records();
     Products::wait();
     Products::pin(state_);
+  }
+
+  /// The first warp keeps a stage from the producers until the next turn there has its record. The
+  /// records' lead shrinks towards the turn whose record comes last.
+  __device__ __forceinline__ void confirm_records() {
+    static_assert(Memory::kStages <= kFirstRecords);
+    const int last = course_.chunks / (Outputs ? 1 : 2);
+    const int count = clamped(abs(last - unconfirmed_) / 4, kFirstRecords, kTileLanes);
+    wait_for_records(job_, route_, course_, unconfirmed_, count);
+    unconfirmed_ += count;
   }
 
   __device__ __forceinline__ void start_query_update(Part (&values)[kTurnTiles], Stage& stage) {
@@ -306,6 +309,7 @@ class Sweep {
   BFloat16* const own_values_;
   float *const own_factors_, *const own_decays_;
   int stage_;
+  int unconfirmed_;  // The first turn whose record may not be made yet.
   // Where this lane's next results go.
   void* staged_row_;
   BFloat16* out_;

@@ -55,7 +55,7 @@ struct Item : Stretch {
         head(head) {}
 
   /// Null at the sequence's ends, where the caller's states serve.
-  __device__ __forceinline__ const Checkpoint* checkpoint(const Job& job, int direction) const {
+  __device__ __forceinline__ Checkpoint* checkpoint(const Job& job, int direction) const {
     if (direction == kForward ? first : last) return nullptr;
     return job.checkpoint(head, token + direction * kStretch, direction);
   }
