@@ -11,3 +11,7 @@ def test_later_tokens_leave_earlier_outputs_alone(per_head, driver):
 @pytest.mark.parametrize("case", locality.WIDE_RANGES, ids=str)
 def test_each_output_is_right_for_its_own_size(case, driver):
     locality.check_each_output_is_right_for_its_own_size(case, driver)
+
+
+def test_sums_that_cancel_keep_their_precision(driver):
+    locality.check_sums_that_cancel_keep_their_precision(driver)

@@ -1,12 +1,15 @@
 """Checks that the delta rule's precision is local, for every device and for the emulator."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import torch
 
 import polykern as pk
-from helpers.common import arguments_of
+from helpers.common import arguments_of, case_named
 from polykern._check.case import Case
-from polykern._check.compare import rounded_arguments
+from polykern._check.compare import measure, rounded_arguments
 from polykern.ops.kda import cases as kda
 
 
@@ -55,3 +58,11 @@ def check_later_tokens_leave_earlier_outputs_alone(per_head, dtype, driver, size
         for x in changed.values():
             x[:, kept:] = change(x[:, kept:])
         assert torch.equal(pk.kda(**arguments | changed).out[:, :kept], expected)
+
+
+def check_sums_that_cancel_keep_their_precision(driver):
+    """Each head's gradient of A_log is about a tenth of its terms here."""
+    case = case_named("kda-a gate a head, packed")
+    wide = replace(case, build=partial(case.build, sizes=(128, 128)))
+    errors = measure(wide, "bfloat16", driver)
+    assert max(errors[f"grad {name}"] for name in ("g", "A_log", "dt_bias")) <= 2e-3

@@ -25,7 +25,11 @@ def steps(arguments, begin, end):
 )
 def test_bfloat16_outputs_and_their_gradients_are_within_6e_3(name, driver):
     errors = measure(case_named(f"kda-{name}"), "bfloat16", driver)
-    assert max(errors[x] for x in ("out", *(f"grad {token}" for token in TOKENS))) <= 6e-3
+    assert max(errors.values()) <= 6e-3
+
+
+def test_sums_that_cancel_keep_their_precision(driver):
+    locality.check_sums_that_cancel_keep_their_precision(driver)
 
 
 def test_two_halves_chained_equal_one_call(driver):

@@ -6,6 +6,8 @@
 // scan starts only once every block here has, and these never wait, so it can't hold them up.
 #pragma once
 
+#include <cuda/atomic>
+
 #include "ops/kda/gpu/tensor_cores/job.cuh"
 
 namespace polykern::kda::sm90 {
@@ -21,7 +23,7 @@ struct RecordOrder {
   int blocks, warps;
   int staying_blocks;
   uint32_t shared_rounds;
-  int* rounds_done;  // [warp, block], or null if the scan does not start early.
+  uint32_t* rounds_done;  // [warp, block], or null if the scan does not start early.
 
   /// This warp's turn in a round.
   __device__ __forceinline__ uint32_t item(uint32_t round) const {
@@ -52,13 +54,11 @@ struct RecordOrder {
   __device__ __forceinline__ void report(uint32_t rounds) const {
     if (!rounds_done) return;
     sync_wave();
-    if (tile_lane() > 0) return;
-    __threadfence();
-    static_cast<volatile int*>(rounds_done)[tile_team() * blocks + blockIdx.x] = rounds;
+    if (tile_lane() == 0) progress(tile_team(), blockIdx.x).store(rounds, cuda::memory_order_release);
   }
 
-  /// Until the record of a sequence's turn can be read. `head` counts as `heads` does.
-  __device__ __forceinline__ void wait_for(const Round& job, uint32_t sequence, int head,
+  /// Whether the record of a sequence's turn can be read. `head` counts as `heads` does.
+  __device__ __forceinline__ bool is_made(const Round& job, uint32_t sequence, int head,
                                            uint32_t turn) const {
     const uint32_t index = turn / kStretchTurns, from_end = stretches_each(job) - 1 - index;
     const uint32_t place = job.backward ? lesser(2 * index, 2 * from_end + 1) : index;
@@ -68,10 +68,15 @@ struct RecordOrder {
     if (!shared) item -= shared_items();
     const int block = split_off(item, shared ? blocks : staying_blocks);
     const int warp = split_off(item, warps);
-    wait_for_count(rounds_done + warp * blocks + block, (shared ? 0 : shared_rounds) + item + 1);
+    return progress(warp, block).load(cuda::memory_order_acquire) > (shared ? 0 : shared_rounds) + item;
   }
 
  private:
+  using Progress = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
+
+  __device__ __forceinline__ Progress progress(int warp, int block) const {
+    return Progress(rounds_done[warp * blocks + block]);
+  }
   __device__ __forceinline__ uint32_t shared_items() const {
     return shared_rounds * warps * blocks;
   }

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(threads_for<Size, Raw>(Size / kSlab), Raw ? kM
   }
   if (job.order.rounds_done && uniform_team() == 0) {
     if (const Route route = Routes{job}.find(blockIdx.x); route.leg.count > 0)
-      wait_for_records(job, route, Turns<Outputs>(job, route), 0, kFirstRecords);
+      wait_for_records(job, route, Turns<Outputs>(job, route), 0, memory.kStages);
   }
   __syncthreads();
   Roles<Size, Raw, Outputs> roles{job, memory};

@@ -53,16 +53,19 @@ struct Turns : Course<kTurn> {
   __device__ __forceinline__ bool reads_query() const { return Outputs || !ahead; }
 };
 
-/// A scan that starts early has the records of so many turns before it fetches any.
-constexpr int kFirstRecords = 4;
-
-/// Until the records of `count` turns from `first` on are made. Each lane of a warp looks at one.
-__device__ __forceinline__ void wait_for_records(const Job& job, const Route& route,
-                                                 const Course<kTurn>& course, int first, int count) {
-  const int turn = lesser(first + lesser(tile_lane(), count - 1), course.chunks - 1);
+/// Until the records of `least` turns from `first` on are made. Each lane of a warp looks at one
+/// turn, and it returns how many have theirs.
+__device__ __forceinline__ int wait_for_records(const Job& job, const Route& route,
+                                                const Course<kTurn>& course, int first, int least) {
+  const int chunk = course.chunk_at(lesser(first + tile_lane(), course.chunks - 1));
   const int head = (route.head - job.first_head) / (job.gate_per_head ? job.group : 1);
-  job.order.wait_for(job, route.leg.sequence, head, course.chunk_at(turn));
+  int count;
+  do {
+    const uint32_t missing = team_ballot(!job.order.is_made(job, route.leg.sequence, head, chunk));
+    count = missing ? lowest_lane(missing) : kTileLanes;
+  } while (count < least);
   sync_wave();
+  return count;
 }
 
 }  // namespace polykern::kda::sm90

@@ -43,7 +43,7 @@ class Sweep {
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
     aim();
-    unconfirmed_ = job_.order.rounds_done && warp_ == 0 ? kFirstRecords : -1;
+    unconfirmed_ = job_.order.rounds_done && warp_ == 0 ? Memory::kStages : -1;
 #pragma unroll 1
     for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
       memory_.pipeline.consumer_wait(fill);
@@ -227,19 +227,11 @@ class Sweep {
       checkpoint_turn_ += kStretch / kTurn;
       checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
     }
-    if (turn + Memory::kStages == unconfirmed_) [[unlikely]] confirm_records();
+    // The first warp keeps the stage from the producers until its next turn has a record.
+    if (turn + Memory::kStages == unconfirmed_) [[unlikely]]
+      unconfirmed_ += wait_for_records(job_, route_, course_, unconfirmed_, 1);
     Products::wait();
     Products::pin(state_);
-  }
-
-  /// The first warp keeps a stage from the producers until the next turn there has its record. The
-  /// records' lead shrinks towards the turn whose record comes last.
-  __device__ __forceinline__ void confirm_records() {
-    static_assert(Memory::kStages <= kFirstRecords);
-    const int last = course_.chunks / (Outputs ? 1 : 2);
-    const int count = clamped(abs(last - unconfirmed_) / 4, kFirstRecords, kTileLanes);
-    wait_for_records(job_, route_, course_, unconfirmed_, count);
-    unconfirmed_ += count;
   }
 
   __device__ __forceinline__ void start_query_update(Part (&values)[kTurnTiles], Stage& stage) {
