@@ -93,7 +93,7 @@ def both_passes(tokens, **options):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("per_head", [False, True])
-@pytest.mark.parametrize(("rows", "length", "heads"), [(1, 5003, 48), (3, 2100, 24), (1, 3000, 96)])
+@pytest.mark.parametrize(("rows", "length", "heads"), [(1, 5003, 48), (3, 2100, 24), (1, 3000, 96), (1, 32700, 16)])
 def test_scans_that_start_before_their_records_end_wait_for_them(
     rows, length, heads, per_head, size, gpu
 ):

@@ -71,6 +71,9 @@ struct Job : tensor_cores::Job {
   }
 };
 
+/// Sets the order of the records, and the slabs of a scan without spans.
+void plan(Job& job);
+
 // The stages, in the order in which they run.
 
 void records_by_channel(const Context& context, const Job& job);

@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(threads_for<Size, Raw>(Size / kSlab), Raw ? kM
   if (uniform_team() >= job.slabs * kSlabTiles) {
     hopper::deallocate_registers<Raw ? 56 : 80>();
     take_routes([&](const Route& route) { roles.produce(route); });
-    wait_for_last_kernel();
+    // So that later kernels follow the records too. Other blocks must make way for the next wave.
+    if (blockIdx.x + 1 == gridDim.x) wait_for_last_kernel();
   } else {
     hopper::allocate_registers<!Raw ? 176 : Size == kSlab ? 200 : 224>();
     take_routes(
@@ -125,6 +126,8 @@ void launch_scan(const Context& context, const Job& job) {
 template <int Size>
 void start_scan(const Context& context, const Job& given) {
   Job job = given;
+  // After the summaries, the records have ended.
+  if (job.spans.boundaries && !job.summarising) job.order.rounds_done = nullptr;
   if (job.slabs == 0) job.slabs = fills_gpu_with_single_slabs(job) ? Size / kSlab : 1;
   if (job.summarising || job.backward) {
     (job.gate_per_head ? launch_scan<Size, true, false> : launch_scan<Size, false, false>)(context, job);

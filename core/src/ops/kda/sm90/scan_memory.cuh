@@ -57,7 +57,7 @@ struct Turns : Course<kTurn> {
 /// turn, and it returns how many have theirs.
 __device__ __forceinline__ int wait_for_records(const Job& job, const Route& route,
                                                 const Course<kTurn>& course, int first, int least) {
-  const int chunk = course.chunk_at(lesser(first + tile_lane(), course.chunks - 1));
+  const int chunk = (course.begin - route.leg.steps.begin) / kTurn + course.chunk_at(lesser(first + tile_lane(), course.chunks - 1));
   const int head = (route.head - job.first_head) / (job.gate_per_head ? job.group : 1);
   int count;
   do {
