@@ -7,8 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <cstdio> //KNOB
-#include <cstdlib> //KNOB
 
 #include "polykern/tensor.h"
 
@@ -28,7 +26,6 @@ inline void prefer_huge_pages([[maybe_unused]] const TensorView& view) {
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (address + bytes) & ~(kHugePage - 1);
   (void)madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  if (getenv("PK_P")) { const uintptr_t a = address & ~4095ul; int r = madvise((void*)a, begin - a, 23); r |= madvise((void*)end, address + bytes - end, 23); static int once = printf("populate %d\n", r); (void)once; } //KNOB
 #endif
 }
 
