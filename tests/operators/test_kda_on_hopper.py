@@ -64,7 +64,9 @@ def test_views_match_the_reference(case, layout, gpu, memory):
     assert not misses(measure(case, "bfloat16", GuardedDriver(gpu, memory, [layout])), "bfloat16")
 
 
-@pytest.mark.parametrize("case", [resized(x, n, n) for n in SIZES for x in locality.WIDE_RANGES], ids=str)
+@pytest.mark.parametrize(
+    "case", [resized(x, n, n) for n in SIZES for x in locality.WIDE_RANGES], ids=str
+)
 def test_each_output_is_right_for_its_own_size(case, on_gpu):
     locality.check_each_output_is_right_for_its_own_size(case, on_gpu)
 
@@ -73,7 +75,9 @@ def test_each_output_is_right_for_its_own_size(case, on_gpu):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("per_head", [False, True])
 def test_later_tokens_leave_earlier_outputs_alone(per_head, size, kept, on_gpu):
-    locality.check_later_tokens_leave_earlier_outputs_alone(per_head, "bfloat16", on_gpu, size, kept)
+    locality.check_later_tokens_leave_earlier_outputs_alone(
+        per_head, "bfloat16", on_gpu, size, kept
+    )
 
 
 def random_tokens(rows, length, heads, size, per_head, device):
@@ -93,7 +97,9 @@ def both_passes(tokens, **options):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("per_head", [False, True])
-@pytest.mark.parametrize(("rows", "length", "heads"), [(1, 5003, 48), (3, 2100, 24), (1, 3000, 96), (1, 32700, 16)])
+@pytest.mark.parametrize(
+    ("rows", "length", "heads"), [(1, 5003, 48), (3, 2100, 24), (1, 3000, 96), (1, 32700, 16)]
+)
 def test_scans_that_start_before_their_records_end_wait_for_them(
     rows, length, heads, per_head, size, gpu
 ):
@@ -121,4 +127,6 @@ def test_padded_rows_need_no_records_of_their_padding(per_head, gpu):
     for row, (begin, end) in enumerate(bounds):
         alone = both_passes([x[row : row + 1, begin:end] for x in tokens])
         for got, expected in zip(padded, alone, strict=True):
-            assert (got[row, begin:end] - expected[0]).float().norm() <= 2e-3 * expected.float().norm()
+            assert (
+                got[row, begin:end] - expected[0]
+            ).float().norm() <= 2e-3 * expected.float().norm()

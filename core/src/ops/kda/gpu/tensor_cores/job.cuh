@@ -74,9 +74,7 @@ struct Job : Round {
     return checkpoints + token / kStretch * checkpoint_pitch() +
            int64_t{(head - first_head) * kDirections + direction} * checkpoints_each();
   }
-  POLYKERN_INLINE int checkpoints_each() const {
-    return value_tiles() * key_tiles();
-  }
+  POLYKERN_INLINE int checkpoints_each() const { return value_tiles() * key_tiles(); }
   POLYKERN_INLINE int64_t checkpoint_pitch() const {
     return int64_t{round_heads} * kDirections * checkpoints_each();
   }

@@ -16,7 +16,9 @@ struct Boundary {
                                       const Course<Chunk>& course) {
     constexpr int kTurns = kStretch / Chunk;
     const Direction way = course.ahead ? kForward : kReverse;
-    turn = route.leg.has_boundary(way) ? 0 : course.ahead ? kTurns : (course.chunks - 1) % kTurns + 1;
+    turn = route.leg.has_boundary(way) ? 0
+           : course.ahead              ? kTurns
+                                       : (course.chunks - 1) % kTurns + 1;
     const int64_t step = course.step_at(turn) + (course.ahead ? 0 : Chunk);
     checkpoint = job.checkpoint(route.head, job.token_at(route.leg.row, step), way);
   }
