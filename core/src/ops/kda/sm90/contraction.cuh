@@ -23,9 +23,9 @@ struct alignas(16) Task {
   float2* parameter_sums;
   BFloat16* grad_v;
   uint32_t sequence;
-  int head, tokens;  // There are no tokens after the crew's last task.
+  int head, tokens;         // There are no tokens after the crew's last task.
   bool given[kDirections];  // Whether the checkpoint is still to be made from the caller's state.
-  bool first, last;  // Among the value heads of its query head.
+  bool first, last;         // Among the value heads of its query head.
 };
 
 #if POLYKERN_HOPPER
@@ -37,7 +37,8 @@ __device__ __forceinline__ void prefetch_checkpoints(const Job& job, const Task&
 
 /// The gradient of v is beta U. A warp for each 16 values writes it.
 template <class Order, int Size>
-__device__ __forceinline__ void write_grad_v(const Job& job, const Task& task, Operands<Size>& operands, const float* betas) {
+__device__ __forceinline__ void write_grad_v(const Job& job, const Task& task,
+                                             Operands<Size>& operands, const float* betas) {
   using Pieces = RowPieces<Order, Size / kTile * kTileLanes, Size / 8>;
   const int piece = Pieces::piece();
   const BFloat16* high =
@@ -134,7 +135,8 @@ struct Sums {
         if (!from[direction] || first == kTiles) continue;
         const Checkpoint& own = (from[direction] + first * kTiles + warp)[step * kTiles];
         const uint4 four = __ldcg(own.highs + tile_lane());
-        kept[step][direction] = {{{four.x, four.y, four.z, four.w}}, __ldcg(own.nibbles + tile_lane())};
+        kept[step][direction] = {{{four.x, four.y, four.z, four.w}},
+                                 __ldcg(own.nibbles + tile_lane())};
       }
     };
 #pragma unroll
@@ -166,7 +168,8 @@ struct Sums {
     }
   }
 
-  __device__ __forceinline__ static void start_dots(Tiles& dots, int reader, Operands<Size>& operands) {
+  __device__ __forceinline__ static void start_dots(Tiles& dots, int reader,
+                                                    Operands<Size>& operands) {
     const auto &residuals = operands.residuals[kForward], &grads = operands.residuals[kReverse];
     if (reader == kKeys) {
       Products::begin();
@@ -177,7 +180,8 @@ struct Sums {
     } else {
       Products::begin();
 #pragma unroll
-      for (int n = 0; n < 2 * kTiles; ++n) add(dots, at(operands.grad_out, n / 2), at(residuals, n), n > 0);
+      for (int n = 0; n < 2 * kTiles; ++n)
+        add(dots, at(operands.grad_out, n / 2), at(residuals, n), n > 0);
       Products::group();
     }
   }

@@ -24,7 +24,8 @@ __device__ __forceinline__ void write_grad_beta(const Job& job, const Header& he
 }
 
 template <int Size>
-__device__ __forceinline__ void load_column(Matrix<kStretch, Size>& rows, int left, float (&to)[kChunk]) {
+__device__ __forceinline__ void load_column(Matrix<kStretch, Size>& rows, int left,
+                                            float (&to)[kChunk]) {
   const BFloat16* own = rows.at(tile_lane(), left);
   load_run(own, to), load_run(own + kTurn * kSlab, to + 8);
 }
@@ -106,9 +107,10 @@ __device__ __forceinline__ void compute(const Job& job, CrewMemory<Gate>& memory
     memory.tokens_pipeline.consumer_wait(fill);
     Gate gate(job, memory, header, sums, warp);
     Columns grads[kReaders];
-    if (job.knobs & 32) prefetch_checkpoints(job, memory.header(fill + 1).task, threadIdx.x); //KNOB
     gate.run(grads);
-    if (job.knobs & 64) prefetch_checkpoints(job, memory.header(fill + 1).task, threadIdx.x); //KNOB
+    // A lone crew has its next header before its tokens.
+    if (!Crew::kDotsReplaceOperands)
+      prefetch_checkpoints(job, memory.header(fill + 1).task, threadIdx.x);
     if constexpr (Crew::kDotsReplaceOperands) memory.operands_pipeline.consumer_release_alone(fill);
     gate.finish(grads, earlier);
     memory.tokens_pipeline.consumer_release_alone(fill);
@@ -134,7 +136,8 @@ __global__ void __launch_bounds__(hopper::kHopperThreads, 1)
     return Mover<Gate>(job, *hopper::hold(crews + Crew::of_mover(), 0)).run();
   }
   hopper::allocate_registers<224>();
-  compute(job, *hopper::hold(crews + Crew::of_computer(), 0), Crew::kCount > 1 ? warp & Crew::kWarps - 1 : warp);
+  compute(job, *hopper::hold(crews + Crew::of_computer(), 0),
+          Crew::kCount > 1 ? warp & Crew::kWarps - 1 : warp);
 #endif
 }
 
@@ -142,7 +145,8 @@ template <class Gate>
 void launch_gradients(const Context& context, const Job& job) {
   constexpr size_t kBytes = Crew<Gate::kSize>::kCount * sizeof(CrewMemory<Gate>);
   static_assert(kBytes <= 227 << 10);
-  launch(context, stretch_gradients<Gate>, {job.gradient_blocks(), hopper::kHopperThreads, kBytes}, job);
+  launch(context, stretch_gradients<Gate>, {job.gradient_blocks(), hopper::kHopperThreads, kBytes},
+         job);
 }
 
 }  // namespace polykern::kda::sm90

@@ -47,7 +47,8 @@ class ChannelGate {
 
     __device__ __forceinline__ void write(const Job& job, int token, bool, Header& to) const {
 #pragma unroll
-      for (int i = 0; i < Size / kStretch; ++i) to.biases[i * kStretch + token] = parameters_.bias(job, i);
+      for (int i = 0; i < Size / kStretch; ++i)
+        to.biases[i * kStretch + token] = parameters_.bias(job, i);
       if (token == 0) to.rate = parameters_.rate(job);
     }
 

@@ -48,7 +48,8 @@ class HeadGates {
     __device__ __forceinline__ Describer(const Job& job, const Item& item, int token)
         : gate_(job, item.row, item.step + lesser(token, item.tokens - 1), item.head) {}
 
-    __device__ __forceinline__ void write(const Job& job, int token, bool present, Header& to) const {
+    __device__ __forceinline__ void write(const Job& job, int token, bool present,
+                                          Header& to) const {
       const int chunk = token / kChunk;
       const Math::Gated gated = present ? gate_.with_slopes(job) : Math::Gated{};
       const RunningSums logs = running_sums<kChunk>(gated.log_decay);
@@ -73,13 +74,16 @@ class HeadGates {
   __device__ __forceinline__ static void fetch(const Job&, const Task&, Own&) {}
   __device__ __forceinline__ static void store(const Job&, const Task&, Own&) {}
 
-  __device__ __forceinline__ static void write_sums(const Job& job, const Header& header, const Own& own, int warp) {
+  __device__ __forceinline__ static void write_sums(const Job& job, const Header& header,
+                                                    const Own& own, int warp) {
     if (warp == 0) write_grad_beta(job, header);
     if (warp == Crew::kMovers / kTileLanes - 1) write_grad_gates(job, header, own);
   }
 
-  /// A step passes the reads from it on, and the writes before it. Each lane of one warp has two steps.
-  __device__ __forceinline__ static void write_grad_gates(const Job& job, const Header& header, const Own& own) {
+  /// A step passes the reads from it on, and the writes before it. Each lane of one warp has two
+  /// steps.
+  __device__ __forceinline__ static void write_grad_gates(const Job& job, const Header& header,
+                                                          const Own& own) {
     const int first = 2 * tile_lane();
     float sums[2] = {}, reads[2] = {}, writes[2] = {};
 #pragma unroll 4
@@ -88,8 +92,7 @@ class HeadGates {
         const float2 two = *reinterpret_cast<const float2*>(terms + first);
         to[0] += two.x, to[1] += two.y;
       };
-      add(sums, own.pairs[warp]), add(reads, own.ends[warp][0]),
-          add(writes, own.ends[warp][1]);
+      add(sums, own.pairs[warp]), add(reads, own.ends[warp][0]), add(writes, own.ends[warp][1]);
       sums[0] += own.through[warp], sums[1] += own.through[warp];
     }
     const float others = running_sums<kTileLanes>(reads[0] + reads[1]).after +
@@ -141,7 +144,8 @@ class HeadGates {
       }
     }
     if (header_.task.last)
-      return finish_readers(job_, grads, memory_.tokens, header_.scales, memory_.own.earlier, warp_);
+      return finish_readers(job_, grads, memory_.tokens, header_.scales, memory_.own.earlier,
+                            warp_);
 #pragma unroll
     for (int n = 0; n < kReaders * 2 * kChunk / 4; ++n)
       store_pairs<4>(&earlier[n * kTileLanes].x, each + 4 * n);
@@ -208,8 +212,7 @@ class HeadGates {
       Chunk before;
       float sum = 0;
 #pragma unroll
-      for (int t = 0; t < kChunk; ++t)
-        before[t] = sum, sum += at(dots, row, t) * at(gram, row, t);
+      for (int t = 0; t < kChunk; ++t) before[t] = sum, sum += at(dots, row, t) * at(gram, row, t);
       const float first = running_sums<kStretchChunks>(sum).before;
 #pragma unroll
       for (int t = 0; t < kChunk; ++t) {
@@ -229,7 +232,8 @@ class HeadGates {
         const int which = n / kStretchChunks, tile = n % kStretchChunks;
         float scales[4], decays[4];
         load_pairs<4>(header_.scales.by_reader[which] + Order::first_token() + 4 * tile, scales);
-        load_pairs<4>((end ? header_.to_end : header_.since_start) + Order::first_token() + 4 * tile, decays);
+        load_pairs<4>(
+            (end ? header_.to_end : header_.since_start) + Order::first_token() + 4 * tile, decays);
         const Accumulator raw = load_tokens(which, tile).as_accumulator();
 #pragma unroll
         for (int m = 0; m < 8; ++m) {
@@ -250,7 +254,8 @@ class HeadGates {
   __device__ __forceinline__ void multiply_by_tokens() {
     Part tokens[kReaders][kStretchChunks];
 #pragma unroll
-    for (int n = 0; n < kReaders * kStretchChunks; ++n) tokens[n / 4][n % 4] = load_tokens(n / 4, n % 4);
+    for (int n = 0; n < kReaders * kStretchChunks; ++n)
+      tokens[n / 4][n % 4] = load_tokens(n / 4, n % 4);
     Crew::sync_computers();
     Products::pin(sums_.reads[kKeys]), Products::pin(sums_.reads[kQueries]);
     Products::pin(tokens[kKeys]), Products::pin(tokens[kQueries]);

@@ -48,12 +48,12 @@ struct Job : tensor_cores::Job {
 
   Checkpoint* spare_checkpoints = nullptr;  // [crew, direction, ...]: for the caller's states.
   RecordOrder order = {};
-  int knobs = 0, stagger = 0; //KNOB
 
   using tensor_cores::Job::Job;
 
   int64_t gradient_blocks() const {
-    return lesser<int64_t>(schedule.most[Schedule::kStretches] * (round_heads / group), multiprocessor_count());
+    return lesser<int64_t>(schedule.most[Schedule::kStretches] * (round_heads / group),
+                           multiprocessor_count());
   }
 
   __device__ __forceinline__ bool has_wide_gates() const { return g.dtype == DType::float32; }
@@ -67,7 +67,8 @@ struct Job : tensor_cores::Job {
   __device__ __forceinline__ Residual* part(int head, int direction, int tile,
                                             int64_t token) const {
     return parts +
-           (((head - first_head) * kDirections + direction) * value_tiles() + tile) * tokens() + token;
+           (((head - first_head) * kDirections + direction) * value_tiles() + tile) * tokens() +
+           token;
   }
 };
 

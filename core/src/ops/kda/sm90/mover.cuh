@@ -98,7 +98,6 @@ class Mover {
 
   __device__ __forceinline__ void fetch_operands(uint32_t fill) const {
     const Task& task = this->task(fill);
-    if (task.tokens > 0) prefetch_task(task);
     memory_.operands_pipeline.producer_acquire(fill);
     if (task.tokens > 0) {
       const Strided<4>& grad_out = job_.grads.out;
@@ -108,7 +107,7 @@ class Mover {
       fetch_residuals(task);
     }
     publish(memory_.operands_pipeline, fill);
-    if (job_.knobs & 4) prefetch_checkpoints(job_, task, thread()); //KNOB
+    if (Crew::kDotsReplaceOperands) prefetch_checkpoints(job_, task, thread());
   }
 
   __device__ __forceinline__ void fetch_residuals(const Task& task) const {
@@ -131,22 +130,6 @@ class Mover {
     }
   }
 
-  /// Into the L2 cache.
-  __device__ __forceinline__ void prefetch_task(const Task& task) const {
-    if (job_.knobs & 2) prefetch_checkpoints(job_, task, thread()); //KNOB
-    const auto rows = [&](const Strided<4>& tensor, int head, int bytes = 2) {
-      const int token = thread() % kStretch;
-      const char* first =
-          static_cast<const char*>(tensor.data) +
-          tensor.offset(task.row, task.step + token, head, thread() / kStretch * kSlab) * bytes;
-      if (token < task.tokens) prefetch(first);
-      if (token < task.tokens && bytes == 4) prefetch(first + 128);
-    };
-    if (~job_.knobs & 8) return; //KNOB
-    if (task.first) rows(job_.k, task.head / job_.group), rows(job_.q, task.head / job_.group);
-    if (!job_.gate_per_head) rows(job_.g, task.head, job_.gate_bytes());
-  }
-
   /// Waits for the last task's gradients, and swaps them for this one's tokens, if it has any.
   __device__ __forceinline__ bool swap_tokens(uint32_t fill) const {
     memory_.tokens_pipeline.producer_acquire(fill);
@@ -161,7 +144,8 @@ class Mover {
                          pitch_of(from), task.tokens);
     }
     if (goes_on) Gate::fetch(job_, task, memory_.own);
-    if (fill > 0) Gate::write_sums(job_, memory_.header(fill - 1), memory_.own, thread() / kTileLanes);
+    if (fill > 0)
+      Gate::write_sums(job_, memory_.header(fill - 1), memory_.own, thread() / kTileLanes);
     if (goes_on) publish(memory_.tokens_pipeline, fill);
     return goes_on;
   }

@@ -1,12 +1,9 @@
 // Shares the SMs between the records and the first scan, by an estimate of their times.
-#include <cstdio> //KNOB
 #include "ops/kda/gpu/tensor_cores/routes.cuh"
 #include "ops/kda/sm90/job.cuh"
 
 namespace polykern::kda::sm90 {
 namespace {
-
-double knob(const char* name, double otherwise) { const char* x = getenv(name); return x ? atof(x) : otherwise; } //KNOB
 
 /// Microseconds of an H100's SM for one turn of one value head. Only their ratios matter.
 struct Costs {
@@ -31,8 +28,10 @@ struct Scan {
     int64_t tokens = job.sequences.length;
     if (job.summarising) {
       // The last span has no summary, and the first no linear part.
-      spans = ceil_div(tokens, int64_t{1} << job.spans.shift), tokens = int64_t{1} << job.spans.shift;
-      const int64_t slabs = ((spans - 1) * job.padded_values + (spans - 2) * job.padded_keys) / kSlab;
+      spans = ceil_div(tokens, int64_t{1} << job.spans.shift),
+      tokens = int64_t{1} << job.spans.shift;
+      const int64_t slabs =
+          ((spans - 1) * job.padded_values + (spans - 2) * job.padded_keys) / kSlab;
       blocks = job.round_heads * slabs / job.slabs;
     }
     block_time = costs_of(job).scan[job.backward][job.slabs - 1] * ceil_div(tokens, kTurn);
@@ -47,25 +46,23 @@ double overlap(Job& job) {
   const Scan scan(job);
   const int64_t waves = ceil_div(scan.blocks, multiprocessor_count());
   const int64_t idle = multiprocessor_count() - ceil_div(scan.blocks, waves);
-  const double records = knob("PK_R", 1) * costs_of(job).record * turns_of(job) * job.round_heads;
+  const double records = costs_of(job).record * turns_of(job) * job.round_heads;
   const double rounds = double(turns_of(job) * order.heads) / (order.blocks * order.warps);
 
   // The first wave reads records from every round, and in the backward pass by half time. But
   // summaries read them span by span, and never the last span's.
   const double in_wave = idle * scan.block_time / records;
-  const double hidden = job.summarising
-                            ? (waves - 1) * in_wave + lesser(in_wave, 1.0 / scan.spans)
-                            : in_wave / job.directions();
-  const double shared = greater(std::ceil(rounds * (1 - hidden) + knob("PK_L", 0)), 1.0);
+  const double hidden = job.summarising ? (waves - 1) * in_wave + lesser(in_wave, 1.0 / scan.spans)
+                                        : in_wave / job.directions();
+  const double shared = greater(std::ceil(rounds * (1 - hidden)), 1.0);
   if (shared + 1 < rounds) order.staying_blocks = idle, order.shared_rounds = shared;
-  if (getenv("PK_V")) fprintf(stderr, "plan b%d s%d slabs %d waves %ld idle %ld rounds %.1f shared %d\n", job.backward, job.summarising, job.slabs, waves, idle, rounds, order.shared_rounds); //KNOB
-  return records / order.blocks * (order.shared_rounds ? shared / rounds : 1) + waves * scan.block_time;
+  return records / order.blocks * (order.shared_rounds ? shared / rounds : 1) +
+         waves * scan.block_time;
 }
 
 }  // namespace
 
 void plan(Job& job) {
-  job.knobs = knob("PK_K", 0), job.stagger = knob("PK_S", 0); //KNOB
   RecordOrder& order = job.order = {};
   order.heads = job.gate_per_head ? job.round_heads / job.group : job.round_heads;
   order.warps = job.gate_per_head ? kWarpsByHead : kWarpsByChannel;
@@ -73,11 +70,10 @@ void plan(Job& job) {
       lesser<int64_t>(turns_of(job) * order.heads, multiprocessor_count());
   // The host can't tell how long a packed batch's scan takes.
   if (job.schedule.listed() || order.blocks == 0) return;
-  if (knob("PK_NO", 0)) return; //KNOB
   if (!job.spans.boundaries) {
     Job wider = job;
     job.slabs = 1, wider.slabs = job.key_size / kSlab;
-    if (overlap(wider) * knob("PK_W", 1) < overlap(job)) job = wider;
+    if (overlap(wider) < overlap(job)) job = wider;
   } else if (!job.backward && job.sequences.count == 1) {
     Job summary = job;
     summary.summarising = true;

@@ -54,12 +54,13 @@ struct RecordOrder {
   __device__ __forceinline__ void report(uint32_t rounds) const {
     if (!rounds_done) return;
     sync_wave();
-    if (tile_lane() == 0) progress(tile_team(), blockIdx.x).store(rounds, cuda::memory_order_release);
+    if (tile_lane() == 0)
+      progress(tile_team(), blockIdx.x).store(rounds, cuda::memory_order_release);
   }
 
   /// Whether the record of a sequence's turn can be read. `head` counts as `heads` does.
   __device__ __forceinline__ bool is_made(const Round& job, uint32_t sequence, int head,
-                                           uint32_t turn) const {
+                                          uint32_t turn) const {
     const uint32_t index = turn / kStretchTurns, from_end = stretches_each(job) - 1 - index;
     const uint32_t place = job.backward ? lesser(2 * index, 2 * from_end + 1) : index;
     const uint32_t stretch = place * uint32_t(job.sequences.count) + sequence;
@@ -68,7 +69,8 @@ struct RecordOrder {
     if (!shared) item -= shared_items();
     const int block = split_off(item, shared ? blocks : staying_blocks);
     const int warp = split_off(item, warps);
-    return progress(warp, block).load(cuda::memory_order_acquire) > (shared ? 0 : shared_rounds) + item;
+    return progress(warp, block).load(cuda::memory_order_acquire) >
+           (shared ? 0 : shared_rounds) + item;
   }
 
  private:

@@ -118,11 +118,11 @@ struct Turn {
 
   /// This warp's first that has tokens, from `round` on. Leaves `round` at the one after it.
   __device__ __forceinline__ Turn(const Job& job, uint32_t& round) {
-    const uint32_t items = job.schedule.count(Schedule::kStretches) * kStretchTurns * job.order.heads;
+    const uint32_t items =
+        job.schedule.count(Schedule::kStretches) * kStretchTurns * job.order.heads;
 #pragma unroll 1
     while (tokens == 0) {
       uint32_t item = job.order.item(round++);
-      if (job.knobs & 256) item = ((round - 1) * job.order.blocks + blockIdx.x) * job.order.warps + uniform_team(); //KNOB
       if (item >= items) return;
       head = split_off(item, job.order.heads);
       const int before = split_off(item, kStretchTurns) * kTurn;

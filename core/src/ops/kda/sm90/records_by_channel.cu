@@ -131,7 +131,8 @@ class TurnGrams {
     // The choice is made outside the loop, so that the gates' latency hides behind the products.
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll 1
-      for (int channel = 0; channel < job_.key_size; channel += kTile) add_tile<gate()>(channel, rate);
+      for (int channel = 0; channel < job_.key_size; channel += kTile)
+        add_tile<gate()>(channel, rate);
     });
     check_log_decay(job_, greatest_gate_);
     const float query_squares = gather();
@@ -276,13 +277,12 @@ class TurnGrams {
 #endif
 
 template <int Size>
-__global__ void __launch_bounds__(kWarpsByChannel * kTileLanes, 1)
+__global__ void __launch_bounds__(kWarpsByChannel* kTileLanes, 1)
     turn_records_by_channel(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
   __builtin_assume(job.key_size == Size);
   WarpMemory& memory = hopper::held_shared<WarpMemory>()[uniform_team()];
   job.order.start();
-  __nanosleep(uniform_team() / 4 * job.stagger); //KNOB
   uint32_t round = 0;
   Turn turn(job, round);
   if (turn.tokens == 0) return;
@@ -299,7 +299,8 @@ __global__ void __launch_bounds__(kWarpsByChannel * kTileLanes, 1)
     const TokenTerms terms = TurnGrams(job, source, memory).run(parameters.stage(job, memory));
     // The next turn's loads run during this one's solve.
     turn = Turn(job, round);
-    if (turn.tokens > 0) parameters = TurnParameters(job, turn), source = TurnSource(job, turn, memory);
+    if (turn.tokens > 0)
+      parameters = TurnParameters(job, turn), source = TurnSource(job, turn, memory);
     write_record(job, memory.head, memory.first, memory.tokens, memory.dots, memory.by_row, terms);
     job.order.report(rounds);
   }
@@ -309,8 +310,10 @@ __global__ void __launch_bounds__(kWarpsByChannel * kTileLanes, 1)
 }  // namespace
 
 void records_by_channel(const Context& context, const Job& job) {
-  launch(context, job.key_size == kSlab ? turn_records_by_channel<kSlab> : turn_records_by_channel<kMostSize>,
-         {job.order.blocks, kWarpsByChannel * kTileLanes, kWarpsByChannel * sizeof(WarpMemory)}, job);
+  launch(
+      context,
+      job.key_size == kSlab ? turn_records_by_channel<kSlab> : turn_records_by_channel<kMostSize>,
+      {job.order.blocks, kWarpsByChannel * kTileLanes, kWarpsByChannel * sizeof(WarpMemory)}, job);
 }
 
 }  // namespace polykern::kda::sm90

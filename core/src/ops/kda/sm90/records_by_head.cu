@@ -51,7 +51,8 @@ class TurnGrams {
       terms.whole = Math::lasting_decay(logs.whole, number_);
       sync_wave();
       decay_row();
-      write_record(job_, head, job_.token_at(row_, step_), tokens_, memory_.decayed, memory_.by_row, terms);
+      write_record(job_, head, job_.token_at(row_, step_), tokens_, memory_.decayed, memory_.by_row,
+                   terms);
     }
   }
 
@@ -117,12 +118,11 @@ class TurnGrams {
 #endif
 
 template <int Size>
-__global__ void __launch_bounds__(kWarpsByHead * kTileLanes, 1)
+__global__ void __launch_bounds__(kWarpsByHead* kTileLanes, 1)
     turn_records_by_head(const POLYKERN_GRID_CONSTANT Job job) {
 #if POLYKERN_HOPPER
   __builtin_assume(job.key_size == Size);
   job.order.start();
-  __nanosleep(uniform_team() / 4 * job.stagger); //KNOB
   for (uint32_t round = 0;;) {
     const Turn turn(job, round);
     if (turn.tokens == 0) return;
@@ -136,8 +136,11 @@ __global__ void __launch_bounds__(kWarpsByHead * kTileLanes, 1)
 }  // namespace
 
 void records_by_head(const Context& context, const Job& job) {
-  launch(context, job.key_size == kSlab ? turn_records_by_head<kSlab> : turn_records_by_head<kMostSize>,
-         {job.order.blocks, dim3(job.order.warps * kTileLanes), job.order.warps * sizeof(WarpMemory)}, job);
+  launch(
+      context,
+      job.key_size == kSlab ? turn_records_by_head<kSlab> : turn_records_by_head<kMostSize>,
+      {job.order.blocks, dim3(job.order.warps * kTileLanes), job.order.warps * sizeof(WarpMemory)},
+      job);
 }
 
 }  // namespace polykern::kda::sm90

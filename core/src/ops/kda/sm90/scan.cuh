@@ -119,8 +119,8 @@ template <int Size, bool Raw, bool Outputs>
 void launch_scan(const Context& context, const Job& job) {
   const Grid grid = {Routes{job}.blocks(), dim3(threads_for<Size, Raw>(job.slabs)),
                      sizeof(ScanMemory<Size, Raw, Outputs>)};
-  (job.order.rounds_done ? launch_dependent<Job> : launch<Job>)(
-      context, scan_turns<Size, Raw, Outputs>, grid, job);
+  (job.order.rounds_done ? launch_dependent<Job>
+                         : launch<Job>)(context, scan_turns<Size, Raw, Outputs>, grid, job);
 }
 
 template <int Size>
@@ -130,9 +130,11 @@ void start_scan(const Context& context, const Job& given) {
   if (job.spans.boundaries && !job.summarising) job.order.rounds_done = nullptr;
   if (job.slabs == 0) job.slabs = fills_gpu_with_single_slabs(job) ? Size / kSlab : 1;
   if (job.summarising || job.backward) {
-    (job.gate_per_head ? launch_scan<Size, true, false> : launch_scan<Size, false, false>)(context, job);
+    (job.gate_per_head ? launch_scan<Size, true, false> : launch_scan<Size, false, false>)(context,
+                                                                                           job);
   } else {
-    (job.gate_per_head ? launch_scan<Size, true, true> : launch_scan<Size, false, true>)(context, job);
+    (job.gate_per_head ? launch_scan<Size, true, true> : launch_scan<Size, false, true>)(context,
+                                                                                         job);
   }
 }
 

@@ -19,7 +19,7 @@ struct ScanMemory {
 
   struct Stage {
     Matrix<(Raw ? 2 : 6) * kTurn, Size> operands;
-    Matrix<kTurn, Size> values;  // v or dO.
+    Matrix<kTurn, Size> values;               // v or dO.
     Matrix<kTurn, 8 * kColumnPieces> record;  // A row of each token's columns.
     float factors[kWriteFactor + 1][kTurn], decays[Size];
   };
@@ -57,7 +57,8 @@ struct Turns : Course<kTurn> {
 /// turn, and it returns how many have theirs.
 __device__ __forceinline__ int wait_for_records(const Job& job, const Route& route,
                                                 const Course<kTurn>& course, int first, int least) {
-  const int chunk = (course.begin - route.leg.steps.begin) / kTurn + course.chunk_at(lesser(first + tile_lane(), course.chunks - 1));
+  const int chunk = (course.begin - route.leg.steps.begin) / kTurn +
+                    course.chunk_at(lesser(first + tile_lane(), course.chunks - 1));
   const int head = (route.head - job.first_head) / (job.gate_per_head ? job.group : 1);
   int count;
   do {

@@ -174,8 +174,8 @@ class Sweep {
 
   /// Starts the state += one tile of tokens times their rows of an operand.
   __device__ __forceinline__ void add_to_state(const Part& left, Stage& stage, int row, int tile) {
-    hopper::wgmma<BFloat16, kTiles>(
-        state_, left.words, stage.operands.mn_major() + (row + tile * kTile) * kRowBytes);
+    hopper::wgmma<BFloat16, kTiles>(state_, left.words,
+                                    stage.operands.mn_major() + (row + tile * kTile) * kRowBytes);
   }
 
   __device__ __forceinline__ void advance(Stage& stage, int turn) {
