@@ -14,7 +14,7 @@
 namespace polykern::kda::sm90 {
 
 constexpr int kMostSize = 128;
-/// In a block of the records.
+/// Of the records, on an SM.
 constexpr int kWarpsByChannel = 8, kWarpsByHead = 10;
 
 /// Of each token. `read` and `write` come once for each direction.

@@ -17,7 +17,10 @@ Costs costs_of(const Job& job) {
   return job.gate_per_head ? Costs{1, {{1, 1.6}, {1.6, 2.4}}} : Costs{2.3, {{2, 2.7}, {2.2, 2.8}}};
 }
 
-int64_t turns_of(const Job& job) { return job.schedule.most[Schedule::kStretches] * kStretchTurns; }
+int64_t stretches_of(const Job& job) { return job.schedule.most[Schedule::kStretches]; }
+int pairs_on_sm(const Job& job) {
+  return (job.gate_per_head ? kWarpsByHead : kWarpsByChannel) / kStretchTurns;
+}
 
 /// The first scan, as if no row were padded.
 struct Scan {
@@ -44,10 +47,10 @@ struct Scan {
 double overlap(Job& job) {
   RecordOrder& order = job.order;
   const Scan scan(job);
-  const int64_t waves = ceil_div(scan.blocks, multiprocessor_count());
-  const int64_t idle = multiprocessor_count() - ceil_div(scan.blocks, waves);
-  const double records = costs_of(job).record * turns_of(job) * job.round_heads;
-  const double rounds = double(turns_of(job) * order.heads) / (order.blocks * order.warps);
+  const int sms = multiprocessor_count();
+  const int64_t waves = ceil_div(scan.blocks, sms), idle = sms - ceil_div(scan.blocks, waves);
+  const double records = costs_of(job).record * stretches_of(job) * kStretchTurns * job.round_heads;
+  const double rounds = double(stretches_of(job) * order.heads) / (sms * pairs_on_sm(job));
 
   // The first wave reads records from every round, and in the backward pass by half time. But
   // summaries read them span by span, and never the last span's.
@@ -55,9 +58,10 @@ double overlap(Job& job) {
   const double hidden = job.summarising ? (waves - 1) * in_wave + lesser(in_wave, 1.0 / scan.spans)
                                         : in_wave / job.directions();
   const double shared = greater(std::ceil(rounds * (1 - hidden)), 1.0);
-  if (shared + 1 < rounds) order.staying_blocks = idle, order.shared_rounds = shared;
-  return records / order.blocks * (order.shared_rounds ? shared / rounds : 1) +
-         waves * scan.block_time;
+  if (shared + 1 >= rounds) return records / sms + waves * scan.block_time;
+  order.blocks = sms, order.pairs = pairs_on_sm(job);
+  order.staying_blocks = idle, order.shared_rounds = shared;
+  return records / sms * shared / rounds + waves * scan.block_time;
 }
 
 }  // namespace
@@ -65,9 +69,13 @@ double overlap(Job& job) {
 void plan(Job& job) {
   RecordOrder& order = job.order = {};
   order.heads = job.gate_per_head ? job.round_heads / job.group : job.round_heads;
-  order.warps = job.gate_per_head ? kWarpsByHead : kWarpsByChannel;
+  order.pairs = 1;
+  // With a gate for each channel, a warp's next loads overlap its solve, so its block stays.
+  const int resident = pairs_on_sm(job);
   order.blocks = order.staying_blocks =
-      lesser<int64_t>(turns_of(job) * order.heads, multiprocessor_count());
+      job.gate_per_head
+          ? job.schedule.blocks_for(Schedule::kStretches, order.heads, resident)
+          : lesser<int64_t>(stretches_of(job) * order.heads, resident * multiprocessor_count());
   // The host can't tell how long a packed batch's scan takes.
   if (job.schedule.listed() || order.blocks == 0) return;
   if (!job.spans.boundaries) {

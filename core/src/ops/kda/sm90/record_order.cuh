@@ -1,9 +1,10 @@
-// Which warp makes which turn's record, and when. A block fills an SM, and its warps take one turn
-// each in every round.
+// Which warp makes which turn's record, and when. In every round, each pair of warps takes the two
+// turns of one stretch of one head.
 //
-// A scan often has fewer blocks than the GPU has SMs. It then starts early: after a few shared
-// rounds, blocks leave their SMs to it, and the others make the remaining records ahead of it. The
-// scan starts only once every block here has, and these never wait, so it can't hold them up.
+// A scan often has fewer blocks than the GPU has SMs. It then starts early, and a block here fills
+// an SM. After a few shared rounds, some leave their SMs to the scan, and the others make the
+// remaining records ahead of it. The scan starts only once every block here has, and these never
+// wait, so it can't hold them up.
 #pragma once
 
 #include <cuda/atomic>
@@ -20,16 +21,21 @@ struct RecordOrder {
   static constexpr uint32_t kNone = UINT32_MAX;
 
   int heads;  // Those that share their Gram matrices count as one.
-  int blocks, warps;
-  int staying_blocks;
-  uint32_t shared_rounds;
+  uint32_t blocks, pairs;
+  uint32_t staying_blocks, shared_rounds;
   uint32_t* rounds_done;  // [warp, block], or null if the scan does not start early.
 
-  /// This warp's turn in a round.
+  int warps() const { return pairs * kStretchTurns; }
+  Grid grid(size_t warp_bytes) const {
+    return {blocks, dim3(warps() * kTileLanes), warps() * warp_bytes};
+  }
+
+  /// This pair's stretch and head in a round.
   __device__ __forceinline__ uint32_t item(uint32_t round) const {
     const bool shared = round < shared_rounds;
     if (!shared && blockIdx.x >= staying_blocks) return kNone;
-    const uint32_t row = (shared ? round : round - shared_rounds) * warps + uniform_team();
+    const uint32_t row =
+        (shared ? round : round - shared_rounds) * pairs + uniform_team() / kStretchTurns;
     return (shared ? row * blocks : shared_items() + row * staying_blocks) + blockIdx.x;
   }
 
@@ -64,11 +70,11 @@ struct RecordOrder {
     const uint32_t index = turn / kStretchTurns, from_end = stretches_each(job) - 1 - index;
     const uint32_t place = job.backward ? lesser(2 * index, 2 * from_end + 1) : index;
     const uint32_t stretch = place * uint32_t(job.sequences.count) + sequence;
-    uint32_t item = (stretch * kStretchTurns + turn % kStretchTurns) * heads + head;
+    uint32_t item = stretch * heads + head;
     const bool shared = item < shared_items();
     if (!shared) item -= shared_items();
     const int block = split_off(item, shared ? blocks : staying_blocks);
-    const int warp = split_off(item, warps);
+    const int warp = split_off(item, pairs) * kStretchTurns + turn % kStretchTurns;
     return progress(warp, block).load(cuda::memory_order_acquire) >
            (shared ? 0 : shared_rounds) + item;
   }
@@ -80,7 +86,7 @@ struct RecordOrder {
     return Progress(rounds_done[warp * blocks + block]);
   }
   __device__ __forceinline__ uint32_t shared_items() const {
-    return shared_rounds * warps * blocks;
+    return shared_rounds * pairs * blocks;
   }
   __device__ __forceinline__ static uint32_t stretches_each(const Round& job) {
     return ceil_div(job.sequences.length, kStretch);

@@ -118,14 +118,13 @@ struct Turn {
 
   /// This warp's first that has tokens, from `round` on. Leaves `round` at the one after it.
   __device__ __forceinline__ Turn(const Job& job, uint32_t& round) {
-    const uint32_t items =
-        job.schedule.count(Schedule::kStretches) * kStretchTurns * job.order.heads;
+    const uint32_t items = job.schedule.count(Schedule::kStretches) * job.order.heads;
+    const int before = uniform_team() % kStretchTurns * kTurn;
 #pragma unroll 1
     while (tokens == 0) {
       uint32_t item = job.order.item(round++);
       if (item >= items) return;
       head = split_off(item, job.order.heads);
-      const int before = split_off(item, kStretchTurns) * kTurn;
       const Stretch stretch = job.schedule.stretch(job, job.order.stretch(job, item));
       sequence = stretch.sequence, row = job.sequences.row_of(sequence);
       step = stretch.step + before, tokens = clamped<int>(stretch.tokens - before, 0, kTurn);

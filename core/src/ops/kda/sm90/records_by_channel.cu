@@ -41,9 +41,6 @@ struct WarpMemory {
     float4 by_row[kTurn];
   };
   float raw_betas[kTurn];
-  /// Where the record goes. The registers have no room for this.
-  int64_t first;
-  int head, tokens;
 };
 
 #if POLYKERN_HOPPER
@@ -64,40 +61,31 @@ struct WriterRows {
   }
 };
 
-/// A turn's betas and its head's gate parameters. The loads start when it is made.
-class TurnParameters {
- public:
-  __device__ __forceinline__ TurnParameters(const Job& job, const Turn& turn)
-      : beta_(job.beta, job.beta.offset(turn.row, turn.step + lesser(tile_lane(), turn.tokens - 1),
-                                        job.first_head + turn.head)),
-        gate_(job, job.first_head + turn.head, tile_lane(), kTileLanes) {}
-
-  /// Returns the rate.
-  __device__ __forceinline__ float stage(const Job& job, WarpMemory& memory) const {
-    sync_wave();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) memory.biases[i * kTileLanes + tile_lane()] = gate_.bias(job, i);
-    memory.raw_betas[tile_lane()] = beta_.value(job.beta.dtype);
-    return gate_.rate(job);
-  }
-
- private:
-  AnyFloat beta_;
-  GateParameters<4> gate_;
-};
-
-/// Fetches a turn's slices, and starts on the first two when it is made.
+/// Starts a turn's first loads when it is made, and goes on to fetch its slices.
 class TurnSource {
   using Pieces = RowPieces<Order, kTileLanes, 4>;
 
  public:
   __device__ __forceinline__ TurnSource(const Job& job, const Turn& turn, WarpMemory& memory)
       : tokens_(turn.tokens),
+        beta_(job.beta, job.beta.offset(turn.row, turn.step + lesser(tile_lane(), tokens_ - 1),
+                                        job.first_head + turn.head)),
+        parameters_(job, job.first_head + turn.head, tile_lane(), kTileLanes),
         k_(Pieces::in(job.k, turn.row, turn.step, (job.first_head + turn.head) / job.group)),
         q_(Pieces::in(job.q, turn.row, turn.step, (job.first_head + turn.head) / job.group)),
         g_(Pieces::in(job.g, turn.row, turn.step, job.first_head + turn.head, job.gate_bytes())) {
 #pragma unroll 1
     for (int sweep = 0; sweep < 2; ++sweep) fetch(job, sweep, memory);
+  }
+
+  /// Returns the rate.
+  __device__ __forceinline__ float stage_parameters(const Job& job, WarpMemory& memory) const {
+    sync_wave();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      memory.biases[i * kTileLanes + tile_lane()] = parameters_.bias(job, i);
+    memory.raw_betas[tile_lane()] = beta_.value(job.beta.dtype);
+    return parameters_.rate(job);
   }
 
   __device__ __forceinline__ void fetch(const Job& job, int sweep, WarpMemory& memory) const {
@@ -118,6 +106,8 @@ class TurnSource {
 
  private:
   int tokens_;
+  AnyFloat beta_;
+  GateParameters<4> parameters_;
   const char *k_, *q_, *g_;
 };
 
@@ -127,7 +117,8 @@ class TurnGrams {
       : job_(job), source_(source), memory_(memory) {}
 
   /// Fills in the dots, and leaves the slices free.
-  __device__ __forceinline__ TokenTerms run(float rate) {
+  __device__ __forceinline__ TokenTerms run() {
+    const float rate = source_.stage_parameters(job_, memory_);
     // The choice is made outside the loop, so that the gates' latency hides behind the products.
     with_gate(job_.gate, [&](auto gate) {
 #pragma unroll 1
@@ -286,22 +277,17 @@ __global__ void __launch_bounds__(kWarpsByChannel* kTileLanes, 1)
   uint32_t round = 0;
   Turn turn(job, round);
   if (turn.tokens == 0) return;
-  TurnParameters parameters(job, turn);
   TurnSource source(job, turn, memory);
 #pragma unroll 1
   while (turn.tokens > 0) {
-    sync_wave();
-    if (tile_lane() == 0) {
-      memory.first = job.token_at(turn.row, turn.step);
-      memory.head = job.first_head + turn.head, memory.tokens = turn.tokens;
-    }
+    const int head = job.first_head + turn.head, tokens = turn.tokens;
+    const int64_t first = job.token_at(turn.row, turn.step);
     const uint32_t rounds = round;
-    const TokenTerms terms = TurnGrams(job, source, memory).run(parameters.stage(job, memory));
+    const TokenTerms terms = TurnGrams(job, source, memory).run();
     // The next turn's loads run during this one's solve.
     turn = Turn(job, round);
-    if (turn.tokens > 0)
-      parameters = TurnParameters(job, turn), source = TurnSource(job, turn, memory);
-    write_record(job, memory.head, memory.first, memory.tokens, memory.dots, memory.by_row, terms);
+    if (turn.tokens > 0) source = TurnSource(job, turn, memory);
+    write_record(job, head, first, tokens, memory.dots, memory.by_row, terms);
     job.order.report(rounds);
   }
 #endif
@@ -310,10 +296,9 @@ __global__ void __launch_bounds__(kWarpsByChannel* kTileLanes, 1)
 }  // namespace
 
 void records_by_channel(const Context& context, const Job& job) {
-  launch(
-      context,
-      job.key_size == kSlab ? turn_records_by_channel<kSlab> : turn_records_by_channel<kMostSize>,
-      {job.order.blocks, kWarpsByChannel * kTileLanes, kWarpsByChannel * sizeof(WarpMemory)}, job);
+  const auto kernel =
+      job.key_size == kSlab ? turn_records_by_channel<kSlab> : turn_records_by_channel<kMostSize>;
+  launch(context, kernel, job.order.grid(sizeof(WarpMemory)), job);
 }
 
 }  // namespace polykern::kda::sm90

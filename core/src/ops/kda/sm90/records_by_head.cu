@@ -136,11 +136,9 @@ __global__ void __launch_bounds__(kWarpsByHead* kTileLanes, 1)
 }  // namespace
 
 void records_by_head(const Context& context, const Job& job) {
-  launch(
-      context,
-      job.key_size == kSlab ? turn_records_by_head<kSlab> : turn_records_by_head<kMostSize>,
-      {job.order.blocks, dim3(job.order.warps * kTileLanes), job.order.warps * sizeof(WarpMemory)},
-      job);
+  const auto kernel =
+      job.key_size == kSlab ? turn_records_by_head<kSlab> : turn_records_by_head<kMostSize>;
+  launch(context, kernel, job.order.grid(sizeof(WarpMemory)), job);
 }
 
 }  // namespace polykern::kda::sm90

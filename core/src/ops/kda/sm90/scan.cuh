@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(threads_for<Size, Raw>(Size / kSlab), Raw ? kM
       hopper::mbarrier_init(copied, job.slabs > 1 ? kBuilderThreads<Size> : kSlabThreads);
   }
   if (job.order.rounds_done && uniform_team() == 0) {
-    if (const Route route = Routes{job}.find(blockIdx.x); route.leg.count > 0)
+    if (const Route route = Routes{job}.find(blockIdx.x);
+        route.leg.count > 0 && route.leg.steps.begin < route.leg.steps.end)
       wait_for_records(job, route, Turns<Outputs>(job, route), 0, memory.kStages);
   }
   __syncthreads();

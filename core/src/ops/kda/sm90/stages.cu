@@ -18,7 +18,7 @@ static void take_memory(Job& job, Workspace& workspace) {
   take_states(job, workspace);
   plan(job);
   if (RecordOrder& order = job.order; order.shared_rounds)
-    order.rounds_done = workspace.take<uint32_t>(order.blocks * order.warps);
+    order.rounds_done = workspace.take<uint32_t>(order.blocks * order.warps());
   job.columns = workspace.take<uint4>(entries * kColumnPieces);
   job.factors = workspace.take<float>(entries * kFactors);
   if (!job.backward) return;

@@ -43,13 +43,21 @@ class Sweep {
     // Without this wait, ptxas adds two to every turn.
     Products::pin(state_), Products::wait();
     aim();
-    unconfirmed_ = job_.order.rounds_done && warp_ == 0 ? Memory::kStages : -1;
+    // The first warp keeps a stage from the producers until its next turn has a record.
+    const bool watches = job_.order.rounds_done && warp_ == 0;
 #pragma unroll 1
-    for (int turn = 0; turn < course_.chunks; ++turn, ++fill) {
-      memory_.pipeline.consumer_wait(fill);
-      stage_ = fill % Memory::kStages;
-      advance(memory_.stages[stage_], turn);
-      memory_.pipeline.consumer_release_alone(fill);
+    for (int turn = 0; turn < course_.chunks;) {
+      int end = course_.chunks;
+      if (watches)
+        end =
+            lesser(end, turn + wait_for_records(job_, route_, course_, turn + Memory::kStages, 1));
+#pragma unroll 1
+      for (; turn < end; ++turn, ++fill) {
+        memory_.pipeline.consumer_wait(fill);
+        stage_ = fill % Memory::kStages;
+        advance(memory_.stages[stage_], turn);
+        memory_.pipeline.consumer_release_alone(fill);
+      }
     }
     ends.stop(state_);
     if constexpr (!Outputs) hopper::wait_for_bulk_reads();
@@ -227,9 +235,6 @@ class Sweep {
       checkpoint_turn_ += kStretch / kTurn;
       checkpoint_ += ahead() ? job_.checkpoint_pitch() : -job_.checkpoint_pitch();
     }
-    // The first warp keeps the stage from the producers until its next turn has a record.
-    if (turn + Memory::kStages == unconfirmed_) [[unlikely]]
-      unconfirmed_ += wait_for_records(job_, route_, course_, unconfirmed_, 1);
     Products::wait();
     Products::pin(state_);
   }
@@ -301,7 +306,6 @@ class Sweep {
   BFloat16* const own_values_;
   float *const own_factors_, *const own_decays_;
   int stage_;
-  int unconfirmed_;  // The first turn whose record may not be made yet.
   // Where this lane's next results go.
   void* staged_row_;
   BFloat16* out_;
