@@ -26,12 +26,14 @@ class Mover {
     constexpr int kLag = Crew::kDotsReplaceOperands ? 0 : 1;
 #pragma unroll 1
     for (uint32_t fill = 0;; ++fill) {
-      if (thread() < kStretch) describe_next(fill);
-      if (kLag && fill > 0 && !swap_tokens(fill - 1)) return;
+      if (thread() < kStretch && (fill == 0 || task(fill - 1).tokens > 0)) describe_next(fill);
+      if (kLag && fill > 0 && !swap_tokens(fill - 1)) break;
       Crew::sync_movers();
       fetch_operands(fill);
-      if (!kLag && !swap_tokens(fill)) return;
+      if (!kLag && !swap_tokens(fill)) break;
     }
+    // None leaves while another may still read its last header.
+    Crew::sync_movers();
   }
 
  private:

@@ -31,8 +31,7 @@ struct Scan {
     int64_t tokens = job.sequences.length;
     if (job.summarising) {
       // The last span has no summary, and the first no linear part.
-      spans = ceil_div(tokens, int64_t{1} << job.spans.shift),
-      tokens = int64_t{1} << job.spans.shift;
+      tokens = int64_t{1} << job.spans.shift, spans = ceil_div(job.sequences.length, tokens);
       const int64_t slabs =
           ((spans - 1) * job.padded_values + (spans - 2) * job.padded_keys) / kSlab;
       blocks = job.round_heads * slabs / job.slabs;
