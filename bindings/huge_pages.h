@@ -1,5 +1,6 @@
-// Frameworks map each large CPU tensor afresh, and faulting it in by 4 KB pages costs more than
-// most kernels do. These hints let Linux use huge pages, as NumPy does for its own arrays.
+// A large CPU tensor often has fresh pages, since malloc maps it anew or has trimmed its heap.
+// Faulting it in by 4 KB pages costs more than most kernels do. These hints let Linux use huge
+// pages, as NumPy does for its own arrays.
 #pragma once
 
 #if defined(__linux__)
@@ -14,9 +15,8 @@ namespace polykern::bindings {
 
 inline void prefer_huge_pages([[maybe_unused]] const TensorView& view) {
 #if defined(__linux__)
-  // Smaller blocks come from malloc's heap, which keeps its pages.
-  constexpr int64_t kLeastBytes = 32 << 20;
   constexpr uintptr_t kHugePage = 2 << 20;
+  constexpr int64_t kLeastBytes = 2 * kHugePage;  // It holds a whole one, wherever it starts.
   if (view.device.device_type != kDLCPU) return;
   const int64_t bytes = view.elements() * size_of(view.dtype);
   const auto ascends = [](int64_t stride) { return stride > 0; };
