@@ -95,15 +95,16 @@ def test_shards_that_merge_their_statistics_equal_one_call(device):
     )
 
 
-def test_an_infinity_stays_in_its_channel(device):
-    x = torch.randn(4, 16, 16, device=device)
+@pytest.mark.parametrize("size", [16, 3, 49])
+def test_an_infinity_stays_in_its_channel(device, size):
+    x = torch.randn(45, size, size, device=device)
     for axis in (1, 2):
         spoilt = x.clone()
         spoilt[0, 0, 0] = torch.inf
         got, expected = (
             pk.batch_norm(t, None, None, training=True, channel_axis=axis) for t in (spoilt, x)
         )
-        assert torch.equal(got.narrow(axis, 1, 15), expected.narrow(axis, 1, 15))
+        assert torch.equal(got.narrow(axis, 1, size - 1), expected.narrow(axis, 1, size - 1))
         assert got.select(axis, 0).isnan().all()
 
 

@@ -40,9 +40,7 @@ POLYKERN_INLINE R* whole_vectors(const RowsView& rows, int64_t row) {
 /// With zeros in the other lanes.
 template <class R>
 POLYKERN_INLINE Vec<R> first_lanes(Vec<R> value, int count) {
-  Vec<R> places;
-  for (int lane = 0; lane < kLanes<R>; ++lane) places[lane] = lane;
-  return places < R(count) ? value : Vec<R>{};
+  return lane_numbers<Vec<R>>() < R(count) ? value : Vec<R>{};
 }
 
 /// Fills whole vectors, with zeros past `size`.

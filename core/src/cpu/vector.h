@@ -66,6 +66,13 @@ POLYKERN_INLINE V splat(LaneOf<V> value) {
   return value - V{};
 }
 
+template <class V>
+POLYKERN_INLINE V lane_numbers() {
+  V numbers;
+  for (unsigned lane = 0; lane < sizeof(V) / sizeof(LaneOf<V>); ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 template <class T>
 POLYKERN_INLINE Vec<T> widen(Stored<T> stored) {
   if constexpr (std::is_same_v<T, BFloat16>) {

@@ -114,6 +114,7 @@ CASES = (
     *_both_layouts("one channel", 3, 1, 50),
     *_both_layouts("one image", 1, 100, 9, 9),
     *_both_layouts("many channels", 3, 1100, 10),
+    *_both_layouts("many channels in small planes", 11, 1030, 5, 5),
     *_both_layouts("many positions", 7, 3, 150, 151),
     *_both_layouts(
         "large mean", 8, 8, 40, 40, edit=lambda x: x + 1e4, dtypes=("float32", "float64")
