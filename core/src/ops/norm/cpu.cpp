@@ -38,8 +38,13 @@ struct Moments {
 
   POLYKERN_INLINE Moments(const Inputs& in, const R* x) {
     const int size = in.x.size;
-    R variance = dot(x, x, size) / size;
-    if (in.centered) mean = sum(x, size) / size;
+    const auto powers = [&](int i) {
+      return Several<Vec<R>, 2>{load(x + i), load(x + i) * load(x + i)};
+    };
+    const auto sums =
+        in.centered ? sums_along<R, 2>(size, powers) : Several<R, 2>{0, dot(x, x, size)};
+    mean = sums.each[0] / size;
+    R variance = sums.each[1] / size;
     // Only a small mean can be taken off afterwards without cancellation.
     if (!in.centered || (4 * mean * mean <= variance && __builtin_isfinite(variance))) {
       variance -= mean * mean;
@@ -57,7 +62,7 @@ struct Moments {
 };
 
 template <class R>
-auto activated(const Inputs& in, const R* gate) {
+POLYKERN_INLINE auto activated(const Inputs& in, const R* gate) {
   using Activations = math::VectorActivations<R>;
   return in.gate_activation == Activation::silu
              ? Activations::with_slope(load(gate), Activation::silu)
@@ -72,12 +77,20 @@ const R* row_or_copy(const RowsView& rows, int64_t row, R* scratch) {
   return scratch;
 }
 
-/// What to prefetch while this row is worked on. `cached` stands in for a row that needs a copy.
-template <class R>
-const R* next_row(const RowsView& rows, int64_t row, const R* cached) {
-  const R* next = whole_vectors<R>(rows, lesser(row + 1, rows.count - 1));
-  return next ? next : cached;
-}
+/// A row that is asked for a vector at a time, while another is worked on.
+struct Upcoming {
+  const char* start;
+  int64_t step;
+
+  POLYKERN_INLINE Upcoming(const RowsView& rows, int64_t row) {
+    const int width = size_of(rows.dtype());
+    row = lesser(row, rows.count - 1);
+    start = static_cast<const char*>(rows.elements.data) +
+            (rows.even() ? row * rows.pitch() : rows.offset(row)) * width;
+    step = rows.stride() * width;
+  }
+  POLYKERN_INLINE void prefetch(int i) const { __builtin_prefetch(start + i * step, 0, 2); }
+};
 
 template <class R>
 void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias, R* x, R* other) {
@@ -94,10 +107,10 @@ void forward_row(const Forward& pass, int64_t row, const R* scale, const R* bias
   if (pass.gate) read_row(pass.gate, row, 0, size, other);
   R* const direct = whole_vectors<R>(pass.y, row);
   R* const to = direct ? direct : x;
-  const R *const next = next_row(pass.x, row, from), *const next_to = next_row(pass.y, row, from);
+  const Upcoming next_x(pass.x, row + 1), next_y(pass.y, row + 1);
   const auto write = [&](const auto& finish) {
     for (int i = 0; i < size; i += kLanes<R>) {
-      __builtin_prefetch(next + i, 0, 2), __builtin_prefetch(next_to + i, 0, 2);
+      next_x.prefetch(i), next_y.prefetch(i);
       store(to + i, finish(moments.normal(from + i) * load(scale + i), i));
     }
   };
@@ -117,8 +130,8 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   const int size = pass.x.size;
   const R* const given_x = row_or_copy(pass.x, row, x);
   const R* given_grad = row_or_copy(pass.grad_y, row, grad);
-  const R *const next_x = next_row(pass.x, row, x), *const next_grad =
-                                                        next_row(pass.grad_y, row, x);
+  const Upcoming next_x(pass.x, row + 1), next_grad(pass.grad_y, row + 1),
+      result_row(pass.grad_x ? pass.grad_x : pass.x, row);
   const Moments<R> moments(pass, given_x);
   const bool centered = pass.centered, added = bool(pass.grad_total);
   if (pass.gate) {
@@ -134,20 +147,21 @@ void backward_row(const Backward& pass, int64_t row, const R* scale, R* x, R* gr
   }
   R* const direct = whole_vectors<R>(pass.grad_x, row);
   R* const to = direct ? direct : grad;
-  const auto accumulate = [&](int i) {
-    __builtin_prefetch(next_x + i, 0, 2), __builtin_prefetch(to + i, 0, 2);
-    const Vec<R> g = load(given_grad + i), product = g * moments.normal(given_x + i);
-    store(grad_weight + i, load(grad_weight + i) + product);
+  const auto accumulate = [&](int i) __attribute__((always_inline)) {
+    next_x.prefetch(i), result_row.prefetch(i);
+    const Vec<R> g = load(given_grad + i), normal = moments.normal(given_x + i);
+    store(grad_weight + i, load(grad_weight + i) + g * normal);
     if (centered) store(grad_bias + i, load(grad_bias + i) + g);
     // Rounded here, so that its mean can cancel it exactly.
-    store(grad + i, g * load(scale + i));
-    return product * load(scale + i);
+    const Vec<R> scaled = g * load(scale + i);
+    store(grad + i, scaled);
+    return Several<Vec<R>, 2>{scaled * normal, scaled};
   };
-  const R along = sum_along<R>(size, accumulate) / size;
-  const R mean = centered ? sum(grad, size) / size : 0;
+  const auto sums = sums_along<R, 2>(size, accumulate);
+  const R along = sums.each[0] / size, mean = centered ? sums.each[1] / size : 0;
   if (added) read_row(pass.grad_total, row, 0, size, other);
   for (int i = 0; i < size; i += kLanes<R>) {
-    __builtin_prefetch(next_grad + i, 0, 2);
+    next_grad.prefetch(i);
     const Vec<R> result =
         (load(grad + i) - mean - moments.normal(given_x + i) * along) * moments.factor;
     store(to + i, added ? result + load(other + i) : result);
