@@ -40,10 +40,13 @@ def run_python(*arguments, env=None, check=True, python=sys.executable):
         text=True,
         timeout=600,
     )
-    # Native stack frames would crowd out the cause.
-    errors = re.sub(r"(?m)^ +@ .*\n", "", run.stderr)
-    assert not check or run.returncode == 0, run.stdout[-3000:] + errors[-6000:]
+    assert not check or run.returncode == 0, last_output(run)
     return run
+
+
+def last_output(run):
+    # Native stack frames would crowd out the cause.
+    return run.stdout[-3000:] + re.sub(r"(?m)^ +@ .*\n", "", run.stderr)[-6000:]
 
 
 def run_ranks(count, *arguments):

@@ -158,6 +158,7 @@ check_graphs()
 if len(RANKS) == 2:
     check_that_heads_stay_split()
 check_that_the_batch_stays_split()
+flow.comm.barrier()  # A crash in work that is still queued must come before the report.
 print("all layouts agree", flush=True)
-flow.comm.barrier()
+flow.comm.barrier()  # No rank may exit until all have reported.
 os._exit(0)

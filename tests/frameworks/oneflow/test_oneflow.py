@@ -9,7 +9,7 @@ import pytest
 
 import polykern as pk
 import polykern.oneflow
-from helpers.common import EVERYWHERE, oneflow_launcher, run_python
+from helpers.common import EVERYWHERE, last_output, oneflow_launcher, run_python
 from helpers.drop_ins import (
     check_composed_drop_ins,
     check_kvcache_drop_in,
@@ -117,12 +117,15 @@ def test_the_policy_decides_under_autocast(policy):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_global_tensors(ranks):
+    # Rank 0 serves OneFlow's barriers. If it exits before its last replies are out, the others
+    # abort, so each rank's report decides and the exit status doesn't.
     run = run_python(
         *oneflow_launcher(ranks),
         Path(__file__).with_name("oneflow_ranks.py"),
         env={"PYTHONPATH": os.pathsep.join(sys.path)},
+        check=False,
     )
-    assert run.stdout.count("all layouts agree") == ranks
+    assert run.stdout.count("all layouts agree") == ranks, last_output(run)
 
 
 def test_dropout_follows_the_generator():
