@@ -48,7 +48,8 @@ struct MicroGemm {
 
   template <int Vectors>
   POLYKERN_INLINE void column_block(int rows, int vector) const {
-    constexpr int kMost = Vectors == 1 ? 8 : 6;
+    // Products of pairs take longer, so more of them must be under way.
+    constexpr int kMost = Vectors > 1 ? 6 : Pairs ? 12 : 8;
     int row = 0;
     for (; row + kMost <= rows; row += kMost) block<kMost, Vectors>(row, vector * kLanes<R>);
     for (; row + 4 <= rows; row += 4) block<4, Vectors>(row, vector * kLanes<R>);

@@ -18,6 +18,9 @@ struct DenseSource {
     read_row(operand.rows.elements, operand.rows.offset(row, column), size, to);
   }
 
+  /// A source may have a short way to whole vectors of bfloat16. This says whether it took one.
+  bool read_as_pairs(int64_t, int64_t, int, float*) const { return false; }
+
   POLYKERN_INLINE void prefetch(int64_t row, int64_t column, int size) const {
     if (operand.rows.stride() == 1)
       prefetch_row(operand.rows.elements, operand.rows.offset(row, column), size);
@@ -31,12 +34,15 @@ void read_block(const Source& source, const Window& at, bool mn_major, Word (*to
   const int words = Products::words_for(at.size_k);
   const int rows = stored_mn_major ? words : at.size_mn,
             size = stored_mn_major ? at.size_mn : words;
+  if (!transposes) {
+    for (int i = 0; i < rows; ++i) Products::read_line(source, at, i, to[i]);
+    return;
+  }
   alignas(64) Word spare[kLanes<Word>][kTall + kPad] = {};
   for (int i = 0; i < rows; i += kLanes<Word>) {
     const int count = lanes_for<Word>(rows - i);
-    for (int j = 0; j < count; ++j)
-      Products::read_line(source, at, i + j, transposes ? spare[j] : to[i + j]);
-    if (transposes) transpose(spare[0], kTall + kPad, count, size, to[0] + i, Pitch);
+    for (int j = 0; j < count; ++j) Products::read_line(source, at, i + j, spare[j]);
+    transpose(spare[0], kTall + kPad, count, size, to[0] + i, Pitch);
   }
 }
 
@@ -81,6 +87,8 @@ void multiply_as(const Products& products, const Source& left, const Source& rig
   const int64_t each =
       tile_height(height, across, workers, keeps && depth > step ? kTall / 2 : kTall);
   const int64_t down = ceil_div(height, each);
+  // Strips would cut an MN-major operand's runs short.
+  const int strip = tall.operand.mn_major ? kTall : Products::strip_rows();
   auto* scratches = workspace.take<Memory>(workers);
   auto* kept_columns = workspace.take<int64_t>(workers);
   if (workspace.counting()) return;
@@ -95,16 +103,19 @@ void multiply_as(const Products& products, const Source& left, const Source& rig
               columns = lesser<int64_t>(kWide, width - first);
     const bool has_wide = keeps && kept_columns[worker] == first;
     kept_columns[worker] = first;
-    std::memset(scratch.acc, 0, rows * sizeof scratch.acc[0]);
+    if (depth == 0) std::memset(scratch.acc, 0, rows * sizeof scratch.acc[0]);
     for (int64_t k0 = 0; k0 < depth; k0 += step) {
       const int size_k = lesser<int64_t>(step, depth - k0), block = keeps ? k0 / step : 0;
       auto& own = scratch.wide[block];
-      read_block<Products>(tall, {top, k0, rows, size_k}, false, scratch.tall);
       // Lanes past the last column must not hold numbers that are slow to multiply.
       if (!has_wide && (keeps || k0 == 0) && columns % kLanes<typename Products::Word>)
         std::memset(own, 0, Products::words_for(size_k) * sizeof own[0]);
       if (!has_wide) read_block<Products>(wide, {first, k0, columns, size_k}, true, own);
-      products.add_block(scratch, block, rows, columns, size_k);
+      for (int row = 0; row < rows; row += strip) {
+        const int count = lesser(strip, rows - row);
+        read_block<Products>(tall, {top + row, k0, count, size_k}, false, scratch.tall);
+        products.multiply(scratch, block, {row, count, columns, size_k, k0 > 0});
+      }
     }
     for (int i = 0; i < rows && !swapped; ++i)
       finish(last, top + i, first, columns, scratch.acc[i]);

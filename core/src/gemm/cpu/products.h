@@ -13,6 +13,9 @@ namespace polykern::gemm {
 namespace {
 
 constexpr int kTall = 384, kWide = 256, kPad = 16;
+/// So many lines stay in the first cache between being read and being multiplied, and the next ones
+/// arrive meanwhile.
+constexpr int kStrip = 24;
 
 /// It has room for `Blocks` of the wide operand along K.
 template <class Word, class Acc, int Deep, int Blocks>
@@ -28,6 +31,20 @@ struct Window {
   int size_mn, size_k;
 };
 
+/// What one product adds to: `rows` of the accumulators from `top` on.
+struct Strip {
+  int top, rows, columns, size_k;
+  /// Otherwise the accumulators hold nothing yet.
+  bool adds;
+};
+
+/// Runs are too short for the hardware to see the next ones coming.
+template <class Source>
+POLYKERN_INLINE void prefetch_after(const Source& source, int64_t row, int64_t column, int size) {
+  constexpr int kAhead = 12;
+  if (row + kAhead < source.operand.rows.count) source.prefetch(row + kAhead, column, size);
+}
+
 /// Any floating dtype, converted to R.
 template <class R>
 struct InFloats {
@@ -39,15 +56,20 @@ struct InFloats {
   bool float16_accumulators;
 
   static int block_size_k() { return kDeep; }
+  static int strip_rows() { return kStrip; }
   static int words_for(int size_k) { return size_k; }
 
   template <class Source>
   POLYKERN_INLINE static void read_line(const Source& source, const Window& at, int i, R* line) {
-    source.operand.mn_major ? source.read(at.k0 + i, at.mn0, at.size_mn, line)
-                            : source.read(at.mn0 + i, at.k0, at.size_k, line);
+    const bool down = source.operand.mn_major;
+    const int64_t row = (down ? at.k0 : at.mn0) + i, column = down ? at.mn0 : at.k0;
+    const int size = down ? at.size_mn : at.size_k;
+    prefetch_after(source, row, column, size);
+    source.read(row, column, size, line);
   }
 
-  void add_block(Memory& scratch, int block, int rows, int columns, int size_k) const {
+  void multiply(Memory& scratch, int block, const Strip& strip) const {
+    const auto [top, rows, columns, size_k, adds] = strip;
     constexpr int kRoundingK = 16;  // As on tensor cores.
     const int vectors = ceil_div(columns, kLanes<R>);
     const int step = float16_accumulators ? kRoundingK : size_k,
@@ -60,13 +82,13 @@ struct InFloats {
                      1,
                      scratch.wide[block][k0],
                      kWide + kPad,
-                     scratch.acc[row],
+                     scratch.acc[top + row],
                      kWide + kPad,
                      lesser(step, size_k - k0),
-                     true}
+                     adds || k0 > 0}
             .run(count, vectors);
         for (int i = 0; i < count && float16_accumulators; ++i)
-          round_to_float16(scratch.acc[row + i], columns);
+          round_to_float16(scratch.acc[top + row + i], columns);
       }
     }
   }
@@ -91,31 +113,33 @@ struct InWords {
   using Scope = TileScope;
 
   static int block_size_k() { return (why_no_amx() ? kDeep / 2 : kDeep) * kPacked<T>; }
+  /// AMX keeps a part of the wide operand in the first cache instead.
+  static int strip_rows() { return why_no_amx() ? kStrip : kTall; }
   static int words_for(int size_k) { return padded_words<T>(size_k); }
 
   template <class Source>
   POLYKERN_INLINE static void read_line(const Source& source, const Window& at, int i,
                                         float* line) {
-    // The runs are too short for the hardware to see the next ones coming.
-    constexpr int kAhead = 8;
     if (!source.operand.mn_major) {
       alignas(64) T spare[kDeep * kPacked<T>];
-      if (i + kAhead < at.size_mn) source.prefetch(at.mn0 + i + kAhead, at.k0, at.size_k);
+      prefetch_after(source, at.mn0 + i, at.k0, at.size_k);
+      if (source.read_as_pairs(at.mn0 + i, at.k0, at.size_k, line)) return;
       return pack_along(elements(source, at.mn0 + i, at.k0, at.size_k, spare), at.size_k, line);
     }
     alignas(64) T spare[kPacked<T>][kTall];
     const T* lines[kPacked<T>] = {};
     for (int j = 0, k = i * kPacked<T>; j < kPacked<T> && k < at.size_k; ++j, ++k) {
-      if (k + kAhead < at.size_k) source.prefetch(at.k0 + k + kAhead, at.mn0, at.size_mn);
+      prefetch_after(source, at.k0 + k, at.mn0, at.size_mn);
       lines[j] = elements(source, at.k0 + k, at.mn0, at.size_mn, spare[j]);
     }
     pack_across<T>(lines, at.size_mn, line);
   }
 
-  void add_block(Memory& scratch, int block, int rows, int columns, int size_k) const {
-    multiply_packed<T>({scratch.tall[0], kDeep + kPad, scratch.wide[block][0], kWide + kPad,
-                        scratch.acc[0], kWide + kPad, int(ceil_div(size_k, kPacked<T>)), true},
-                       rows, ceil_div(columns, kTileSide));
+  void multiply(Memory& scratch, int block, const Strip& strip) const {
+    multiply_packed<T>(
+        {scratch.tall[0], kDeep + kPad, scratch.wide[block][0], kWide + kPad,
+         scratch.acc[strip.top], kWide + kPad, int(ceil_div(strip.size_k, kPacked<T>)), strip.adds},
+        strip.rows, ceil_div(strip.columns, kTileSide));
   }
 
  private:
@@ -125,6 +149,7 @@ struct InWords {
     const RowsView& rows = source.operand.rows;
     if (sizeof(T) == 1 || rows.dtype() == DType::bfloat16)
       return contiguous(rows.at<T>(row, column), rows.stride(), size, spare);
+    if (source.read_as_pairs(row, column, size, reinterpret_cast<float*>(spare))) return spare;
     alignas(64) float values[2 * kDeep];
     source.read(row, column, size, values);
     for (int i = 0; i < size; i += 2 * kLanes<float>)

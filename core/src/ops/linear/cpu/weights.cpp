@@ -2,67 +2,14 @@
 // a few tokens, they are instead dequantised straight into registers.
 #include "gemm/cpu/mainloop.h"
 #include "ops/linear/cpu/few_tokens.h"
+#include "ops/linear/cpu/weight_vectors.h"
 #include "ops/linear/kernels.h"
 #include "ops/quantize/decode.h"
 
 namespace polykern::linear {
 namespace {
 
-constexpr int kTaskRows = 64, kFloats = kLanes<float>;
-using Ints = VectorOf<int32_t, kFloats>::type;
-
-POLYKERN_INLINE Ints load_bytes(const int8_t* from) {
-#if defined(__AVX512F__)
-  return Ints(
-      _mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
-#elif defined(__aarch64__)
-  int32_t four;
-  std::memcpy(&four, from, sizeof four);
-  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
-#else
-  return Ints{from[0], from[1], from[2], from[3]};
-#endif
-}
-
-/// The weight in each lane's low four bits.
-POLYKERN_INLINE Vec<float> low_nibbles(Ints bytes) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_permutexvar_ps(
-      0xffff, __m512i(bytes), Vec<float>{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
-#else
-  return __builtin_convertvector((bytes & 15) - 8, Vec<float>);
-#endif
-}
-
-/// As many pairs of vectors as there are from `first`, which 32 divides. Returns how
-/// many numbers that was.
-int decode_vectors(const quantize::Quantized& weight, int64_t row, int64_t first, int count,
-                   float* to) {
-  if (weight.q.stride() != 1) return 0;
-  constexpr std::make_integer_sequence<int, kFloats> kEach;
-  const bool nibbles = weight.nibbles();
-  const int8_t* const from = weight.q.at<int8_t>(row) + (first >> nibbles);
-  const float* const scales = weight.scale.at<float>(row);
-  const int64_t stride = weight.scale.stride();
-  // Without groups, the shift leaves 0.
-  const int shift = weight.scale.size > 1 ? __builtin_ctz(weight.group) : 62;
-  int i = 0;
-  for (; i + 2 * kFloats <= count; i += 2 * kFloats) {
-    const float scale = scales[((first + i) >> shift) * stride];
-    if (nibbles) {
-      const Ints bytes = load_bytes(from + i / 2);
-      const Vec<float> even = low_nibbles(bytes) * scale, odd = low_nibbles(bytes >> 4) * scale;
-      store(to + i, interleave<0>(even, odd, kEach));
-      store(to + i + kFloats, interleave<1>(even, odd, kEach));
-    } else {
-      for (const int j : {i, i + kFloats})
-        store(to + j, __builtin_convertvector(load_bytes(from + j), Vec<float>) * scale);
-    }
-  }
-  return i;
-}
+constexpr int kTaskRows = 64;
 
 /// The tokens, or else the weights.
 struct Source : DenseSource {
@@ -76,9 +23,16 @@ struct Source : DenseSource {
     if (done < size) quantize::decode(*weight, row, column + done, size - done, to + done);
   }
 
+#if defined(__AVX512F__)
+  POLYKERN_INLINE bool read_as_pairs(int64_t row, int64_t column, int size, float* to) const {
+    return weight && decode_pairs(*weight, row, column, size, to);
+  }
+#endif
+
   POLYKERN_INLINE void prefetch(int64_t row, int64_t column, int size) const {
     const int shift = weight && weight->nibbles();
     DenseSource::prefetch(row, column >> shift, size >> shift);
+    if (weight) __builtin_prefetch(Run(*weight, row, column).scale_of(0), 0, 2);
   }
 };
 
