@@ -33,6 +33,9 @@ def _time_on_cpu(runs: Sequence[Run]) -> list[float]:
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(9):
         for run, seconds in zip(runs, samples, strict=True):
+            # Without AVX-512, some of torch's bfloat16 and int8 products take minutes.
+            if sum(seconds) > 10:
+                continue
             run()
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < 0.05:
