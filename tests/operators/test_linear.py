@@ -88,6 +88,20 @@ def test_every_tiling_of_quantised_weights(rows, channels, size, bits, group, dt
     assert torch.equal(out, pk.weight_only_linear(x, *weight, bias))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("bits", "group"), [(8, None), (8, 64), (4, None), (4, 32), (4, 128)])
+@pytest.mark.parametrize("channels", [13, 416, 811])
+def test_the_identity_reads_each_quantised_weight_back(channels, bits, group, dtype, cpu):
+    """The channels end within a strip, on a whole vector, and after several tiles."""
+    stored = pk.quantize_weight(torch.randn(channels, 640), bits=bits, group_size=group)
+    weight = pk.dequantize_weight(*stored, torch.float32).to(dtype)
+    x = torch.eye(640, dtype=dtype, requires_grad=True)
+    out = pk.weight_only_linear(x, *stored)
+    out.backward(torch.eye(640, channels, dtype=dtype))
+    assert torch.equal(out, weight.T)
+    assert torch.equal(x.grad[:channels], weight[:640]) and not x.grad[channels:].any()
+
+
 def test_a_given_scale_clamps_and_turns_nan_to_zero(device):
     x = torch.tensor([1e38, -1e38, torch.inf, -torch.inf, torch.nan, 38.25, -38.1, 0.4]).to(device)
     assert pk.quantize(x, scale=0.3).q.tolist() == [127, -127, 127, -127, 0, 127, -127, 1]
