@@ -85,6 +85,7 @@ struct Upcoming {
   POLYKERN_INLINE Upcoming(const RowsView& rows, int64_t row) {
     const int width = size_of(rows.dtype());
     row = lesser(row, rows.count - 1);
+    // The general offset alone costs short rows a few percent.
     start = static_cast<const char*>(rows.elements.data) +
             (rows.even() ? row * rows.pitch() : rows.offset(row)) * width;
     step = rows.stride() * width;
