@@ -251,6 +251,17 @@ __device__ __forceinline__ void named_barrier_sync(int barrier, int threads) {
 __device__ __forceinline__ void named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+/// Syncs, and says whether any of the threads voted true.
+__device__ __forceinline__ bool named_barrier_any(int barrier, int threads, bool vote) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred any; setp.ne.b32 any, %3, 0; bar.red.or.pred any, %1, %2, any;"
+      "  selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(int{vote})
+      : "memory");
+  return any;
+}
 
 /// A warpgroup changes how many registers each of its threads has.
 template <int Count>

@@ -23,8 +23,9 @@ struct Crew {
   __device__ __forceinline__ static void sync_computers() {
     hopper::named_barrier_sync(1 + of_computer(), kComputers);
   }
-  __device__ __forceinline__ static void sync_movers() {
-    hopper::named_barrier_sync(3 + of_mover(), kMovers);
+  /// Syncs the movers, and tells them all whether any passed true.
+  __device__ __forceinline__ static bool any_mover(bool vote) {
+    return hopper::named_barrier_any(3 + of_mover(), kMovers, vote);
   }
   /// The first movers, of which there is one for each token.
   __device__ __forceinline__ static void sync_describers() {

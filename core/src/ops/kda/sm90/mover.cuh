@@ -24,16 +24,21 @@ class Mover {
   /// The header is made in the longer of the two waits for the computers.
   __device__ __forceinline__ void run() {
     constexpr int kLag = Crew::kDotsReplaceOperands ? 0 : 1;
+    bool goes_on = true;
 #pragma unroll 1
     for (uint32_t fill = 0;; ++fill) {
-      if (thread() < kStretch && (fill == 0 || task(fill - 1).tokens > 0)) describe_next(fill);
-      if (kLag && fill > 0 && !swap_tokens(fill - 1)) break;
-      Crew::sync_movers();
-      fetch_operands(fill);
-      if (!kLag && !swap_tokens(fill)) break;
+      const bool found = thread() < kStretch && goes_on && describe_next(fill);
+      if (kLag && fill > 0) {
+        swap_tokens(fill - 1, goes_on);
+        if (!goes_on) break;
+      }
+      goes_on = Crew::any_mover(found);
+      fetch_operands(fill, goes_on);
+      if (!kLag) {
+        swap_tokens(fill, goes_on);
+        if (!goes_on) break;
+      }
     }
-    // None leaves while another may still read its last header.
-    Crew::sync_movers();
   }
 
  private:
@@ -51,8 +56,9 @@ class Mover {
     hopper::arrive(pipeline.full_barrier(fill));
   }
 
-  /// Crews stride through the stretches of query heads, and take each value head of those.
-  __device__ __forceinline__ void describe_next(uint32_t fill) {
+  /// Crews stride through the stretches of query heads, and take each value head of those. After
+  /// the last, a task of no tokens stops the computers.
+  __device__ __forceinline__ bool describe_next(uint32_t fill) {
     const int heads = job_.round_heads / job_.group;
 #pragma unroll 1
     while (item_ < job_.schedule.count(Schedule::kStretches) * heads) {
@@ -63,11 +69,12 @@ class Mover {
       const Item item(job_, job_.schedule.stretch(job_, number), head);
       float2* const sums =
           job_.parameter_sums + (int64_t{number} * job_.value_heads + head) * Gate::kParameters;
-      if (item.tokens > 0) return describe(item, sums, member, memory_.header(fill));
+      if (item.tokens > 0) return describe(item, sums, member, memory_.header(fill)), true;
       for (int i = thread(); job_.parameter_sums && i < Gate::kParameters; i += kStretch)
         sums[i] = {};
     }
     if (thread() == 0) memory_.header(fill).task.tokens = 0;
+    return false;
   }
 
   __device__ __forceinline__ void describe(const Item& item, float2* sums, int member,
@@ -98,10 +105,10 @@ class Mover {
     describer.write(job_, token, present, to);
   }
 
-  __device__ __forceinline__ void fetch_operands(uint32_t fill) const {
+  __device__ __forceinline__ void fetch_operands(uint32_t fill, bool goes_on) const {
     const Task& task = this->task(fill);
     memory_.operands_pipeline.producer_acquire(fill);
-    if (task.tokens > 0) {
+    if (goes_on) {
       const Strided<4>& grad_out = job_.grads.out;
       OperandPieces::fetch(own_piece<OperandPieces>(memory_.operands.grad_out),
                            OperandPieces::in(grad_out, task.row, task.step, task.head),
@@ -109,7 +116,7 @@ class Mover {
       fetch_residuals(task);
     }
     publish(memory_.operands_pipeline, fill);
-    if (Crew::kDotsReplaceOperands) prefetch_checkpoints(job_, task, thread());
+    if (Crew::kDotsReplaceOperands && goes_on) prefetch_checkpoints(job_, task, thread());
   }
 
   __device__ __forceinline__ void fetch_residuals(const Task& task) const {
@@ -133,11 +140,10 @@ class Mover {
   }
 
   /// Waits for the last task's gradients, and swaps them for this one's tokens, if it has any.
-  __device__ __forceinline__ bool swap_tokens(uint32_t fill) const {
+  __device__ __forceinline__ void swap_tokens(uint32_t fill, bool goes_on) const {
     memory_.tokens_pipeline.producer_acquire(fill);
     if (fill > 0) store(task(fill - 1));
     const Task& task = this->task(fill);
-    const bool goes_on = task.tokens > 0;
 #pragma unroll 1
     for (int which = 0; which < (goes_on && task.first ? kReaders : 0); ++which) {
       const Strided<4>& from = which == kKeys ? job_.k : job_.q;
@@ -149,7 +155,6 @@ class Mover {
     if (fill > 0)
       Gate::write_sums(job_, memory_.header(fill - 1), memory_.own, thread() / kTileLanes);
     if (goes_on) publish(memory_.tokens_pipeline, fill);
-    return goes_on;
   }
 
   __device__ __forceinline__ void store(const Task& task) const {
