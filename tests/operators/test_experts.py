@@ -114,6 +114,27 @@ def test_the_parts_compose_into_the_layer(driver):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("size", "width"), [(8, 8), (584, 328), (256, 520)])
+def test_blocks_that_draw_many_uneven_tiles_miss_none(size, width, dtype, gpu):
+    """Experts get from no rows to thousands. Each block takes tens of tiles."""
+    torch.manual_seed(0)
+    tokens, count = 30000, 300
+    experts = (torch.rand(tokens, 4, device=gpu) ** 3 * count).int()
+    experts[experts % 7 == 3] = -1
+    shapes = (tokens, size), experts.shape, (count, 2 * width, size), (count, size, width)
+    given = [(torch.randn(x, device=gpu) * x[-1] ** (1 - len(x) / 2)).to(dtype) for x in shapes]
+
+    def both_passes(dtype):
+        x, *others = leaves = [x.detach().to(dtype).requires_grad_() for x in given]
+        out = pk.moe_experts(x, experts, *others)
+        return out, *torch.autograd.grad(out, leaves, x.detach())
+
+    for got, exact in zip(both_passes(dtype), both_passes(torch.float32), strict=True):
+        errors, sizes = (x.flatten(1).norm(dim=1) for x in (got - exact, exact))
+        assert (errors <= 2e-2 * (sizes + sizes.mean())).all()
+
+
 def test_a_cuda_graph_follows_new_routing(gpu, memory):
     layer = arguments_of(case_named("moe_experts-plain"), GuardedDriver(gpu, memory), "bfloat16")
     logits = torch.randn(len(layer["x"]), len(layer["down"]), device=gpu)

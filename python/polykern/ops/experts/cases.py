@@ -129,6 +129,7 @@ CASES = (
     Case(GROUPED, "odd sizes", grouped((70, 5, 33), 67, 35, spare=1)),
     Case(GROUPED, "few rows", grouped((1, 0, 4, 19, 2), 72, 264)),
     Case(GROUPED, "wide", grouped((260, 3), 1032, 520)),
+    Case(GROUPED, "odd numbers of tiles", grouped((5, 130, 0, 260, 20), 520, 72)),
     Case(GROUPED, "1024 experts", grouped([i * i % 5 for i in range(1024)], 8, 16)),
     Case(GROUPED, "sizes of 1", grouped((40,), 1, 1)),
     Case(GROUPED, "every group is empty", grouped((0, 0), 8, 8, spare=5)),

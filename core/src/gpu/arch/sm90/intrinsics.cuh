@@ -174,6 +174,21 @@ __device__ __forceinline__ void arrive_in_cluster(uint64_t& barrier) {
       : "memory");
 }
 
+/// One thread writes to the same place in both blocks, and counts the bytes at their barriers.
+__device__ __forceinline__ void store_in_cluster(uint32_t& shared, uint32_t value,
+                                                 uint64_t& barrier) {
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    asm volatile(
+        "{ .reg .b32 to, barrier;"
+        "  mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %1, %3;"
+        "  st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier]; }" ::"r"(
+            shared_address(&shared)),
+        "r"(shared_address(&barrier)), "r"(value), "r"(block)
+        : "memory");
+  }
+}
+
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -1,36 +1,33 @@
-// A persistent, warp-specialised grouped GEMM with tiles of 128 x 256. A producer warp draws tiles
-// from a counter and loads them, by TMA or, where rows are gathered, by cp.async. Two consumer
-// warpgroups multiply 64 rows each, and round their results into shared memory. From there three
-// more warps run the epilogue, while the next tile is being multiplied. Where TMA can store the
-// results as they are, those three warps help to gather instead.
+// A persistent, warp-specialised grouped GEMM with tiles of 128 x 256. Two consumer warpgroups
+// multiply 64 rows each, and round their results into shared memory. A producer warp loads the
+// stages by TMA, and where a cluster's two tiles have the same right operand, each block multicasts
+// half of it. Gathered rows come by cp.async, from that warp if the three others run an epilogue,
+// and otherwise from two of those. The last warp also posts the jobs, since any other work in a
+// warp that loads would stall the tensor cores.
 //
 // A `Problem` is made by the whole block, and says what the tiles are:
-//   kProducerWarps              1, or 4 if it has no epilogue
-//   tiles(), job(number)        how many there are, and where one lies
-//   steps(job), gathers()       how long its K is, and whether cp.async loads the left operand
-//   choose(gather, job, step)   the gathered rows, which are looked up before the stage is free
-//   load(stage, job, step, gather, barrier)
-//   multiply(job, turn, fill)   a consumer's part
-//   finish(job, turn)           the epilogue
+//   kHasEpilogue                         if not, the consumers store their results by TMA
+//   pairs(), job(pair)                   how many pairs there are, and this block's tile of one
+//   steps(job), gathers()                how long its K is, and whether it gathers the left operand
+//   load(stage, job, step, barrier)      one thread's TMA loads
+//   choose(rows, job)                    the first rows of a `Gathered`
+//   aim(rows, job, first)                their addresses, for `kStepsAimed` steps from `first` on
+//   gather(stage, job, first, i, rows)   the copies of step `first + i`
+//   multiply(job, turn, fill)            a consumer's part
+//   finish(job, turn)                    the epilogue, which overlaps the next tile's products
 #pragma once
 
+#include <bit>
+
 #include "gemm/gpu/staging.cuh"
-#include "gpu/arch/sm90/panels.cuh"
-#include "ops/experts/kernels.h"
+#include "ops/experts/sm90/gather.cuh"
+#include "ops/experts/sm90/jobs.cuh"
 
 namespace polykern::experts {
 
-using namespace gpu;
-using namespace gpu::hopper;
-
-constexpr int kTileRows = 128, kTileColumns = 256, kTileDepth = 64;
-constexpr int kStages = 3, kJobs = 4;
+constexpr int kTileRows = 128, kTileColumns = 256, kTileDepth = 64, kStages = 3;
 constexpr int kEpilogueWarps = 3, kEpilogueThreads = kEpilogueWarps * kTileLanes;
-
-/// A tile, and the `count` sorted rows from `first` on that it needs. None has a negative expert.
-struct Job {
-  int expert, first, count, row, column;
-};
+constexpr int gathering_warps(bool has_epilogue) { return has_epilogue ? 1 : 2; }
 
 template <class T, int Size, bool MnMajor>
 using OperandPanels =
@@ -44,8 +41,8 @@ struct GemmMemory {
   } stages[kStages];
   Results results;
   Pipeline<kStages> loads;
-  Pipeline<kJobs> posts;
-  Job jobs[kJobs];
+  /// Both blocks release each stage, so one draws at most `kStages` + 3 jobs ahead of the other.
+  JobBoard<std::bit_ceil(kStages + 3u)> jobs;
 };
 
 /// Rows that TMA and cp.async can read: the same, or a copy in the workspace.
@@ -59,55 +56,24 @@ inline Rows staged(Rows rows, const Context& context, Workspace& workspace) {
   return rows;
 }
 
-/// Counts the tiles that have been drawn, after each block's first.
-inline int* take_counter(const Context& context, Workspace& workspace) {
-  int* counter = workspace.take<int>(1);
-  if (!workspace.counting()) fill_bytes(context, counter, 0, sizeof *counter);
-  return counter;
-}
-
 #if POLYKERN_HOPPER
 
 using TileAccumulators = Accumulator[kTileColumns / kTile];
 
-__device__ __forceinline__ int epilogue_warp() { return uniform_warp() - 1; }
-__device__ __forceinline__ int consumer_warp() { return uniform_warp() - 4; }
+__device__ __forceinline__ int consumer_warp() { return uniform_warp(); }
+__device__ __forceinline__ int producer_warp() { return uniform_warp() - kConsumerWarps; }
+__device__ __forceinline__ int epilogue_warp() { return producer_warp() - 1; }
 /// Which 64 rows of the tile a consumer has.
 __device__ __forceinline__ int consumer_half() { return consumer_warp() / 4; }
 
-/// The rows of a tensor that a producer warp gathers into a stage's panels.
-template <int Rows, int Columns, int Warps>
-class Gather {
-  static constexpr int kAcross = Columns / 8, kDown = kTileLanes / kAcross, kOwn = Rows / Warps;
-
- public:
-  /// `pick(row)` is the tensor's row for a row of the panels, or -1 for zeros.
-  template <class Pick>
-  __device__ __forceinline__ void choose(const Pick& pick) {
-#pragma unroll
-    for (int i = 0; i < kOwn / kDown; ++i) picks_[i] = pick(row(i));
-  }
-
-  /// Of the columns from `left` on.
-  template <class T>
-  __device__ __forceinline__ void start(Panels<T, Rows, Columns>& to, const experts::Rows& from,
-                                        int left) const {
-    const int column = tile_lane() % kAcross * 8, pitch = from.elements.strides[0] * sizeof(T);
-    const int least = left + column < from.size ? 0 : INT32_MAX;
-    const T* const corner = static_cast<const T*>(from.elements.data) + left + column;
-#pragma unroll
-    for (int i = 0; i < kOwn / kDown; ++i) {
-      start_row_copy(to.at(row(i), column), moved(corner, picks_[i], pitch), picks_[i] >= least);
-    }
-  }
-
- private:
-  __device__ __forceinline__ static int row(int i) {
-    return (Warps > 1 ? tile_team() * kOwn : 0) + i * kDown + tile_lane() / kAcross;
-  }
-
-  int picks_[kOwn / kDown];
-};
+/// One of the right operand's boxes. Where they are shared, each block loads every other one.
+__device__ __forceinline__ void load_right(void* to, const TensorMap& map, const int (&at)[5],
+                                           int box, const Job& job, uint64_t& full) {
+  if (!job.shares)
+    tma_load(to, &map, at, full);
+  else if (box % 2 == block_in_cluster())
+    tma_load_multicast(to, &map, at, full);
+}
 
 /// A consumer's wgmmas for one stage, less the `skipped` first, whose operands are zeros.
 template <bool MnMajorA, bool MnMajorB, class T, class Stage>
@@ -145,73 +111,78 @@ __device__ __forceinline__ void multiply_stage(TileAccumulators& acc, const Stag
   fence_operand(acc);
 }
 
-template <class Memory>
-__device__ __forceinline__ Job take_job(Memory& memory, uint32_t turn) {
-  memory.posts.consumer_wait(turn);
-  const Job job = memory.jobs[turn % kJobs];
-  memory.posts.consumer_release_alone(turn);
-  return job;
+/// Calls `body(job, turn, fill)` for each of the block's tiles, with the number of its first stage.
+template <class Problem, class Memory, class Body>
+__device__ __forceinline__ void for_each_job(const Problem& problem, Memory& memory,
+                                             const Body& body) {
+  for (uint32_t turn = 0, fill = 0;; ++turn) {
+    const Job job = memory.jobs.take(turn);
+    if (job.expert < 0) break;
+    body(job, turn, fill);
+    fill += problem.steps(job);
+  }
 }
 
-template <class Problem, class Memory>
-__device__ __forceinline__ void produce(const Problem& problem, Memory& memory, int* drawn) {
-  const bool leads = threadIdx.x == 0;
-  const auto post = [&](uint32_t turn, uint32_t number) {
-    if (leads) {
-      const Job job = number < problem.tiles() ? problem.job(number) : Job{-1};
-      memory.posts.producer_acquire(turn);
-      memory.jobs[turn % kJobs] = job;
-      arrive(memory.posts.full_barrier(turn));
-    }
-    sync_wave();
-    return take_job(memory, turn);
-  };
-  Job job = post(0, blockIdx.x), next;
-  typename Problem::Gathered gather;
-  for (uint32_t turn = 1, fill = 0; job.expert >= 0; ++turn, job = next) {
-    const uint32_t number = leads ? atomicAdd(drawn, 1) : 0;
+template <bool Loads, bool Gathers, class Problem, class Memory>
+__device__ __forceinline__ void fill_stages(const Problem& problem, Memory& memory) {
+  for_each_job(problem, memory, [&](const Job& job, uint32_t, uint32_t fill) {
+    constexpr int kRun = Gathers ? Problem::kStepsAimed : 1;
+    typename Problem::Gathered rows;
     const int steps = problem.steps(job);
+    if (Gathers) problem.choose(rows, job);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++fill) {
-      if (problem.gathers()) problem.choose(gather, job, step);
-      memory.loads.producer_acquire(fill);
-      uint64_t& full = memory.loads.full_barrier(fill);
-      problem.load(memory.stages[fill % kStages], job, step, gather, full);
-      if (problem.gathers()) arrive_after_copies(full);
-      sync_wave();
-      if (step == greater(steps - 2, 0)) next = post(turn, gridDim.x + number);
+    for (int first = 0; first < steps; first += kRun) {
+      if (Gathers) problem.aim(rows, job, first);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i == steps) break;
+        auto& stage = memory.stages[fill % kStages];
+        uint64_t& full = memory.loads.full_barrier(fill);
+        memory.loads.producer_acquire(fill++);
+        if (Loads && elect_one()) problem.load(stage, job, first + i, full);
+        if (Gathers) problem.gather(stage, job, first, i, rows), arrive_after_copies(full);
+        sync_wave();
+      }
     }
-  }
+  });
 }
 
 template <class Problem, class Work, class Memory>
 __device__ __forceinline__ void run_grouped_gemm(const Work& work, Memory& memory) {
-  constexpr int kProducerWarps = Problem::kProducerWarps;
+  constexpr bool kHasEpilogue = Problem::kHasEpilogue;
+  constexpr int kGatherers = gathering_warps(kHasEpilogue) * kTileLanes;
   const Problem problem(work, memory);
   if (threadIdx.x == 0) {
-    memory.loads.prepare(1 + problem.gathers() * kProducerWarps * kTileLanes, kConsumerWarps);
-    memory.posts.prepare(
-        1, kHopperThreads - (kProducerWarps > 1 && !problem.gathers()) * kEpilogueThreads);
+    memory.loads.prepare(1 + problem.gathers() * kGatherers, 2 * kConsumerWarps);
+    memory.jobs.prepare(kHopperThreads - (kHasEpilogue || problem.gathers() ? 0 : kGatherers));
   }
-  __syncthreads();
+  cluster_sync();
 
-  if (uniform_warp() < kProducerWarps) {
-    if (problem.gathers() || uniform_warp() == 0) produce(problem, memory, work.drawn);
-  } else if (consumer_warp() >= 0) {
-    for (uint32_t turn = 0, fill = 0;; ++turn) {
-      const Job job = take_job(memory, turn);
-      if (job.expert < 0) break;
+  const int warp = producer_warp();
+  if (warp < 0) {
+    for_each_job(problem, memory, [&](const Job& job, uint32_t turn, uint32_t fill) {
       problem.multiply(job, turn, fill);
-      fill += problem.steps(job);
-    }
-    if (kProducerWarps > 1) wait_for_bulk_reads();
-  } else if constexpr (kProducerWarps == 1) {
-    for (uint32_t turn = 0;; ++turn) {
-      const Job job = take_job(memory, turn);
-      if (job.expert < 0) break;
-      problem.finish(job, turn);
-    }
+    });
+    if (!kHasEpilogue) wait_for_bulk_reads();
+  } else if (warp == 0) {
+    kHasEpilogue&& problem.gathers() ? fill_stages<true, kHasEpilogue>(problem, memory)
+                                     : fill_stages<true, false>(problem, memory);
+  } else if (kHasEpilogue || warp == 3) {
+    const auto post = [&](uint32_t turn) {
+      sync_wave();
+      if (threadIdx.x == kHopperThreads - 1) memory.jobs.post(problem, work.drawn, turn);
+      sync_wave();
+    };
+    post(0);
+    for_each_job(problem, memory, [&](const Job& job, uint32_t turn, uint32_t) {
+      post(turn + 1);
+      if constexpr (kHasEpilogue) problem.finish(job, turn);
+    });
+  } else if (problem.gathers()) {
+    fill_stages<false, true>(problem, memory);
   }
+  // The other block may still arrive at this one's barriers.
+  cluster_sync_relaxed();
 }
 
 #endif

@@ -1,7 +1,6 @@
 // Each group of rows times its expert's matrix, on the Hopper grouped GEMM. A tile has up to 128
 // rows of one expert, and its second consumer rests if it has no more than 64. Beside a gate, the
 // tile's columns are 128 gates and their ups.
-#include "gemm/gpu/tile_order.cuh"
 #include "ops/experts/sm90/epilogue.cuh"
 
 namespace polykern::experts {
@@ -13,6 +12,7 @@ struct Work {
   TensorMap x_map, stack_map;
   Product pass;
   int* drawn;
+  int tile_pitch, half_pitch;  // In columns, from a tile to the next, and from its first half.
 };
 
 template <class T, bool MnMajor>
@@ -27,7 +27,8 @@ struct Memory : GemmMemory<T, false, MnMajor, TileResults<T>> {
 template <class T, bool MnMajor>
 class Products {
  public:
-  static constexpr int kProducerWarps = 1;
+  static constexpr bool kHasEpilogue = true;
+  static constexpr int kStepsAimed = 4;
 
   __device__ __forceinline__ Products(const Work& work, Memory<T, MnMajor>& memory)
       : work_(work), pass_(work.pass), memory_(memory) {
@@ -49,40 +50,59 @@ class Products {
   }
 
   __device__ __forceinline__ bool gathers() const { return pass_.x.picks; }
-  __device__ __forceinline__ uint32_t tiles() const { return order().count(); }
+  __device__ __forceinline__ uint32_t pairs() const { return pairs_before(kMoeMaxExperts); }
   __device__ __forceinline__ int steps(const Job&) const {
     return (pass_.x.size + kTileDepth - 1) / kTileDepth;
   }
 
-  __device__ __forceinline__ Job job(int number) const {
-    const gemm::TileOrder::Place place = order().place(number);
+  __device__ __forceinline__ Job job(int pair) const {
+    const int row = 2u * pair / across();
     int expert = 0;
     for (int step = kMoeMaxExperts / 2; step > 0; step /= 2) {
-      if (memory_.tiles_before[expert + step] <= place.row) expert += step;
+      if (memory_.tiles_before[expert + step] <= row) expert += step;
     }
-    const int first =
-        memory_.offsets[expert] + (place.row - memory_.tiles_before[expert]) * kTileRows;
-    return {expert, first, lesser(kTileRows, memory_.offsets[expert + 1] - first), 0, place.column};
+    PairedTile tile(pair - pairs_before(expert), down(expert), across(),
+                    memory_.tiles_before[expert] & across() & 1);
+    // A tile left over pairs with the first of the next odd row of tiles, or else with nothing.
+    if (tile.column == across()) {
+      const int last = expert;
+      do ++expert;
+      while (expert < pass_.groups.count && down(expert) % 2 == 0);
+      if (expert == pass_.groups.count) return {last};
+      tile.row = down(expert) - 1, tile.column = 0;
+    }
+    const int first = memory_.offsets[expert] + tile.row * kTileRows;
+    const int count = lesser(kTileRows, memory_.offsets[expert + 1] - first);
+    return {expert, first, count, 0, tile.column, tile.shares};
   }
 
-  using Gathered = Gather<kTileRows, kTileDepth, kProducerWarps>;
-  __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
-    if (step == 0)
-      gather.choose([&](int row) { return row < job.count ? pass_.x.picks[job.first + row] : -1; });
+  using Gathered = Gather<T, kTileRows, kTileDepth, gathering_warps(kHasEpilogue)>;
+  __device__ __forceinline__ void choose(Gathered& rows, const Job& job) const {
+    rows.choose(pass_.x.picks + job.first, [&](int row) { return row < job.count; });
+  }
+  __device__ __forceinline__ void aim(Gathered& rows, const Job&, int step) const {
+    rows.aim(pass_.x, step * kTileDepth);
+  }
+
+  template <class Stage>
+  __device__ __forceinline__ void gather(Stage& stage, const Job& job, int, int i,
+                                         const Gathered& rows) const {
+    rows.start(stage.a, i * kTileDepth, [&](int row) { return row < job.count; });
   }
 
   template <class Stage>
   __device__ __forceinline__ void load(Stage& stage, const Job& job, int step,
-                                       const Gathered& gather, uint64_t& full) const {
+                                       uint64_t& full) const {
+    constexpr int kBox = MnMajor ? kPanelColumns : kHalf;
     const int k = step * kTileDepth;
-    if (elect_one()) {
-      arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
-      for_each_box(job, k, [&](int bytes, const int (&at)[5]) {
-        tma_load(reinterpret_cast<char*>(&stage.b) + bytes, &work_.stack_map, at, full);
-      });
-      if (!gathers()) tma_load(&stage.a, &work_.x_map, {k, job.first}, full);
+    arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
+#pragma unroll
+    for (int left = 0; left < kTileColumns; left += kBox) {
+      const int column = first_column(job, left / kHalf) + left % kHalf;
+      load_right(reinterpret_cast<char*>(&stage.b) + left * kPanelRowBytes, work_.stack_map,
+                 {MnMajor ? column : k, MnMajor ? k : column, job.expert}, left / kBox, job, full);
     }
-    if (gathers()) gather.start(stage.a, pass_.x, k);
+    if (!gathers()) tma_load(&stage.a, &work_.x_map, {k, job.first}, full);
   }
 
   __device__ __forceinline__ void multiply(const Job& job, uint32_t turn, uint32_t fill) const {
@@ -111,7 +131,7 @@ class Products {
     const int half = consumer_half();
     if (half * kWarpgroupRows >= shuffle(job.count, 0)) {
       for (; fill != end; ++fill)
-        memory_.loads.consumer_wait(fill), memory_.loads.consumer_release(fill);
+        memory_.loads.consumer_wait(fill), memory_.loads.consumer_release_in_cluster(fill);
       return wait();
     }
     const int thread = threadIdx.x % kWarpgroupThreads;
@@ -127,7 +147,7 @@ class Products {
       memory_.loads.consumer_wait(fill);
       if (gathers()) fence_async_proxy();
       multiply_stage<false, MnMajor, T>(acc, memory_.stages[fill % kStages], half, fill != begin);
-      memory_.loads.consumer_release(fill);
+      memory_.loads.consumer_release_in_cluster(fill);
     } while (++fill != end);
 
     wait();
@@ -139,26 +159,17 @@ class Products {
       memory_.results.store(Tile<T>::of(acc[j]), top, j * kTile);
   }
 
-  __device__ __forceinline__ gemm::TileOrder order() const {
-    return {memory_.tiles_before[kMoeMaxExperts], 1, pass_.columns(), kTileColumns};
+  __device__ __forceinline__ int across() const { return ceil_div(pass_.columns(), kTileColumns); }
+  __device__ __forceinline__ int down(int expert) const {
+    return memory_.tiles_before[expert + 1] - memory_.tiles_before[expert];
+  }
+  __device__ __forceinline__ uint32_t pairs_before(int expert) const {
+    return (uint32_t(memory_.tiles_before[expert]) * across() + 1) / 2;
   }
 
   /// The product's column that starts a half of the tile.
   __device__ __forceinline__ int first_column(const Job& job, int half) const {
-    const bool apart = pass_.epilogue == Epilogue::gate && !pass_.gate.interleaved;
-    return apart ? job.column * kHalf + half * pass_.width()
-                 : job.column * kTileColumns + half * kHalf;
-  }
-
-  /// Calls `body` with the place in the stage, and the coordinates, of each box of the stack.
-  template <class Body>
-  __device__ __forceinline__ void for_each_box(const Job& job, int k, const Body& body) const {
-    constexpr int kBox = MnMajor ? kPanelColumns : kHalf;
-#pragma unroll
-    for (int left = 0; left < kTileColumns; left += kBox) {
-      const int column = first_column(job, left / kHalf) + left % kHalf;
-      body(left * kPanelRowBytes, {MnMajor ? column : k, MnMajor ? k : column, job.expert});
-    }
+    return job.column * work_.tile_pitch + half * work_.half_pitch;
   }
 
   /// The bias and the limit come before the rounding. Each thread has read two of the biases.
@@ -199,7 +210,7 @@ class Products {
 #endif
 
 template <class T, bool MnMajor>
-__global__ void __launch_bounds__(kHopperThreads, 1)
+__global__ void __cluster_dims__(2) __launch_bounds__(kHopperThreads, 1)
     multiply_groups(const POLYKERN_GRID_CONSTANT Work work) {
 #if POLYKERN_HOPPER
   run_grouped_gemm<Products<T, MnMajor>>(work, *dynamic_shared<Memory<T, MnMajor>>());
@@ -237,12 +248,13 @@ void multiply_hopper(const Product& given, const Context& context, Workspace& wo
   const bool transposed = pass.stack.values.strides[2] != 1, mn_major = pass.backward != transposed;
   work.stack_map = map_stack(pass.stack, pass.groups.count, transposed, mn_major);
   if (!pass.x.picks) work.x_map = map_rows(pass.x);
+  const bool apart = pass.epilogue == Epilogue::gate && !pass.gate.interleaved;
+  work.tile_pitch = apart ? kHalf : kTileColumns, work.half_pitch = apart ? pass.width() : kHalf;
   const int64_t most = pass.groups.most_tiles(kTileRows) * ceil_div(pass.columns(), kTileColumns);
   with_half_type(pass.out.dtype, [&]<class T>(T) {
     static_assert(sizeof(Memory<T, true>) == sizeof(Memory<T, false>));
     launch(context, mn_major ? multiply_groups<T, true> : multiply_groups<T, false>,
-           {lesser<int64_t>(most, multiprocessor_count()), kHopperThreads, sizeof(Memory<T, true>)},
-           work);
+           {blocks_for_pairs(ceil_div(most, 2)), kHopperThreads, sizeof(Memory<T, true>)}, work);
   });
 }
 

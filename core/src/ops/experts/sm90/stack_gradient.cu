@@ -1,7 +1,6 @@
 // A stack's gradient on the Hopper grouped GEMM, whose K is then an expert's rows. The gathered
 // operand takes the tile's short side, so the results may be stored transposed. A group's first
 // step is the partial one: there a negative coordinate gives zeros in place of other experts' rows.
-#include "gemm/gpu/tile_order.cuh"
 #include "ops/experts/sm90/grouped_gemm.cuh"
 
 namespace polykern::experts {
@@ -12,8 +11,10 @@ struct Work {
   Groups groups;
   Rows a;
   bool transposes;
-  gemm::TileOrder order;
+  int down, across;  // Each expert's tiles.
   int* drawn;
+
+  POLYKERN_INLINE int pairs_each() const { return (down * across + 1) / 2; }
 };
 
 /// A consumer's results, as four boxes.
@@ -30,49 +31,60 @@ using Memory = GemmMemory<T, true, true, Boxes<T>[kConsumerWarpgroups]>;
 template <class T>
 class Gradients {
  public:
-  static constexpr int kProducerWarps = 4;
+  static constexpr bool kHasEpilogue = false;
+  static constexpr int kStepsAimed = 1;
 
   __device__ __forceinline__ Gradients(const Work& work, Memory<T>& memory)
       : work_(work), memory_(memory) {}
 
   __device__ __forceinline__ bool gathers() const { return work_.a.picks; }
-  __device__ __forceinline__ uint32_t tiles() const {
-    return work_.groups.count * work_.order.count();
+  __device__ __forceinline__ uint32_t pairs() const {
+    return work_.groups.count * work_.pairs_each();
   }
   /// An idle expert takes one step, of zeros.
   __device__ __forceinline__ int steps(const Job& job) const {
     return greater((job.count + kTileDepth - 1) / kTileDepth, 1);
   }
 
-  __device__ __forceinline__ Job job(int number) const {
-    const int each = work_.order.count(), expert = number / each;
+  /// A tile past the last column reads zeros, and TMA stores none of it.
+  __device__ __forceinline__ Job job(int pair) const {
+    const int each = work_.pairs_each(), expert = pair / each;
     const int first = work_.groups.offsets[expert], end = work_.groups.offsets[expert + 1];
-    const gemm::TileOrder::Place place = work_.order.place(number % each);
-    return {expert, first, end - first, place.row * kTileRows, place.column * kTileColumns};
+    const PairedTile tile(pair % each, work_.down, work_.across);
+    const int row = tile.row * kTileRows, column = tile.column * kTileColumns;
+    return {expert, first, end - first, row, column, tile.shares};
   }
 
-  using Gathered = Gather<kTileDepth, kTileRows, kProducerWarps>;
-  __device__ __forceinline__ void choose(Gathered& gather, const Job& job, int step) const {
-    const int top = first_row(job, step);
-    gather.choose(
-        [&](int row) { return top + row >= 0 ? work_.a.picks[job.first + top + row] : -1; });
+  using Gathered = Gather<T, kTileDepth, kTileRows, gathering_warps(kHasEpilogue)>;
+  __device__ __forceinline__ void choose(Gathered& rows, const Job& job) const {
+    const int top = first_row(job, 0);
+    rows.choose(work_.a.picks + job.first + top, [&](int row) { return row >= -top; });
+  }
+  __device__ __forceinline__ void aim(Gathered& rows, const Job& job, int step) const {
+    rows.aim(work_.a, job.row);
+    if (step + 1 < steps(job))
+      rows.choose(work_.a.picks + job.first + first_row(job, step + 1), [](int) { return true; });
+  }
+
+  template <class Stage>
+  __device__ __forceinline__ void gather(Stage& stage, const Job& job, int step, int,
+                                         const Gathered& rows) const {
+    rows.start(stage.a, 0, [&](int row) { return row >= -first_row(job, step); });
   }
 
   template <class Stage>
   __device__ __forceinline__ void load(Stage& stage, const Job& job, int step,
-                                       const Gathered& gather, uint64_t& full) const {
-    if (uniform_warp() == 0 && elect_one()) {
-      arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
-      const auto load_panels = [&](auto& to, const TensorMap& map, int left) {
+                                       uint64_t& full) const {
+    const int top = first_row(job, step);
+    arrive_expect_tx(full, sizeof stage.b + (gathers() ? 0 : sizeof stage.a));
 #pragma unroll
-        for (int i = 0; i < to.kPanels; ++i)
-          tma_load(to.rows[i], &map, {left + i * kPanelColumns, first_row(job, step), job.first},
-                   full);
-      };
-      load_panels(stage.b, work_.b_map, job.column);
-      if (!gathers()) load_panels(stage.a, work_.a_map, job.row);
+    for (int i = 0; i < stage.b.kPanels; ++i) {
+      load_right(stage.b.rows[i], work_.b_map, {job.column + i * kPanelColumns, top, job.first}, i,
+                 job, full);
     }
-    if (gathers()) gather.start(stage.a, work_.a, job.row);
+#pragma unroll
+    for (int i = 0; i < stage.a.kPanels && !gathers(); ++i)
+      tma_load(stage.a.rows[i], &work_.a_map, {job.row + i * kPanelColumns, top, job.first}, full);
   }
 
   __device__ __forceinline__ void multiply(const Job& job, uint32_t, uint32_t fill) const {
@@ -86,7 +98,7 @@ class Gradients {
       if (gathers()) fence_async_proxy();
       multiply_stage<true, true, T>(acc, memory_.stages[fill % kStages], half, fill != begin,
                                     skipped);
-      memory_.loads.consumer_release(fill);
+      memory_.loads.consumer_release_in_cluster(fill);
       skipped = 0;
     } while (++fill != end);
     store(job, half, acc);
@@ -132,7 +144,7 @@ class Gradients {
 #endif
 
 template <class T>
-__global__ void __launch_bounds__(kHopperThreads, 1)
+__global__ void __cluster_dims__(2) __launch_bounds__(kHopperThreads, 1)
     multiply_transposed(const POLYKERN_GRID_CONSTANT Work work) {
 #if POLYKERN_HOPPER
   run_grouped_gemm<Gradients<T>>(work, *dynamic_shared<Memory<T>>());
@@ -175,10 +187,10 @@ void find_stack_gradient_hopper(const StackGradient& pass, const Context& contex
                   pass.groups,
                   a,
                   transposes,
-                  {a.size, kTileRows, b.size, kTileColumns},
+                  int(ceil_div(a.size, kTileRows)),
+                  int(ceil_div(b.size, kTileColumns)),
                   drawn};
-  const int64_t blocks =
-      lesser<int64_t>(pass.groups.count * work.order.count(), multiprocessor_count());
+  const int64_t blocks = blocks_for_pairs(int64_t{pass.groups.count} * work.pairs_each());
   with_half_type(pass.out.dtype, [&]<class T>(T) {
     launch(context, multiply_transposed<T>, {blocks, kHopperThreads, sizeof(Memory<T>)}, work);
   });
