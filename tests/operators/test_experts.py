@@ -115,7 +115,7 @@ def test_the_parts_compose_into_the_layer(driver):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("size", "width"), [(8, 8), (584, 328), (256, 520)])
+@pytest.mark.parametrize(("size", "width"), [(64, 32), (584, 328), (256, 520)])
 def test_blocks_that_draw_many_uneven_tiles_miss_none(size, width, dtype, gpu):
     """Experts get from no rows to thousands. Each block takes tens of tiles."""
     torch.manual_seed(0)
@@ -131,8 +131,9 @@ def test_blocks_that_draw_many_uneven_tiles_miss_none(size, width, dtype, gpu):
         return out, *torch.autograd.grad(out, leaves, x.detach())
 
     for got, exact in zip(both_passes(dtype), both_passes(torch.float32), strict=True):
-        errors, sizes = (x.flatten(1).norm(dim=1) for x in (got - exact, exact))
-        assert (errors <= 2e-2 * (sizes + sizes.mean())).all()
+        # For each expert, or for each 100 tokens.
+        errors, sizes = (x.reshape(count, -1).norm(dim=1) for x in (got - exact, exact))
+        assert (errors <= 1e-2 * sizes).all()
 
 
 def test_a_cuda_graph_follows_new_routing(gpu, memory):

@@ -1,6 +1,7 @@
 """Drawn calls: a right answer or a clear error, and never a crash. The draws are seeded."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,12 +14,19 @@ from families import FAMILIES
 from helpers.common import arguments_of
 from helpers.guarded import LAYOUTS, GuardedDriver, contiguous
 from helpers.spoiling import seeded, spoil
-from polykern._check.compare import TOLERANCES, measure, misses, relative_error
+from polykern._check.compare import TOLERANCES, measure, misses, relative_error, rounded_arguments
 from polykern._dispatch import shim_for
 from polykern.ops.attention import ATTENTION
 
 # Inputs are about 1 in size, and a drawn result may be a single number that cancels to nothing.
 LEAST_NORM = 1.0
+
+
+def least_norm(case, name):
+    """A routing weight's gradient sums a term of that size for each channel."""
+    if name == "grad weights" and case.family.name.endswith("moe_experts"):
+        return LEAST_NORM * rounded_arguments(case, "float32")["x"].shape[1] ** 0.5
+    return LEAST_NORM
 
 
 def test_every_operator_is_drawn():
@@ -34,7 +42,7 @@ def test_valid_calls_match_the_reference(family, device, memory, data):
     layouts = data.draw(st.lists(st.sampled_from([contiguous, *LAYOUTS]), min_size=1, max_size=3))
     driver, case = GuardedDriver(device, memory, layouts), data.draw(FAMILIES[family])
     dtype = data.draw(st.sampled_from([x for x in case.dtypes if x in driver.dtypes()]))
-    assert not misses(measure(case, dtype, driver, least_norm=LEAST_NORM), dtype)
+    assert not misses(measure(case, dtype, driver, least_norm=partial(least_norm, case)), dtype)
 
 
 def as_array(x):

@@ -80,11 +80,11 @@ def measure(
     dtype: str,
     driver: Driver,
     run: Callable[..., Named] | None = None,
-    least_norm: float = 0.0,
+    least_norm: Callable[[str], float] = lambda name: 0.0,
 ) -> dict[str, float]:
     """The error of each output, and of each gradient if the library has autograd.
 
-    Errors are relative to `least_norm` where the expected values are smaller than that.
+    Errors are relative to `least_norm(name)` where the expected values are smaller than that.
     """
     family = case.family
     arguments, outputs, output_grads, grads = expected(case, dtype)
@@ -101,7 +101,7 @@ def measure(
     for name, output in outputs.items():
         got = family.parts(name, driver.array(results[name]))
         for part, values in family.parts(name, output).items():
-            errors[part] = relative_error(got[part], values, least_norm)
+            errors[part] = relative_error(got[part], values, least_norm(part))
     if not tracked:
         return errors
 
@@ -113,7 +113,8 @@ def measure(
     )
     for name, grad in zip(tracked, got_grads, strict=True):
         values = np.zeros_like(grads[name]) if grad is None else driver.array(grad)
-        errors[f"grad {name}"] = relative_error(values, grads[name], least_norm)
+        part = f"grad {name}"
+        errors[part] = relative_error(values, grads[name], least_norm(part))
     return errors
 
 
