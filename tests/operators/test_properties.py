@@ -23,10 +23,12 @@ LEAST_NORM = 1.0
 
 
 def least_norm(case, name):
-    """A routing weight's gradient sums a term of that size for each channel."""
-    if name == "grad weights" and case.family.name.endswith("moe_experts"):
-        return LEAST_NORM * rounded_arguments(case, "float32")["x"].shape[1] ** 0.5
-    return LEAST_NORM
+    """The experts' gradients sum rounded terms of that size, one for each channel or choice."""
+    if not case.family.name.endswith("moe_experts") or name in ("out", "grad x"):
+        return LEAST_NORM
+    arguments = rounded_arguments(case, "float32")
+    terms = arguments["x"].shape[1] if name == "grad weights" else arguments["experts"].size
+    return LEAST_NORM * max(terms, 1) ** 0.5
 
 
 def test_every_operator_is_drawn():
