@@ -151,6 +151,8 @@ __device__ __forceinline__ void tma_store(const void* map, const int (&at)[5], c
 
 // Our clusters have two blocks.
 
+__device__ __forceinline__ int block_in_cluster() { return blockIdx.x % 2; }
+
 /// Copies a box to the same place in both blocks, and counts it at both of their barriers.
 __device__ __forceinline__ void tma_load_multicast(void* shared, const void* map,
                                                    const int (&at)[5], uint64_t& barrier) {

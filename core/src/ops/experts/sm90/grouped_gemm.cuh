@@ -165,8 +165,10 @@ __device__ __forceinline__ void run_grouped_gemm(const Work& work, Memory& memor
     });
     if (!kHasEpilogue) wait_for_bulk_reads();
   } else if (warp == 0) {
-    kHasEpilogue&& problem.gathers() ? fill_stages<true, kHasEpilogue>(problem, memory)
-                                     : fill_stages<true, false>(problem, memory);
+    if (kHasEpilogue && problem.gathers())
+      fill_stages<true, kHasEpilogue>(problem, memory);
+    else
+      fill_stages<true, false>(problem, memory);
   } else if (kHasEpilogue || warp == 3) {
     const auto post = [&](uint32_t turn) {
       sync_wave();

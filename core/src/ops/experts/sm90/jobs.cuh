@@ -30,8 +30,6 @@ inline int64_t blocks_for_pairs(int64_t pairs) {
 }
 
 #if POLYKERN_HOPPER
-__device__ __forceinline__ int block_in_cluster() { return blockIdx.x % 2; }
-
 /// This block's tile of an expert's pair. The first pairs lie one above the other. Those of an odd
 /// last row lie side by side, from column `first_odd` on, and the last may reach past its end.
 struct PairedTile {

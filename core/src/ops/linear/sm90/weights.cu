@@ -57,7 +57,7 @@ __device__ __forceinline__ void for_each_item(const Work& work, const Body& body
   const uint32_t parts = work.parts;
   for (uint32_t n = blockIdx.x / 2; n < work.order.count() * parts; n += gridDim.x / 2) {
     const TileOrder::Place place = work.order.place(n / parts);
-    const int part = n % parts, strip = 2 * place.column + blockIdx.x % 2;
+    const int part = n % parts, strip = 2 * place.column + block_in_cluster();
     body(Item{place.row * Tokens, work.first_channel + strip * kChannels, part,
               int(work.stages * part / parts), int(work.stages * (part + 1) / parts)});
   }
@@ -83,7 +83,7 @@ __device__ __forceinline__ void produce_weights(const Work& work, Shared<T, Toke
 /// Each block fetches half of the tokens for both.
 template <int Steps, class T, int Tokens>
 __device__ __forceinline__ void produce_tokens(const Work& work, Shared<T, Tokens>& shared) {
-  const int row = blockIdx.x % 2 * Tokens / 2;
+  const int row = block_in_cluster() * Tokens / 2;
   uint32_t fill = 0;
   for_each_item<Tokens>(work, [&](const Item& item) {
 #pragma unroll 1
