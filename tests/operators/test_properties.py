@@ -23,12 +23,12 @@ LEAST_NORM = 1.0
 
 
 def least_norm(case, name):
-    """The experts' gradients sum rounded terms of that size, one for each channel or choice."""
-    if not case.family.name.endswith("moe_experts") or name in ("out", "grad x"):
+    """Two of the experts' gradients sum a rounded term of that size for each channel or choice."""
+    if not case.family.name.endswith("moe_experts"):
         return LEAST_NORM
-    arguments = rounded_arguments(case, "float32")
-    terms = arguments["x"].shape[1] if name == "grad weights" else arguments["experts"].size
-    return LEAST_NORM * max(terms, 1) ** 0.5
+    given = rounded_arguments(case, "float32")
+    terms = {"grad weights": given["x"].shape[1], "grad gate_up_bias": given["experts"].size}
+    return LEAST_NORM * max(terms.get(name, 1), 1) ** 0.5
 
 
 def test_every_operator_is_drawn():
